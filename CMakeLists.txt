@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18)
+project(nybble LANGUAGES NONE)
+
+# Without a compiler the package still installs, and runs on its reference backend.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: nybble is built without its CPU kernels.")
+  return()
+endif()
+enable_language(CXX)
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
+  message(WARNING "The CPU kernels need GCC or Clang: nybble is built without them.")
+  return()
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+add_subdirectory(csrc/cpu)

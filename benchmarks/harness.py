@@ -1,0 +1,133 @@
+"""Timing and reporting that the benchmarks share."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nybble.ops.selection import backend_for, load_backend
+
+Call = Callable[[], Any]
+
+# Each contender cycles through this many bytes of weights, so that none comes from a cache.
+WORKING_SET = 200 << 20
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
+    options.add_argument("--json", type=Path, help="also write the rows to this file")
+    return options
+
+
+def peer() -> Any:
+    """Return bitsandbytes, or None if it is not installed."""
+    try:
+        return importlib.import_module("bitsandbytes")
+    except ImportError:
+        print("bitsandbytes is not installed, and is left out")
+        return None
+
+
+def copies_for(size: int) -> int:
+    return max(2, -(-WORKING_SET // size))
+
+
+def describe_machine(device: torch.device) -> None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    kernels = load_backend(backend_for("matmul_4bit", device.type)).description
+    print(f"{name}; PyTorch {torch.__version__}; {kernels}")
+
+
+def measure(contenders: dict[str, Sequence[Call]], device: torch.device) -> dict[str, float]:
+    """Return each contender's median microseconds for one call.
+
+    The contenders take turns, so that a drift in clock speed reaches all of them. On a GPU their
+    calls are replayed as CUDA graphs, which leaves out the host's time.
+    """
+    make_timer = _graph_timer if device.type == "cuda" else wall_timer
+    return take_turns({name: make_timer(calls) for name, calls in contenders.items()})
+
+
+def take_turns(timers: dict[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
+    samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
+
+
+def wall_timer(calls: Sequence[Call], budget: float = 0.05) -> Callable[[], float]:
+    """Time calls in rotation for about `budget` seconds, waiting for the GPU at the ends."""
+    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    for call in calls:
+        call()
+    position = 0
+
+    def timer() -> float:
+        nonlocal position
+        synchronize()
+        first, start = position, time.perf_counter()
+        while position == first or time.perf_counter() - start < budget:
+            calls[position % len(calls)]()
+            position += 1
+        synchronize()
+        return (time.perf_counter() - start) / (position - first) * 1e6
+
+    return timer
+
+
+def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
+    repeated = [*calls] * -(-12 // len(calls))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for call in calls:
+            call()
+        stream.synchronize()
+        graph.capture_begin()
+        for call in repeated:
+            call()
+        graph.capture_end()
+
+    def timer() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # also keeps the GPU busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(repeated)
+
+    return timer
+
+
+class Results:
+    """Prints rows as Markdown tables while they are measured, and keeps them."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+
+    def add(
+        self, labels: dict[str, Any], times: dict[str, float], ratios: dict[str, float]
+    ) -> None:
+        cells = {name: str(label) for name, label in labels.items()}
+        cells |= {
+            name: f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
+            for name, value in times.items()
+        }
+        cells |= {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
+        if not self.rows or list(self.rows[-1]) != list(cells):
+            print(f"\n| {' | '.join(cells)} |\n|{'---|' * len(cells)}")
+        print(f"| {' | '.join(cells.values())} |", flush=True)
+        self.rows.append(labels | times | ratios)
+
+    def save(self, path: Path | None) -> None:
+        if path is not None:
+            path.write_text(json.dumps(self.rows, indent=1))

@@ -1,0 +1,290 @@
+// out[m, j] = sum over c of x[m, c] * W[j, c] + bias[j], for a packed 4-bit W.
+//
+// A small batch is bound by memory: each weight is decoded in a register and used at once.
+// A larger one is bound by arithmetic: cache-sized panels are decoded into a reused buffer, and a
+// register-tiled kernel multiplies them, with the batch along the vector lanes.
+// Sums are float32, and their order does not depend on the number of threads.
+#include "cpu/blocks.h"
+#include "cpu/four_bit.h"
+
+namespace nybble {
+namespace {
+
+struct Product {
+    PackedTensor weight;
+    int64_t batch, inputs, outputs;
+    bool transpose;
+    const float* bias;  // zeros where there is none
+    int threads;
+};
+
+// Calls body(std::integral_constant<int, value>) for a value from 1 to kMax.
+template <int kMax, class Body> void with_constant(int64_t value, const Body& body) {
+    if constexpr (kMax > 1) {
+        if (value < kMax) return with_constant<kMax - 1>(value, body);
+    }
+    body(std::integral_constant<int, kMax>{});
+}
+
+// ---- Small batches ----
+
+constexpr int kDotRows = 4, kDotBatch = 4;
+using Activations = NibbleDot::Activations;
+
+// sums[m][r] for kRows rows of W from `first_row` on, and kBatch rows of x.
+template <int kRows, int kBatch>
+void dot_tile(const Product& p, const NibbleDot& dot, int64_t first_row, const float* scales,
+              const Activations* x, float (*sums)[kDotRows]) {
+    const int64_t inputs = p.inputs, runs = inputs / kDotRun, first = first_row * inputs;
+    const int shift = p.weight.scales.block_shift;
+    const int64_t into_block = first & ((int64_t{1} << shift) - 1);
+    const uint8_t* packed = p.weight.packed + first / 2;
+    // The rows are too short for the hardware prefetcher, but the tiles follow one another.
+    const uintptr_t ahead = uintptr_t(packed) + std::max<int64_t>(kRows * inputs / 2, 4096);
+
+    Float acc[kRows][kBatch] = {};
+    for (int64_t run = 0; run < runs; ++run) {
+        for (int r = 0; r < kRows; r += 2)
+            __builtin_prefetch(
+                reinterpret_cast<const void*>(ahead + (run * kRows + r) * kDotRun / 2));
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+            const int64_t at = r * inputs + run * kDotRun;
+            const auto weights = dot.decode(packed + (at >> 1), scales[(into_block + at) >> shift]);
+#pragma GCC unroll 4
+            for (int m = 0; m < kBatch; ++m)
+                acc[r][m] = dot.accumulate(weights, x[m * runs + run], acc[r][m]);
+        }
+    }
+    for (int r = 0; r < kRows; ++r)
+        for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]);
+}
+
+template <int kRows, class T>
+void dot_rows(const Product& p, const NibbleDot& dot, int64_t row, const Activations* x,
+              float* scale_buffer, T* out) {
+    const int shift = p.weight.scales.block_shift;
+    const float* scales = float_scales(p.weight.scales, row * p.inputs >> shift,
+                                       (((row + kRows) * p.inputs - 1) >> shift) + 1, scale_buffer);
+    for (int64_t first = 0; first < p.batch; first += kDotBatch) {
+        with_constant<kDotBatch>(p.batch - first, [&](auto batch) {
+            float sums[kDotBatch][kDotRows];
+            dot_tile<kRows, batch()>(p, dot, row, scales, x + first * (p.inputs / kDotRun), sums);
+            for (int m = 0; m < batch(); ++m)
+                for (int r = 0; r < kRows; ++r)
+                    out[(first + m) * p.outputs + row + r] =
+                        from_float<T>(sums[m][r] + p.bias[row + r]);
+        });
+    }
+}
+
+template <class T> void multiply_in_registers(const Product& p, const T* x, T* out) {
+    const int64_t runs = p.batch * p.inputs / kDotRun;
+    auto* prepared = scratch<Activations, struct PreparedInput>(runs);
+    for (int64_t run = 0; run < runs; ++run) {
+        float values[kDotRun];
+        to_floats(x + run * kDotRun, kDotRun, values);
+        prepared[run] = NibbleDot::prepare(values);
+    }
+    // The slack holds a block that is cut at either end, and keeps threads off each other's lines.
+    const int64_t scales_per_thread = kDotRows * p.inputs / kDotRun + 32;
+    float* scale_buffers = scratch<float, struct ScaleBuffers>(p.threads * scales_per_thread);
+
+    parallel_for(p.threads, ceil_div(p.outputs, kDotRows),
+                 [&](int thread, int64_t begin, int64_t end) {
+                     const NibbleDot dot(p.weight.table);
+                     float* buffer = scale_buffers + thread * scales_per_thread;
+                     const int64_t stop = std::min(end * kDotRows, p.outputs);
+                     int64_t row = begin * kDotRows;
+                     for (; row + kDotRows <= stop; row += kDotRows)
+                         dot_rows<kDotRows>(p, dot, row, prepared, buffer, out);
+                     for (; row < stop; ++row) dot_rows<1>(p, dot, row, prepared, buffer, out);
+                 });
+}
+
+// ---- Larger batches ----
+
+constexpr int kTileVectors = kRegisters / 8;  // of the batch, in one register tile
+constexpr int kTileBatch = kTileVectors * kLanes;
+constexpr int kStrip = 12;  // outputs that are decoded together
+constexpr int kPanelOutputs = 8 * kStrip;
+constexpr int kPanelInputs = 256;
+constexpr int kChunkBatch = 256;  // rows of x that share one decoding of W
+
+// sums[r, :] += sum over c of w[r, c] * x[c, :], where w is laid out as W is.
+template <int kRows, int kVectors, bool kTranspose>
+void multiply_tile(const float* w, const float* x, int64_t depth, float* sums) {
+    constexpr int kRowStride = kTranspose ? kPanelInputs : 1,
+                  kDepthStride = kTranspose ? 1 : kPanelOutputs;
+    Float acc[kRows][kVectors];
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i)
+        acc[i / kVectors][i % kVectors] = load(sums + i * kLanes);
+    for (int64_t c = 0; c < depth; ++c, x += kVectors * kLanes, w += kDepthStride) {
+#pragma GCC unroll 12
+        for (int r = 0; r < kRows; ++r) {
+            const Float weight = broadcast(w[r * kRowStride]);
+#pragma GCC unroll 4
+            for (int v = 0; v < kVectors; ++v)
+                acc[r][v] = fma(weight, load(x + v * kLanes), acc[r][v]);
+        }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i)
+        store(sums + i * kLanes, acc[i / kVectors][i % kVectors]);
+}
+
+template <bool kTranspose>
+void multiply_strip(const float* w, const float* x, int64_t depth, int64_t width, float* sums) {
+    with_constant<kTileVectors>(width / kLanes, [&](auto vectors) {
+        constexpr int kRows = kStrip * vectors() <= kRegisters * 3 / 4 ? kStrip : kStrip / 2;
+        for (int r = 0; r < kStrip; r += kRows)
+            multiply_tile<kRows, vectors(), kTranspose>(w + r * (kTranspose ? kPanelInputs : 1), x,
+                                                        depth, sums + r * width);
+    });
+}
+
+// Some rows of x, cut into tiles of up to kTileBatch rows. A tile is stored as [inputs, width].
+struct Chunk {
+    float* tiles;
+    int64_t batch, inputs;
+
+    int64_t width_at(int64_t first) const {
+        return std::min<int64_t>(kTileBatch, ceil_div(batch - first, kLanes) * kLanes);
+    }
+    float* tile_at(int64_t first) const { return tiles + first * inputs; }
+
+    template <class T> void fill(const T* x, int64_t begin, int64_t end) const {
+        for (int64_t first = 0; first < batch; first += kTileBatch) {
+            const int64_t width = width_at(first);
+            float* tile = tile_at(first);
+            for (int64_t from = begin; from < end; from += 16) {
+                const int64_t to = std::min(from + 16, end);
+                for (int64_t m = 0; m < width; ++m)
+                    for (int64_t c = from; c < to; ++c)
+                        tile[c * width + m] =
+                            first + m < batch ? to_float(x[(first + m) * inputs + c]) : 0;
+            }
+        }
+    }
+};
+
+struct PanelBuffers {
+    float weights[kPanelOutputs * kPanelInputs];
+    float sums[kPanelOutputs * kChunkBatch];  // for each tile of the chunk, [kPanelOutputs, width]
+};
+
+// Adds the product with inputs [input, input + depth) to the sums of `count` outputs.
+template <bool kTranspose>
+void multiply_panel(const Product& p, const NibbleDecoder& decoder, const Chunk& chunk,
+                    int64_t output, int64_t count, int64_t input, int64_t depth,
+                    PanelBuffers& buffers) {
+    if (!kTranspose) {
+        for (int64_t c = 0; c < depth; ++c)
+            p.weight.decode(decoder, (input + c) * p.outputs + output, count,
+                            buffers.weights + c * kPanelOutputs);
+    }
+    // A strip that is used once goes to the same place each time, which stays in the L1 cache.
+    const int64_t strip_stride = !kTranspose ? 1 : chunk.batch > kTileBatch ? kPanelInputs : 0;
+    for (int64_t first = 0; first < chunk.batch; first += kTileBatch) {
+        const int64_t width = chunk.width_at(first);
+        for (int64_t j = 0; j < count; j += kStrip) {
+            float* strip = buffers.weights + j * strip_stride;
+            for (int64_t r = 0;
+                 kTranspose && first == 0 && r < std::min<int64_t>(kStrip, count - j); ++r) {
+                const int64_t at = (output + j + r) * p.inputs + input;
+                for (int line = 0; line < kPanelInputs / 2; line += 64)
+                    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(p.weight.packed) +
+                                                                     (at + depth) / 2 + line),
+                                       0, 2);
+                p.weight.decode(decoder, at, depth, strip + r * kPanelInputs);
+            }
+            // A short strip also multiplies stale rows; their sums are never read.
+            multiply_strip<kTranspose>(strip, chunk.tile_at(first) + input * width, depth, width,
+                                       buffers.sums + first * kPanelOutputs + j * width);
+        }
+    }
+}
+
+template <class T>
+void multiply_outputs(const Product& p, const Chunk& chunk, int64_t begin, int64_t end,
+                      PanelBuffers& buffers, T* out) {
+    const NibbleDecoder decoder(p.weight.table);
+    const auto multiply = p.transpose ? multiply_panel<true> : multiply_panel<false>;
+    for (int64_t output = begin; output < end; output += kPanelOutputs) {
+        const int64_t count = std::min<int64_t>(kPanelOutputs, end - output);
+        std::fill_n(buffers.sums, kPanelOutputs * ceil_div(chunk.batch, kLanes) * kLanes, 0.0f);
+        for (int64_t input = 0; input < p.inputs; input += kPanelInputs)
+            multiply(p, decoder, chunk, output, count, input,
+                     std::min<int64_t>(kPanelInputs, p.inputs - input), buffers);
+        for (int64_t m = 0; m < chunk.batch; ++m) {
+            const int64_t first = m - m % kTileBatch, width = chunk.width_at(first);
+            const float* sums = buffers.sums + first * kPanelOutputs + (m - first);
+            for (int64_t j = 0; j < count; ++j)
+                out[m * p.outputs + output + j] =
+                    from_float<T>(sums[j * width] + p.bias[output + j]);
+        }
+    }
+}
+
+template <class T> void multiply_in_panels(const Product& p, const T* x, T* out) {
+    const int64_t most_rows = ceil_div(std::min<int64_t>(p.batch, kChunkBatch), kLanes) * kLanes;
+    float* tiles = scratch<float, struct InputTiles>(most_rows * p.inputs);
+    auto* buffers = scratch<PanelBuffers, PanelBuffers>(p.threads);
+    for (int64_t first = 0; first < p.batch; first += kChunkBatch) {
+        const Chunk chunk = {tiles, std::min<int64_t>(kChunkBatch, p.batch - first), p.inputs};
+        parallel_for(p.threads, p.inputs, [&](int, int64_t begin, int64_t end) {
+            chunk.fill(x + first * p.inputs, begin, end);
+        });
+        // Shares start on whole decoding runs where the outputs lie along the stored rows.
+        const int64_t unit = p.transpose ? kStrip : kDecodeRun;
+        parallel_for(p.threads, ceil_div(p.outputs, unit),
+                     [&](int thread, int64_t begin, int64_t end) {
+                         multiply_outputs(p, chunk, begin * unit, std::min(end * unit, p.outputs),
+                                          buffers[thread], out + first * p.outputs);
+                     });
+    }
+}
+
+template <class T> void multiply(const Product& p, const T* x, T* out) {
+    const bool whole_runs =
+        p.inputs % kDotRun == 0 && (1 << p.weight.scales.block_shift) >= kDotRun;
+    if (p.transpose && p.inputs && whole_runs && p.batch <= NibbleDot::kMaxBatch &&
+        p.outputs >= NibbleDot::kMinOutputs)
+        multiply_in_registers(p, x, out);
+    else
+        multiply_in_panels(p, x, out);
+}
+
+const float* float_bias(const void* bias, NybbleDtype dtype, int64_t count) {
+    if (bias && dtype == NYBBLE_FLOAT32) return static_cast<const float*>(bias);
+    float* floats = scratch<float, struct Bias>(count);
+    if (bias)
+        with_dtype(dtype, [&](auto type) {
+            to_floats(static_cast<const decltype(type)*>(bias), count, floats);
+        });
+    else
+        std::fill_n(floats, count, 0.0f);
+    return floats;
+}
+
+}  // namespace
+}  // namespace nybble
+
+int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_t batch,
+                       int64_t inputs, int64_t outputs, const uint8_t* packed, NYBBLE_SCALES,
+                       const NybbleTable4* table, int64_t transpose, const void* bias,
+                       NybbleDtype bias_dtype, void* out) {
+    using namespace nybble;
+    return guarded_with_dtype(dtype, [&](auto type) {
+        using T = decltype(type);
+        const Product product = {{packed, NYBBLE_SCALES_OF_PARAMETERS, table->values},
+                                 batch,
+                                 inputs,
+                                 outputs,
+                                 transpose != 0,
+                                 float_bias(bias, bias_dtype, outputs),
+                                 useful_threads(context, batch * inputs * outputs / 4)};
+        multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
+    });
+}

@@ -1,0 +1,35 @@
+#include "cpu/runtime.h"
+
+#include <cstdio>
+
+namespace {
+thread_local char last_error[256];
+}
+
+void nybble::set_last_error(const char* message) {
+    std::snprintf(last_error, sizeof last_error, "%s", message);
+}
+
+int nybble_abi_version() { return NYBBLE_ABI_VERSION; }
+
+const char* nybble_last_error() { return last_error; }
+
+// The best build that this CPU and its operating system can run. Ask the portable one.
+NYBBLE_API const char* nybble_best_isa() {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        return "avx512";
+    // Every CPU with both of these has F16C too.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
+#endif
+    return "portable";
+}
+
+NYBBLE_API int nybble_has_threads() {
+#ifdef _OPENMP
+    return 1;
+#else
+    return 0;
+#endif
+}

@@ -1,0 +1,66 @@
+// Vectors for the instruction set that this library is built for.
+//
+// Arithmetic and comparisons are the compiler's vector extensions. Each simd_*.h adds what those
+// cannot say well:
+//   Float, Int, Unsigned, kLanes, kRegisters
+//   fma, gather, any, load and store of Half, load_bytes, store_bytes, store_nibbles
+//   NibbleDecoder    32 packed codes to floats, in order and exact
+//   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "math/floats.h"
+
+namespace nybble {
+
+template <class Vector> inline Vector load_as(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector> inline void store_as(void* to, Vector vector) {
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+constexpr int kDecodeRun = 32;
+constexpr int kDotRun = 64;
+
+}  // namespace nybble
+
+#if defined(NYBBLE_ISA_AVX512)
+#include "cpu/simd_avx512.h"
+#elif defined(NYBBLE_ISA_AVX2)
+#include "cpu/simd_avx2.h"
+#else
+#include "cpu/simd_portable.h"
+#endif
+
+namespace nybble {
+
+inline Float broadcast(float value) { return value - Float{}; }
+
+inline Float load(const float* from) { return load_as<Float>(from); }
+inline void store(float* to, Float values) { store_as(to, values); }
+
+inline Float load(const BFloat16* from) { return Float(load_words(from) << 16); }
+inline void store(BFloat16* to, Float values) {
+    const Unsigned bits = Unsigned(values);
+    const Unsigned rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store_words(to, values != values ? Unsigned{} + 0x7fc0 : rounded);
+}
+
+// As integers, magnitudes order like floats, with NaN above infinity: a maximum keeps it.
+inline Int magnitude_bits(Float values) { return Int(values) & kMagnitudeBits; }
+inline Int max(Int first, Int second) { return first > second ? first : second; }
+
+template <class T> inline void to_floats(const T* from, int64_t count, float* to) {
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    for (; i < count; ++i) to[i] = to_float(from[i]);
+}
+
+}  // namespace nybble

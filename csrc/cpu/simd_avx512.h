@@ -1,0 +1,109 @@
+// AVX-512 (F, BW, DQ, VL). The sixteen table values fit in one register. See simd.h.
+#pragma once
+
+#include <immintrin.h>
+
+namespace nybble {
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+using Float = float __attribute__((vector_size(64)));
+using Int = int32_t __attribute__((vector_size(64)));
+using Unsigned = uint32_t __attribute__((vector_size(64)));
+
+inline Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
+inline float reduce_add(Float values) { return _mm512_reduce_add_ps(values); }
+inline int32_t reduce_max(Int values) { return _mm512_reduce_max_epi32(__m512i(values)); }
+inline bool any(Int bits) { return _mm512_test_epi32_mask(__m512i(bits), __m512i(bits)); }
+
+inline Int gather(const void* table, Int indices) {
+    return Int(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+}
+
+inline Float load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
+inline void store(Half* to, Float values) {
+    store_as(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Unsigned load_words(const void* from) {
+    return Unsigned(_mm512_cvtepu16_epi32(load_as<__m256i>(from)));
+}
+inline void store_words(void* to, Unsigned words) {
+    store_as(to, _mm512_cvtepi32_epi16(__m512i(words)));
+}
+
+inline Int load_bytes(const uint8_t* from) {
+    return Int(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+}
+inline void store_bytes(uint8_t* to, Int values) {
+    store_as(to, _mm512_cvtepi32_epi8(__m512i(values)));
+}
+
+inline void store_nibbles(uint8_t* to, Int codes) {
+    const __m512i pairs =
+        _mm512_slli_epi64(__m512i(codes), 4) | _mm512_srli_epi64(__m512i(codes), 32);
+    store_as(to, _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(pairs)));
+}
+
+// Reads only the low four bits of each index.
+inline Float lookup(Float table, Unsigned indices) {
+    return _mm512_permutexvar_ps(__m512i(indices), table);
+}
+
+class NibbleDecoder {
+public:
+    explicit NibbleDecoder(const float* table) : table_(load_as<Float>(table)) {}
+
+    void decode(const uint8_t* packed, float scale, Float* out) const {
+        const Unsigned shifts = {4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24};
+        const Int word_of_lane = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
+        const __m512i words = _mm512_castsi128_si512(load_as<__m128i>(packed));
+        for (int half = 0; half < 2; ++half) {
+            const __m512i spread =
+                _mm512_permutexvar_epi32(__m512i(word_of_lane + 2 * half), words);
+            out[half] = lookup(table_ * scale, Unsigned(spread) >> shifts);
+        }
+    }
+
+private:
+    Float table_;
+};
+
+// Both halves of a register hold the 32 packed bytes. Step `s` takes byte `s` of each word: its
+// high nibble in the lower half, and its low nibble in the upper half.
+class NibbleDot {
+public:
+    struct Weights {
+        Float steps[4];
+    };
+    using Activations = Weights;
+    static constexpr int kMaxBatch = 12, kMinOutputs = 1;
+
+    explicit NibbleDot(const float* table) : table_(load_as<Float>(table)) {}
+
+    static Activations prepare(const float* x) {
+        const Int order = {0, 8, 16, 24, 32, 40, 48, 56, 1, 9, 17, 25, 33, 41, 49, 57};
+        Activations prepared;
+        for (int s = 0; s < 4; ++s) prepared.steps[s] = Float(gather(x, order + 2 * s));
+        return prepared;
+    }
+
+    Weights decode(const uint8_t* packed, float scale) const {
+        const Unsigned shifts = {4, 4, 4, 4, 4, 4, 4, 4, 0, 0, 0, 0, 0, 0, 0, 0};
+        const Unsigned words = Unsigned(_mm512_broadcast_i64x4(load_as<__m256i>(packed)));
+        Weights weights;
+        for (int s = 0; s < 4; ++s)
+            weights.steps[s] = lookup(table_ * scale, words >> (shifts + 8 * s));
+        return weights;
+    }
+
+    static Float accumulate(const Weights& weights, const Activations& x, Float sum) {
+        for (int s = 0; s < 4; ++s) sum = fma(weights.steps[s], x.steps[s], sum);
+        return sum;
+    }
+
+private:
+    Float table_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,101 @@
+// Any CPU: the compiler maps these four-lane vectors to what the target has. See simd.h.
+#pragma once
+
+namespace nybble {
+
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+using Float = float __attribute__((vector_size(16)));
+using Int = int32_t __attribute__((vector_size(16)));
+using Unsigned = uint32_t __attribute__((vector_size(16)));
+
+inline Float fma(Float a, Float b, Float c) { return a * b + c; }
+inline float reduce_add(Float v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+inline int32_t reduce_max(Int v) { return std::max({v[0], v[1], v[2], v[3]}); }
+inline bool any(Int v) { return v[0] | v[1] | v[2] | v[3]; }
+
+inline Int gather(const void* table, Int indices) {
+    const auto at = [&](int lane) {
+        return load_as<int32_t>(static_cast<const char*>(table) + 4 * int64_t{indices[lane]});
+    };
+    return Int{at(0), at(1), at(2), at(3)};
+}
+
+inline Float load(const Half* from) {
+    return Float{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+}
+inline void store(Half* to, Float values) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<Half>(values[lane]);
+}
+
+using Words = uint16_t __attribute__((vector_size(8)));
+inline Unsigned load_words(const void* from) {
+    return __builtin_convertvector(load_as<Words>(from), Unsigned);
+}
+inline void store_words(void* to, Unsigned words) {
+    store_as(to, __builtin_convertvector(words, Words));
+}
+
+inline Int load_bytes(const uint8_t* from) { return Int{from[0], from[1], from[2], from[3]}; }
+inline void store_bytes(uint8_t* to, Int values) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = uint8_t(values[lane]);
+}
+
+inline void store_nibbles(uint8_t* to, Int codes) {
+    to[0] = uint8_t(codes[0] << 4 | codes[1]);
+    to[1] = uint8_t(codes[2] << 4 | codes[3]);
+}
+
+// Looks up a whole byte at a time.
+class NibbleDecoder {
+public:
+    explicit NibbleDecoder(const float* table) {
+        for (int byte = 0; byte < 256; ++byte) {
+            const float pair[2] = {table[byte >> 4], table[byte & 15]};
+            pairs_[byte] = load_as<uint64_t>(pair);
+        }
+    }
+
+    Float four_at(const uint8_t* packed) const {
+        using Pairs = uint64_t __attribute__((vector_size(16)));
+        return Float(Pairs{pairs_[packed[0]], pairs_[packed[1]]});
+    }
+
+    void decode(const uint8_t* packed, float scale, Float* out) const {
+        for (int i = 0; i < kDecodeRun / kLanes; ++i) out[i] = four_at(packed + 2 * i) * scale;
+    }
+
+private:
+    uint64_t pairs_[256];
+};
+
+class NibbleDot {
+public:
+    struct Activations {
+        Float steps[kDotRun / kLanes];
+    };
+    // Too many values for the registers, so they are looked up as they are used.
+    struct Weights {
+        const uint8_t* packed;
+        float scale;
+    };
+    static constexpr int kMaxBatch = 3, kMinOutputs = 1;
+
+    explicit NibbleDot(const float* table) : decoder_(table) {}
+
+    static Activations prepare(const float* x) { return load_as<Activations>(x); }
+
+    static Weights decode(const uint8_t* packed, float scale) { return {packed, scale}; }
+
+    Float accumulate(const Weights& weights, const Activations& x, Float sum) const {
+        Float partial[2] = {};
+        for (int s = 0; s < kDotRun / kLanes; ++s)
+            partial[s % 2] += decoder_.four_at(weights.packed + 2 * s) * x.steps[s];
+        return sum + (partial[0] + partial[1]) * weights.scale;
+    }
+
+private:
+    NibbleDecoder decoder_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,53 @@
+// The C interface of nybble's native libraries. It does not depend on PyTorch.
+//
+// The ops in Python have checked every argument: buffers are contiguous, their sizes agree, and
+// block sizes are powers of two from 32 to 4096. A function returns 0 on success; otherwise
+// nybble_last_error() describes the failure. `context` is the number of threads to use.
+#pragma once
+
+#include <stdint.h>
+
+#define NYBBLE_API extern "C" __attribute__((visibility("default")))
+
+// Raise this with any change below, and the loader's copy with it.
+enum { NYBBLE_ABI_VERSION = 1 };
+
+enum NybbleDtype : int32_t { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 };
+
+// A 4-bit code. A value above exactly `rank` thresholds is nearest to `codes[rank]`.
+struct NybbleTable4 {
+    float values[16];
+    float thresholds[15];
+    int32_t codes[16];
+};
+
+// Block scales: float32 in `absmax`, or uint8 there when `nested_absmax` is not null.
+#define NYBBLE_SCALES                                                                              \
+    const void *absmax, int64_t blocksize, const float *nested_absmax, const float *nested_code,   \
+        const float *nested_offset, int64_t nested_blocksize
+
+NYBBLE_API int nybble_abi_version();
+NYBBLE_API const char* nybble_last_error();
+
+// `noise` is null for rounding to nearest.
+NYBBLE_API int nybble_quantize_blockwise(int64_t context, const void* values, NybbleDtype dtype,
+                                         int64_t count, const float* code, int64_t blocksize,
+                                         const float* noise, int64_t noise_count, uint8_t* codes,
+                                         float* absmax);
+NYBBLE_API int nybble_dequantize_blockwise(int64_t context, const uint8_t* codes, int64_t count,
+                                           NYBBLE_SCALES, const float* code, void* out,
+                                           NybbleDtype dtype);
+
+NYBBLE_API int nybble_quantize_4bit(int64_t context, const void* values, NybbleDtype dtype,
+                                    int64_t count, const NybbleTable4* table, int64_t blocksize,
+                                    uint8_t* packed, float* absmax);
+NYBBLE_API int nybble_dequantize_4bit(int64_t context, const uint8_t* packed, int64_t count,
+                                      NYBBLE_SCALES, const NybbleTable4* table, void* out,
+                                      NybbleDtype dtype);
+
+// out[batch, outputs] = x[batch, inputs] * W + bias. W is stored as [outputs, inputs] if
+// `transpose`, else as [inputs, outputs]. `bias` may be null.
+NYBBLE_API int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_t batch,
+                                  int64_t inputs, int64_t outputs, const uint8_t* packed,
+                                  NYBBLE_SCALES, const NybbleTable4* table, int64_t transpose,
+                                  const void* bias, NybbleDtype bias_dtype, void* out);

@@ -1,0 +1,37 @@
+"""Blockwise 8-bit quantization."""
+
+import torch
+from torch import Tensor
+
+from nybble.backends.cpu.builds import library
+from nybble.backends.native import DTYPES, pointer, scale_arguments
+from nybble.formats.scales import Scales
+
+
+def quantize_blockwise(
+    values: Tensor,
+    code: Tensor,
+    blocksize: int,
+    noise: Tensor | None,
+    codes: Tensor,
+    absmax: Tensor,
+) -> None:
+    library().call(
+        "quantize_blockwise",
+        *(values.data_ptr(), DTYPES[values.dtype], values.numel(), code.data_ptr(), blocksize),
+        *(pointer(noise), 0 if noise is None else noise.numel()),
+        *(codes.data_ptr(), absmax.data_ptr()),
+    )
+
+
+def dequantize_blockwise(
+    codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
+) -> None:
+    library().call(
+        "dequantize_blockwise",
+        *(codes.data_ptr(), codes.numel(), *scale_arguments(scales), code.data_ptr()),
+        *(out.data_ptr(), DTYPES[dtype]),
+    )
+
+
+KERNELS = (quantize_blockwise, dequantize_blockwise)

@@ -1,0 +1,42 @@
+"""Choosing among the builds for each instruction set."""
+
+import ctypes
+import functools
+import os
+
+import torch
+
+from nybble.backends.native import Library, find_library
+from nybble.errors import BackendError, BackendMissing
+
+ISAS = ("portable", "avx2", "avx512")
+
+
+@functools.cache
+def _load(isa: str) -> Library:
+    path = find_library(f"nybble_cpu_{isa}")
+    if path is None:
+        raise BackendMissing(
+            "its native library was not built; install a C++ compiler (GCC or Clang) "
+            "and reinstall nybble"
+        )
+    return Library(path, torch.get_num_threads)
+
+
+def supported_isas() -> tuple[str, ...]:
+    """Return the builds that this CPU can run, the fastest last."""
+    best_isa = _load("portable").symbols.nybble_best_isa
+    best_isa.restype = ctypes.c_char_p
+    return ISAS[: ISAS.index(best_isa().decode()) + 1]
+
+
+def active_isa() -> str:
+    cap = os.environ.get("NYBBLE_CPU_ISA", "").lower() or ISAS[-1]
+    if cap not in ISAS:
+        raise BackendError(f"NYBBLE_CPU_ISA must be one of {', '.join(ISAS)}, got {cap!r}")
+    return supported_isas()[: ISAS.index(cap) + 1][-1]
+
+
+@functools.cache
+def library() -> Library:
+    return _load(active_isa())

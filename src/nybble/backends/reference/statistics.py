@@ -1,0 +1,17 @@
+"""Statistics of whole tensors."""
+
+import torch
+from torch import Tensor
+
+_CHUNK = 4096
+
+
+def estimate_quantiles(values: Tensor, offset: float, out: Tensor) -> None:
+    length = min(_CHUNK, values.numel())
+    chunks = values.detach().view(-1)[: values.numel() // length * length].view(-1, length)
+    levels = torch.linspace(offset, 1 - offset, out.numel(), dtype=torch.float64, device="cpu")
+    ranks = (levels * (length - 1) + 0.5).long().to(values.device)
+    out.copy_(chunks.sort(dim=1).values[:, ranks].float().mean(dim=0))
+
+
+KERNELS = (estimate_quantiles,)

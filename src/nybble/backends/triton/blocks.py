@@ -1,0 +1,117 @@
+"""Block scales and rounding, shared by the 4-bit and 8-bit kernels."""
+
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.triton.launch import INTERPRETED, Launch, Target, target_of
+from nybble.formats.scales import Scales, block_count
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_BOOST = tl.constexpr(2.0**64)
+
+
+def scale_pointers(scales: Scales) -> tuple[Tensor | None, ...]:
+    return scales.absmax, scales.nested_absmax, scales.nested_code, scales.nested_offset
+
+
+def shift_of(power_of_two: int) -> int:
+    return max(power_of_two.bit_length() - 1, 0)
+
+
+@triton.jit
+def load_scales(
+    absmax: tl.tensor,
+    nested_absmax: tl.tensor,
+    nested_code: tl.tensor,
+    nested_offset: tl.tensor,
+    blocks: tl.tensor,
+    mask: tl.tensor,
+    GROUP_SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """Return the float32 scales of `blocks`. A masked one is some finite value."""
+    scales = tl.load(absmax + blocks, mask=mask, other=0)
+    if nested_absmax is not None:
+        group_scales = tl.load(nested_absmax + (blocks >> GROUP_SHIFT), mask=mask, other=0)
+        offset = tl.load(nested_offset)
+        scales = tl.load(nested_code + scales.to(tl.int32)) * group_scales + offset
+    return scales
+
+
+@triton.jit
+def _decode_scales(
+    absmax: tl.tensor,
+    nested_absmax: tl.tensor,
+    nested_code: tl.tensor,
+    nested_offset: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    GROUP_SHIFT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    scales = load_scales(
+        absmax, nested_absmax, nested_code, nested_offset, blocks, blocks < count, GROUP_SHIFT
+    )
+    tl.store(out + blocks, scales, mask=blocks < count)
+
+
+@functools.cache
+def _decode_scales_launch(target: Target, nested_blocksize: int) -> Launch:
+    shift = shift_of(nested_blocksize)
+    return Launch(_decode_scales, target, {"num_warps": 8}, GROUP_SHIFT=shift, BLOCKS=1024)
+
+
+def plain_scales(scales: Scales) -> Scales:
+    """Return `scales` with any nesting undone."""
+    if scales.nested_absmax is None:
+        return scales
+    count = scales.absmax.numel()
+    absmax = scales.nested_absmax.new_empty(count)
+    launch = _decode_scales_launch(target_of(absmax.device), scales.nested_blocksize)
+    programs = block_count(count, launch.constants["BLOCKS"])
+    launch((programs, 1, 1), *scale_pointers(scales), absmax, count)
+    return Scales(absmax, scales.blocksize)
+
+
+@triton.jit
+def load_normalized(
+    values: tl.tensor,
+    absmax: tl.tensor,
+    count: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCKSIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Load this program's [BLOCKS, BLOCKSIZE] values, store their scales and divide by them.
+
+    Also returns the index of the first value, and how many of them lie inside the tensor.
+    """
+    first_block = tl.program_id(0).to(tl.int64) * BLOCKS
+    first = first_block * BLOCKSIZE
+    inside = tl.minimum(count - first, BLOCKS * BLOCKSIZE).to(tl.int32)
+    blocks = tl.arange(0, BLOCKS)
+    index = blocks[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
+    loaded = tl.load(values + first + index, mask=index < inside, other=0).to(tl.float32)
+
+    # As integers, magnitudes order like floats, with NaN above infinity: the maximum keeps it.
+    magnitudes = loaded.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    largest = tl.max(magnitudes, axis=1).to(tl.float32, bitcast=True)
+    tl.store(absmax + first_block + blocks, largest, mask=blocks * BLOCKSIZE < inside)
+
+    # The reciprocal of a subnormal overflows, so a tiny block is first scaled up, which is exact.
+    boost = tl.where(largest < 1 / _BOOST, _BOOST, 1.0)
+    reciprocal = tl.div_rn(1.0, tl.where(largest == 0, 1.0, largest * boost))
+    return loaded * boost[:, None] * reciprocal[:, None], first, inside
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store float32 values, rounded to nearest."""
+    if _INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+        # The interpreter's own conversion truncates.
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values, mask=mask)

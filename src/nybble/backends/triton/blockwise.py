@@ -1,0 +1,136 @@
+"""Blockwise 8-bit quantization: value = code[byte] * scale of its block."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.triton import byte_codes
+from nybble.backends.triton.blocks import (
+    load_normalized,
+    load_scales,
+    scale_pointers,
+    shift_of,
+    store_rounded,
+)
+from nybble.backends.triton.byte_codes import encode_nearest, encode_stochastic, gather
+from nybble.backends.triton.launch import Launch, Target, target_of
+from nybble.formats.scales import Scales, block_count
+
+# Values and warps for one program, measured on an H100.
+QUANTIZE_TILE = (4096, 4)
+DEQUANTIZE_TILE = (4096, 4)
+# Below this many values, building the table of cells takes longer than it saves.
+MIN_COUNT_FOR_CELLS = 1 << 20
+
+
+@triton.jit
+def _quantize(
+    values: tl.tensor,
+    sorted_code: tl.tensor,
+    cells: tl.tensor,
+    noise: tl.tensor,
+    codes: tl.tensor,
+    absmax: tl.tensor,
+    count: tl.tensor,
+    noise_count: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCKSIZE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
+    index = tl.arange(0, BLOCKS)[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
+    if noise is None:
+        encoded = encode_nearest(scaled, sorted_code, cells, PTX)
+    else:
+        draws = tl.load(noise + (first + index) % noise_count)
+        encoded = encode_stochastic(scaled, draws, sorted_code, PTX)
+    tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
+
+
+@functools.cache
+def _quantize_launch(target: Target, blocksize: int) -> Launch:
+    values, warps = QUANTIZE_TILE
+    return Launch(
+        _quantize,
+        target,
+        {"num_warps": warps, "enable_fp_fusion": False},
+        BLOCKS=block_count(values, blocksize),
+        BLOCKSIZE=blocksize,
+        PTX=target.has_ptx,
+    )
+
+
+def quantize_blockwise(
+    values: Tensor,
+    code: Tensor,
+    blocksize: int,
+    noise: Tensor | None,
+    codes: Tensor,
+    absmax: Tensor,
+) -> None:
+    count = values.numel()
+    sorted_code = byte_codes.sort_code(code)
+    use_cells = noise is None and count >= MIN_COUNT_FOR_CELLS
+    cells = byte_codes.build_cells(sorted_code) if use_cells else None
+    launch = _quantize_launch(target_of(values.device), blocksize)
+    programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
+    noise_count = 0 if noise is None else noise.numel()
+    launch((programs, 1, 1), values, sorted_code, cells, noise, codes, absmax, count, noise_count)
+
+
+@triton.jit
+def _dequantize(
+    codes: tl.tensor,
+    absmax: tl.tensor,
+    nested_absmax: tl.tensor,
+    nested_code: tl.tensor,
+    nested_offset: tl.tensor,
+    code: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    BLOCK_SHIFT: tl.constexpr,
+    GROUP_SHIFT: tl.constexpr,
+    VALUES: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    # A row of eight values is one thread's, so that a warp's stores are contiguous.
+    first = tl.program_id(0).to(tl.int64) * VALUES
+    inside = tl.minimum(count - first, VALUES).to(tl.int32)
+    rows = 8 * tl.arange(0, VALUES // 8)[:, None]
+    index = rows + tl.arange(0, 8)[None, :]
+    stored = tl.load(codes + first + index, mask=index < inside, other=0)
+    blocks = (first + rows) >> BLOCK_SHIFT
+    scales = load_scales(
+        absmax, nested_absmax, nested_code, nested_offset, blocks, rows < inside, GROUP_SHIFT
+    )
+    values = gather(code, stored.to(tl.int32), PTX) * scales
+    store_rounded(out + first + index, values, index < inside)
+
+
+@functools.cache
+def _dequantize_launch(target: Target, blocksize: int, nested_blocksize: int) -> Launch:
+    values, warps = DEQUANTIZE_TILE
+    return Launch(
+        _dequantize,
+        target,
+        # Nested scales must round as the reference's do.
+        {"num_warps": warps, "enable_fp_fusion": False},
+        VALUES=values,
+        PTX=target.has_ptx,
+        BLOCK_SHIFT=shift_of(blocksize),
+        GROUP_SHIFT=shift_of(nested_blocksize),
+    )
+
+
+def dequantize_blockwise(
+    codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
+) -> None:
+    launch = _dequantize_launch(target_of(out.device), scales.blocksize, scales.nested_blocksize)
+    programs = block_count(out.numel(), launch.constants["VALUES"])
+    launch((programs, 1, 1), codes, *scale_pointers(scales), code, out, out.numel())
+
+
+KERNELS = (quantize_blockwise, dequantize_blockwise)

@@ -1,0 +1,135 @@
+"""The product with a packed 4-bit weight: choosing and launching a kernel.
+
+Small and middling batches are bound by memory, and decode as they multiply. Large ones are bound
+by arithmetic: the weight is dequantized for the vendor's product.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nybble.backends.triton import split_sum
+from nybble.backends.triton.blocks import plain_scales, scale_pointers, shift_of
+from nybble.backends.triton.four_bit import dequantize_4bit
+from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
+from nybble.backends.triton.four_bit_tiles import Tile, choose_tile
+from nybble.backends.triton.launch import INTERPRETED, TRITON_DTYPES, Launch, Target, target_of
+from nybble.backends.triton.nibbles import byte_decoder, word_decoder
+from nybble.formats.scales import Scales, block_count
+
+_MIN_RUN = 32
+
+
+def _run_length(in_features: int, blocksize: int) -> int:
+    """Return the longest run, up to 64, that neither a row's end nor a block's ever cuts."""
+    return min(64, blocksize, in_features & -in_features)
+
+
+@functools.cache
+def _fused_launch(
+    target: Target,
+    tile: Tile,
+    splits: int,
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+    quant_type: str,
+    blocksize: int,
+    nested_blocksize: int,
+) -> Launch:
+    operand = torch.float32 if INTERPRETED else dtype  # the interpreter cannot multiply bfloat16
+    run = _run_length(columns, blocksize)
+    constants = {
+        "N": rows,
+        "K": columns,
+        "RUN": run,
+        "RUN_SHIFT": shift_of(blocksize // run),
+        "OPERAND": TRITON_DTYPES[operand],
+        "TILE_M": tile.batch,
+        "TILE_N": tile.rows,
+        "RUNS": tile.runs,
+        "STEPS": block_count(columns // run, tile.runs * splits),
+        "SPLITS": splits,
+    }
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.wide:
+        decoder = word_decoder(quant_type, operand, target.has_ptx)
+        return Launch(wide_matmul, target, options, DECODER=decoder, **constants)
+    return Launch(
+        narrow_matmul,
+        target,
+        options,
+        DECODER=byte_decoder(quant_type, operand, target.has_ptx),
+        GROUP_SHIFT=shift_of(nested_blocksize),
+        # Three TF32 products are as exact as float32, and run on the tensor cores.
+        PRECISION="tf32x3" if target.has_ptx and dtype == torch.float32 else "ieee",
+        **constants,
+    )
+
+
+def fused_matmul(
+    tile: Tile,
+    splits: int,
+    x: Tensor,
+    packed: Tensor,
+    scales: Scales,
+    quant_type: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Run one tile shape. Rows must be whole runs, and `packed` aligned to 8 bytes."""
+    rows, columns = shape
+    batch, device = out.numel() // rows, x.device
+    if tile.wide:
+        # Decoding nested scales inside this kernel costs more than a pass of their own.
+        scales = plain_scales(scales)
+    block_sizes = scales.blocksize, scales.nested_blocksize
+    launch = _fused_launch(
+        target_of(device), tile, splits, rows, columns, x.dtype, quant_type, *block_sizes
+    )
+    inputs: tuple[object, ...]
+    if tile.wide:
+        block = [tile.batch, tile.runs * launch.constants["RUN"]]
+        aligned = x.clone() if x.data_ptr() % 16 else x
+        inputs = TensorDescriptor(aligned, [batch, columns], [columns, 1], block), scales.absmax
+    else:
+        inputs = x, *scale_pointers(scales)
+    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
+    workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
+    launch((tiles, splits, 1), packed, *inputs, bias, out, workspace, batch, split_sum.STAMP)
+
+
+def matmul_4bit(
+    x: Tensor,
+    packed: Tensor,
+    scales: Scales,
+    quant_type: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    transpose: bool,
+    out: Tensor,
+) -> None:
+    rows, columns = shape
+    batch = out.numel() // out.shape[-1]
+    if transpose and _run_length(columns, scales.blocksize) >= _MIN_RUN:
+        choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
+        if choice is not None and packed.data_ptr() % 8 == 0:
+            fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
+            return
+
+    weight = x.new_empty(shape)
+    if weight.numel():
+        dequantize_4bit(packed, scales, quant_type, shape, x.dtype, weight)
+    operands = x.detach().view(batch, x.shape[-1]), weight.T if transpose else weight
+    # Autocast leaves calls with `out` alone.
+    if bias is None:
+        torch.mm(*operands, out=out.view(batch, -1))
+    else:
+        torch.addmm(bias.detach().to(x.dtype), *operands, out=out.view(batch, -1))
+
+
+KERNELS = (matmul_4bit,)

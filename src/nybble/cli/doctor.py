@@ -1,0 +1,44 @@
+"""Show versions, devices and backends, and check each backend against the reference."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from nybble.diagnostics import diagnose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = diagnose()
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report), flush=True)
+    for problem in report["problems"]:
+        print(f"nybble: error: {problem}", file=sys.stderr)
+    return 0 if report["ok"] else 1
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    backends = report["backends"]
+    forced = {report["forced_backend"]: " (forced by NYBBLE_BACKEND)"}
+    sections = [
+        [[name, version or "not installed"] for name, version in report["versions"].items()],
+        [["device", "name"], *map(list, report["devices"].items())],
+        [["backend", "state"]]
+        + [[name, found["detail"] + forced.get(name, "")] for name, found in backends.items()],
+        [["op", *backends]]
+        + [
+            [op, *(status.replace("unavailable", "-") for status in statuses.values())]
+            for op, statuses in report["ops"].items()
+        ],
+    ]
+    verdict = ["Every available backend agrees with the reference."] if report["ok"] else []
+    return "\n\n".join([*map(_table, sections), *verdict])
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)

@@ -1,0 +1,80 @@
+"""A few small calls for each op, whose results a backend must share with the reference."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble import functional, ops
+from nybble.formats.scales import Scales
+from nybble.functional.four_bit import packed_operand
+from nybble.ops.op import Op
+from nybble.ops.selection import use_backend
+
+Probe = tuple[Op, tuple[Any, ...], float]  # with the relative error that it may have
+
+_PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 2e-3}
+
+
+def probes() -> Iterator[Probe]:
+    """Yield calls on CPU tensors. Run this under the reference backend."""
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    weight, code = randn(70, 192), functional.create_dynamic_map()
+    yield ops.quantize_blockwise, (weight, code, 256, None), 0.0
+    codes, state = functional.quantize_blockwise(weight, blocksize=256, nested=True)
+    yield ops.dequantize_blockwise, (codes, state.scales(), code, torch.float32), 1e-6
+    yield ops.estimate_quantiles, (weight, 1 / 512), 1e-6
+
+    for quant_type, dtype in (("nf4", torch.float16), ("fp4", torch.float32)):
+        yield ops.quantize_4bit, (weight.to(dtype), quant_type, 64), 0.0
+        nested = quant_type == "nf4"
+        operand = packed_operand(
+            *functional.quantize_4bit(weight, None, None, 64, nested, quant_type)
+        )
+        yield ops.dequantize_4bit, (*operand, torch.float32), 1e-6
+        for batch in (1, 40):
+            x = randn(batch, 192).to(dtype)
+            yield ops.matmul_4bit, (x, *operand, randn(70), True), _PRODUCT_ERROR[dtype]
+
+
+def check_backend(name: str, device: torch.device, op_names: set[str]) -> dict[str, str | None]:
+    """Return what is wrong with each of these ops of backend `name`, or None if nothing is."""
+    with use_backend("reference"):
+        cases = [(probe, probe[0](*probe[1])) for probe in probes() if probe[0].name in op_names]
+    faults: dict[str, str | None] = dict.fromkeys(op_names)
+    for (op, args, limit), expected in cases:
+        with use_backend(name):
+            fault = _attempt(lambda: op(*_moved(args, device)), expected, limit)  # noqa: B023
+        faults[op.name] = faults[op.name] or fault
+    return faults
+
+
+def _attempt(run: Callable[[], Any], expected: Any, limit: float) -> str | None:
+    try:
+        results = _as_doubles(run())
+    except Exception as error:  # a driver or a compiler can raise anything
+        return f"{type(error).__name__}: {error}"
+    for result, wanted in zip(results, _as_doubles(expected), strict=True):
+        difference = float((result - wanted).norm() / wanted.norm())
+        if not difference <= limit:
+            return f"differs from the reference by {difference:.1e} (the limit is {limit:.0e})"
+    return None
+
+
+def _as_doubles(results: Any) -> list[Tensor]:
+    return [item.cpu().double() for item in ([results] if isinstance(results, Tensor) else results)]
+
+
+def _moved(item: Any, device: torch.device) -> Any:
+    if isinstance(item, Tensor):
+        return item.to(device)
+    if isinstance(item, Scales):
+        return Scales._make(_moved(field, device) for field in item)
+    if type(item) is tuple:
+        return tuple(_moved(part, device) for part in item)
+    return item

@@ -1,0 +1,89 @@
+"""Gathering versions, devices and the result of checking each backend."""
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import torch
+
+import nybble
+from nybble.backends import Backend
+from nybble.diagnostics.probes import check_backend
+from nybble.errors import BackendError, BackendMissing
+from nybble.ops import OPS
+from nybble.ops.selection import BACKEND_NAMES, backend_for, forced_backend, try_backend
+
+
+def diagnose() -> dict[str, Any]:
+    """Return a JSON-ready report. The installation is sound if its `problems` is empty."""
+    devices = _devices()
+    report: dict[str, Any] = {
+        "versions": _versions(),
+        "devices": {str(device): name for device, name in devices.items()},
+        "forced_backend": forced_backend(),
+        "backends": {},
+        "ops": {op: {} for op in OPS},
+        "problems": [],
+    }
+    for name in BACKEND_NAMES:
+        _examine(name, list(devices), report)
+    if (forced := forced_backend()) is not None:
+        try:
+            backend_for(next(iter(OPS)), list(devices)[-1].type)
+        except BackendError as error:
+            report["problems"].append(f"NYBBLE_BACKEND={forced}: {error}")
+    report["ok"] = not report["problems"]
+    return report
+
+
+def _examine(name: str, devices: list[torch.device], report: dict[str, Any]) -> None:
+    backend = try_backend(name)
+    usable = [
+        device
+        for device in devices
+        if isinstance(backend, Backend) and backend.runs_on(device.type)
+    ]
+    if isinstance(backend, BackendError):
+        detail = str(backend)
+        if not isinstance(backend, BackendMissing):
+            report["problems"].append(f"{name}: {detail}")
+    else:
+        detail = backend.description + ("" if usable else ", but no device for it")
+    report["backends"][name] = {"available": bool(usable), "detail": detail}
+    for statuses in report["ops"].values():
+        statuses[name] = "absent" if usable else "unavailable"
+    if isinstance(backend, BackendError):
+        return
+    for device in usable:
+        for op, fault in check_backend(name, device, set(backend.kernels)).items():
+            if fault is not None:
+                report["ops"][op][name] = "wrong"
+                report["problems"].append(f"{name} {op} on {device}: {fault}")
+            elif report["ops"][op][name] != "wrong":
+                report["ops"][op][name] = "ok"
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {
+        "nybble": nybble.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in ("triton", "transformers"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = None
+    return versions
+
+
+def _devices() -> dict[torch.device, str]:
+    threads = f"{torch.get_num_threads()} threads of {os.cpu_count()}"
+    devices = {torch.device("cpu"): f"{platform.machine()}, {threads}"}
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        name_of = getattr(torch.get_device_module(accelerator), "get_device_name", None)
+        for index in range(torch.accelerator.device_count()):
+            device = torch.device(accelerator.type, index)
+            devices[device] = name_of(index) if name_of else accelerator.type
+    return devices

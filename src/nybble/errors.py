@@ -1,0 +1,17 @@
+"""Exceptions that callers may want to tell apart."""
+
+
+class DtypeError(TypeError, ValueError):
+    """A tensor has the wrong dtype. Also a ValueError, which bitsandbytes raises for this."""
+
+
+class BackendError(RuntimeError):
+    """A backend is missing, lacks an op, or cannot run on the tensors' device."""
+
+
+class BackendMissing(BackendError):
+    """A backend was not built or installed, as opposed to being broken."""
+
+
+class ModelError(RuntimeError):
+    """A model cannot be found, loaded or run as asked."""

@@ -1,0 +1,1 @@
+"""What is stored: codebooks, block scales, quantization state and checkpoint keys."""

@@ -1,0 +1,29 @@
+"""A JSON object stored as a uint8 tensor, so that it fits in a safetensors file."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def pack_dict_to_tensor(source_dict: Mapping[str, Any]) -> Tensor:
+    """Return the UTF-8 JSON of `source_dict` as a 1-D uint8 tensor on the CPU."""
+    return torch.tensor(list(json.dumps(source_dict).encode()), dtype=torch.uint8, device="cpu")
+
+
+def unpack_tensor_to_dict(tensor_data: Tensor) -> dict[str, Any]:
+    """Read back what `pack_dict_to_tensor` wrote."""
+    if tensor_data.dtype != torch.uint8 or tensor_data.dim() != 1:
+        raise ValueError(
+            "packed JSON must be a 1-D uint8 tensor, "
+            f"got {tensor_data.dtype} of shape {tuple(tensor_data.shape)}"
+        )
+    try:
+        parsed = json.loads(bytes(tensor_data.tolist()).decode())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the tensor does not hold valid JSON: {error}") from error
+    if not isinstance(parsed, dict):
+        raise ValueError(f"packed JSON must be an object, got {type(parsed).__name__}")
+    return parsed

@@ -1,0 +1,113 @@
+"""Blockwise 8-bit quantization."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from nybble import ops
+from nybble.formats.quant_state import QuantState
+from nybble.functional.legacy.call_forms import split_off_rand
+from nybble.functional.legacy.states import AnyState, blockwise_state
+from nybble.functional.tables import table_on
+
+_MIN_RAND = 1024
+# Keeps the sum of the largest finite scales finite. A power of two changes no rounding.
+_SUM_HEADROOM = 2.0**32
+
+
+def quantize_blockwise(
+    A: Tensor,
+    code: Tensor | None = None,
+    absmax: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+    *,
+    rand: Tensor | None = None,
+) -> tuple[Tensor, QuantState]:
+    """Quantize each block of `blocksize` values to 8 bits against its largest magnitude.
+
+    Args:
+        A: float32, float16 or bfloat16, of any shape.
+        code: 256 values within [-1, 1]; the signed dynamic map by default.
+        absmax, out: optional buffers for the float32 scales and the uint8 codes.
+        blocksize: a power of two from 32 to 4096.
+        nested: also quantize the scales, in blocks of the same size.
+        rand: 1024 or more uniforms in [0, 1). Rounding is then stochastic and unbiased; Python's
+            `random` picks where in `rand` it starts.
+
+    Returns:
+        uint8 codes shaped like `A`, and the state that decodes them.
+    """
+    if rand is None:
+        rand, out, blocksize, nested = split_off_rand(out, blocksize, nested)
+    code = _own_code(code, A)
+    codes, absmax = ops.quantize_blockwise(A, code, blocksize, _noise(rand), out=(out, absmax))
+    state = QuantState(absmax, code=code, blocksize=blocksize, dtype=A.dtype)
+    return codes, nest_scales(state, blocksize) if nested else state
+
+
+def dequantize_blockwise(
+    A: Tensor,
+    quant_state: AnyState | None = None,
+    absmax: Tensor | None = None,
+    code: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+) -> Tensor:
+    """Decode the uint8 codes `A` into a tensor of the same shape and of the state's dtype.
+
+    Without a state, give `absmax` and, where they are not the defaults, `code` and `blocksize`;
+    the result is then float32, or of the dtype of `out`. The state knows whether it is `nested`.
+    """
+    if quant_state is not None:
+        state = blockwise_state(quant_state, blocksize)
+    elif absmax is not None:
+        state = QuantState(absmax, code=code, blocksize=blocksize)
+    else:
+        raise ValueError("dequantize_blockwise needs either quant_state or absmax")
+    dtype = state.dtype or (torch.float32 if out is None else out.dtype)
+    code = table_on("dynamic", A) if state.code is None else state.code
+    if code.is_cpu or code.dtype != torch.float32:  # the `create_*` functions return CPU tensors
+        code = code.to(A.device, torch.float32)
+    return ops.dequantize_blockwise(A, state.scales(), code, dtype, out=(out,))
+
+
+def nest_scales(state: QuantState, blocksize: int) -> QuantState:
+    """Return `state` with its scales, less their mean, quantized to 8 bits."""
+    # A non-finite scale stays out of the mean, so that it spoils its own group only.
+    finite = state.absmax.nan_to_num(nan=0.0, posinf=0.0)
+    offset = (finite / _SUM_HEADROOM).mean().nan_to_num() * _SUM_HEADROOM
+    codes, inner = quantize_blockwise(state.absmax - offset, blocksize=blocksize)
+    return QuantState(
+        codes,
+        state.shape,
+        state.code,
+        state.blocksize,
+        state.quant_type,
+        state.dtype,
+        offset,
+        inner,
+    )
+
+
+def _own_code(code: Tensor | None, values: Tensor) -> Tensor:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"A must be a tensor, got {type(values).__name__}")
+    if code is None:
+        return table_on("dynamic", values)
+    if not isinstance(code, Tensor) or not code.is_floating_point():
+        raise TypeError(f"code must be a float tensor, got {getattr(code, 'dtype', type(code))}")
+    return code.detach().to(values.device, torch.float32, copy=True)
+
+
+def _noise(rand: Tensor | None) -> Tensor | None:
+    if rand is None:
+        return None
+    if rand.numel() < _MIN_RAND or not rand.is_floating_point():
+        raise ValueError(
+            f"rand must hold at least {_MIN_RAND} floats, got {rand.numel()} of {rand.dtype}"
+        )
+    return rand.detach().float().flatten().roll(-random.randrange(rand.numel()))

@@ -1,0 +1,23 @@
+"""The default codebooks on a device, without a copy from the host at each call."""
+
+import torch
+from torch import Tensor
+
+from nybble.formats.codebooks import create_dynamic_map
+from nybble.formats.four_bit import TABLES
+
+_VALUES = {**TABLES, "dynamic": tuple(create_dynamic_map().tolist())}
+_on_device: dict[tuple[str, torch.device], Tensor] = {}
+
+
+def table_on(name: str, like: Tensor) -> Tensor:
+    """Return a copy of the table `name` on the device of `like`.
+
+    Each state gets its own, because safetensors refuses tensors that share memory.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return like.new_tensor(_VALUES[name], dtype=torch.float32)  # a fake must not be cached
+    key = (name, like.device)
+    if key not in _on_device:
+        _on_device[key] = torch.tensor(_VALUES[name], dtype=torch.float32, device=like.device)
+    return _on_device[key].clone()

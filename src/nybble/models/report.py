@@ -1,0 +1,55 @@
+"""What quantizing a model did."""
+
+import collections
+import dataclasses
+import itertools
+
+from torch import nn
+
+from nybble.formats.quant_state import QuantState
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizationReport:
+    """Sizes count every parameter, buffer and scale of the model, shared ones once.
+
+    `quantized` names the layers that were replaced. `skipped` gives the reason for each other
+    layer, or parameter of two or more dimensions, that was left as it is.
+    """
+
+    quant: str
+    bytes_before: int
+    bytes_after: int
+    quantized: tuple[str, ...]
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{len(self.quantized)} layers in {self.quant}: "
+            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        ]
+        names_by_reason = collections.defaultdict(list)
+        for name, reason in self.skipped.items():
+            names_by_reason[reason].append(name)
+        for reason, names in names_by_reason.items():
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            lines.append(f"skipped {', '.join(names[:3])}{more}: {reason}")
+        return "\n".join(lines)
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def model_bytes(model: nn.Module) -> int:
+    """Return the bytes of the parameters, buffers and quantization states of `model`."""
+    tensors = {
+        id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())
+    }
+    for holder in itertools.chain(model.parameters(), model.modules()):
+        if isinstance(state := getattr(holder, "quant_state", None), QuantState):
+            tensors |= {id(tensor): tensor for tensor in state.tensors()}
+    return sum(tensor.nbytes for tensor in tensors.values())

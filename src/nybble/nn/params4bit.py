@@ -1,0 +1,145 @@
+"""The 4-bit parameter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_quant_type, check_storage_dtype
+from nybble.formats.quant_state import QuantState
+from nybble.formats.scales import check_blocksize
+from nybble.functional.four_bit import packed_operand, quantize_4bit
+from nybble.nn.quantized_parameter import QuantizedParameter, check_finite
+from nybble.ops.four_bit import check_packed
+
+
+def quantize_weight(values: Tensor, name: str, **options: Any) -> tuple[Tensor, QuantState]:
+    """`quantize_4bit` for a weight, which must be finite; `name` is for the error."""
+    packed, state = quantize_4bit(values.detach(), **options)
+    check_finite((state.state2 or state).absmax, name)
+    return packed, state
+
+
+def read_weight(packed: Tensor, entries: Mapping[str, Any], device: Device) -> QuantState:
+    """Return the state in a checkpoint's `entries`, having checked it against `packed`."""
+    state = QuantState.from_dict(entries, device)
+    check_packed(*packed_operand(packed, state))
+    return state
+
+
+class Params4bit(QuantizedParameter):
+    """A frozen weight in NF4 or FP4.
+
+    It holds floats until `.to(device)` quantizes them, on the CPU too. From then on its data is a
+    column of packed codes, viewed as `quant_storage`, and `quant_state` decodes them. `module` is
+    the layer that owns it, whose `quant_state` it keeps current.
+    """
+
+    blocksize: int
+    compress_statistics: bool
+    quant_type: str
+    quant_state: QuantState | None
+    quant_storage: torch.dtype
+    bnb_quantized: bool
+    module: Any
+
+    def __new__(
+        cls,
+        data: Tensor | None = None,
+        requires_grad: bool = False,
+        quant_state: QuantState | None = None,
+        blocksize: int | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        module: torch.nn.Module | None = None,
+        bnb_quantized: bool = False,
+        **kwargs: Any,
+    ) -> "Params4bit":
+        data = torch.empty(0) if data is None else data
+        blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
+        check_blocksize(blocksize)
+        check_quant_type(quant_type)
+        check_storage_dtype(quant_storage)
+        self = Tensor._make_subclass(cls, data, requires_grad)
+        vars(self).update(kwargs)  # marks that other libraries put on parameters
+        self.blocksize = blocksize
+        self.compress_statistics = compress_statistics
+        self.quant_type = quant_type
+        self.quant_state = quant_state
+        self.quant_storage = quant_storage
+        # Floats of the state's own size come with a stale state, and are to be quantized afresh.
+        self.bnb_quantized = bnb_quantized or (
+            isinstance(quant_state, QuantState)
+            and data.dtype == quant_storage
+            and not (data.is_floating_point() and data.numel() == quant_state.numel())
+        )
+        self.module = module
+        return self
+
+    @classmethod
+    def from_prequantized(
+        cls,
+        data: Tensor,
+        quantized_stats: Mapping[str, Any],
+        requires_grad: bool = False,
+        device: Device = "cuda",
+        module: torch.nn.Module | None = None,
+        **kwargs: Any,
+    ) -> "Params4bit":
+        """Build a parameter from packed `data` and the checkpoint entries that go with it."""
+        state = read_weight(data, quantized_stats, device)
+        return cls.from_state(data.to(device=device), state, module, requires_grad)
+
+    @classmethod
+    def from_state(
+        cls,
+        packed: Tensor,
+        state: QuantState,
+        module: torch.nn.Module | None = None,
+        requires_grad: bool = False,
+    ) -> "Params4bit":
+        """Wrap what `quantize_4bit` returned."""
+        quant_type: Any = state.quant_type
+        settings = state.blocksize, state.nested, quant_type, packed.dtype
+        self = cls(packed, requires_grad, state, *settings, module, True)
+        self._tell_module()
+        return self
+
+    def quantized_like(self, values: Tensor) -> tuple[Tensor, QuantState]:
+        """Quantize `values` with this parameter's settings."""
+        owner = "a Params4bit" if self.module is None else type(self.module).__name__
+        return quantize_weight(
+            values,
+            f"the {tuple(values.shape)} weight of {owner}",
+            blocksize=self.blocksize,
+            compress_statistics=bool(self.compress_statistics),
+            quant_type=self.quant_type,
+            quant_storage=self.quant_storage,
+        )
+
+    def _is_quantized(self) -> bool:
+        return self.bnb_quantized
+
+    def _quantize(self, values: Tensor) -> None:
+        packed, self.quant_state = self.quantized_like(values)
+        self.requires_grad, self.grad = False, None
+        self.data, self.bnb_quantized = packed, True
+        self._tell_module()
+
+    def _attributes_on(self, device: torch.device) -> dict[str, Any]:
+        state = self.quant_state
+        return vars(self) | {"quant_state": None if state is None else state.moved_to(device)}
+
+    def _adopt(self, other: "Params4bit") -> None:
+        vars(self).update(vars(other), module=self.module)
+        self._tell_module()
+
+    def _tell_module(self) -> None:
+        if self.module is not None:
+            self.module.quant_state = self.quant_state
+
+    def _portable_attributes(self) -> dict[str, Any]:
+        return vars(self) | {"module": None}  # a copied layer claims its weight again

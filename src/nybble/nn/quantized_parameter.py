@@ -1,0 +1,124 @@
+"""What quantized parameters share: moving, casting, copying and pickling without losing state."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+Self = TypeVar("Self", bound="QuantizedParameter")
+
+
+class QuantizedParameter(torch.nn.Parameter):
+    """A parameter that starts as floats, and is quantized when it is first sent to a device.
+
+    Other libraries rebuild one as `cls(data, requires_grad=..., **old.__dict__)`, so each instance
+    attribute of a subclass must be a keyword of its constructor.
+    """
+
+    def _is_quantized(self) -> bool:
+        raise NotImplementedError
+
+    def _quantizes_on_move(self) -> bool:
+        return not self._is_quantized()
+
+    def _quantize(self, values: Tensor) -> None:
+        """Replace this parameter's data and state by those of `values`, or raise and keep them."""
+        raise NotImplementedError
+
+    def _attributes_on(self, device: torch.device) -> dict[str, Any]:
+        """Return the constructor keywords of a copy on `device`."""
+        raise NotImplementedError
+
+    def _adopt(self, other: Any) -> None:
+        """Take over the state that goes with the data of `other`."""
+        vars(self).update(vars(other))
+
+    def with_data(self: Self, data: Tensor) -> Self:
+        """Return a parameter with this one's state and settings around `data`."""
+        attributes = self._attributes_on(data.device)
+        return type(self)(data, requires_grad=self.requires_grad, **attributes)
+
+    # `Module.to` keeps a parameter's identity by assigning the moved one to `.data`.
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        if type(value) is type(self) and value is not self:
+            self._adopt(value)
+
+    def to(self: Self, *args: Any, **kwargs: Any) -> Self:
+        """Move as a tensor does. Any real device quantizes, in place; codes are never cast."""
+        copies = kwargs.pop("copy", False)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        data = self.data
+        moved = data.to(device, None if self._is_quantized() else dtype, non_blocking, copy=copies)
+        if device is None or moved.is_meta or not self._quantizes_on_move():
+            return self if moved is data else self.with_data(moved)
+        in_place = not copies and torch._has_compatible_shallow_copy_type(self, moved)
+        target = self if in_place else self.with_data(moved)
+        # Layers quantize at their first call too, and must stay usable for training after it.
+        with torch.inference_mode(False):
+            target._quantize(moved)
+        return target
+
+    def cuda(self: Self, device: Device = None, non_blocking: bool = False) -> Self:  # type: ignore[override]
+        return self.to(_device_of("cuda", device), non_blocking=non_blocking)
+
+    def xpu(self: Self, device: Device = None, non_blocking: bool = False) -> Self:  # type: ignore[override]
+        return self.to(_device_of("xpu", device), non_blocking=non_blocking)
+
+    def cpu(self: Self) -> Self:  # type: ignore[override]
+        return self.to("cpu")
+
+    def half(self) -> Tensor:
+        return self._cast(torch.float16)
+
+    def bfloat16(self) -> Tensor:
+        return self._cast(torch.bfloat16)
+
+    def float(self) -> Tensor:
+        return self._cast(torch.float32)
+
+    def double(self) -> Tensor:
+        return self._cast(torch.float64)
+
+    def _cast(self, dtype: torch.dtype) -> Tensor:
+        # `Module.half` casts whatever is floating point, and so would ruin codes stored as floats.
+        if self._is_quantized() and self.is_floating_point():
+            return self
+        return Tensor.to(self, dtype)
+
+    def _portable_attributes(self) -> dict[str, Any]:
+        """Return the constructor keywords that a copy or a pickle keeps."""
+        return dict(vars(self))
+
+    def __copy__(self: Self) -> Self:
+        return type(self)(self.data, requires_grad=self.requires_grad, **vars(self))
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        attributes = copy.deepcopy(self._portable_attributes(), memo)
+        return type(self)(self.data.clone(), requires_grad=self.requires_grad, **attributes)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.data, self.requires_grad, self._portable_attributes())
+
+
+def _rebuild(cls: Any, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Any:
+    return cls(data, requires_grad=requires_grad, **attributes)
+
+
+def _device_of(device_type: str, device: Device) -> torch.device:
+    if isinstance(device, int):
+        return torch.device(device_type, device)
+    return torch.device(device or device_type)
+
+
+def check_finite(scales: Tensor, name: str) -> None:
+    """Raise if the scales of a freshly quantized weight show that it held NaN or infinity."""
+    if not scales.is_meta and not scales.isfinite().all():
+        raise ValueError(f"cannot quantize {name}: it holds NaN or infinite values")

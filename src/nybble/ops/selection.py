@@ -1,0 +1,91 @@
+"""Which backend runs an op."""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+
+from nybble.backends import Backend, Kernel
+from nybble.errors import BackendError
+
+BACKEND_NAMES = ("reference", "cpu", "triton")
+_FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",), "xpu": ("triton",)}
+
+_forced = os.environ.get("NYBBLE_BACKEND") or None
+
+
+@functools.cache
+def try_backend(name: str) -> Backend | BackendError:
+    """Return the backend, or why it is not available."""
+    if name not in BACKEND_NAMES:
+        raise BackendError(f"unknown backend {name!r}; choose one of {', '.join(BACKEND_NAMES)}")
+    try:
+        return importlib.import_module(f"nybble.backends.{name}").load()
+    except BackendError as error:
+        return error
+
+
+def load_backend(name: str) -> Backend:
+    backend = try_backend(name)
+    if isinstance(backend, BackendError):
+        raise BackendError(f"the {name} backend is not available: {backend}")
+    return backend
+
+
+@contextlib.contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Force every op onto "reference", "cpu" or "triton"; None restores the automatic choice.
+
+    An op that the backend lacks, or cannot run on its tensors' device, then raises. The choice
+    holds for the whole process, so that it reaches autograd's threads too.
+    """
+    global _forced
+    if name is not None:
+        load_backend(name)
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def forced_backend() -> str | None:
+    return _forced
+
+
+def backend_for(op_name: str, device_type: str) -> str:
+    """Return the name of the backend that now runs `op_name` on this kind of device."""
+    return _choose(op_name, device_type, _forced)[0]
+
+
+def kernel_for(op_name: str, device_type: str) -> Kernel:
+    return _choose(op_name, device_type, _forced)[1]
+
+
+@functools.cache
+def _choose(op_name: str, device_type: str, forced: str | None) -> tuple[str, Kernel]:
+    name = forced or _fastest(op_name, device_type)
+    backend = load_backend(name)
+    if not backend.runs_on(device_type):
+        raise BackendError(f"the {name} backend was forced, but cannot run {device_type} tensors")
+    if op_name not in backend.kernels:
+        raise BackendError(f"the {name} backend was forced, but has no {op_name}")
+    return name, backend.kernels[op_name]
+
+
+def _fastest(op_name: str, device_type: str) -> str:
+    for name in _FASTEST_FIRST.get(device_type, ()):
+        backend = try_backend(name)
+        if isinstance(backend, BackendError):
+            _warn_once(name, str(backend))
+        elif op_name in backend.kernels and backend.runs_on(device_type):
+            return name
+    return "reference"
+
+
+@functools.cache
+def _warn_once(name: str, cause: str) -> None:
+    message = f"nybble is using its slow reference backend in place of the {name} backend: {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

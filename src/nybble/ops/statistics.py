@@ -1,0 +1,22 @@
+"""Statistics of whole tensors."""
+
+import torch
+from torch import Tensor
+
+from nybble.formats.codebooks import CODE_SIZE
+from nybble.ops.checks import check_float
+from nybble.ops.op import Output, define_op
+
+
+@define_op("(Tensor values, float offset) -> Tensor")
+def estimate_quantiles(values: Tensor, offset: float) -> tuple[Output, ...]:
+    """Return 256 evenly spaced quantiles from `offset` to `1 - offset`, float32.
+
+    They are averaged over chunks of 4096 values. A partial chunk counts only if it is the only one.
+    """
+    check_float("the tensor", values.dtype)
+    if values.numel() == 0:
+        raise ValueError("an empty tensor has no quantiles")
+    if not 0 <= offset <= 0.5:
+        raise ValueError(f"offset must be from 0 to 0.5, got {offset}")
+    return (((CODE_SIZE,), torch.float32),)

@@ -1,0 +1,69 @@
+"""Compile each shipped Triton kernel and tile shape for one GPU, and print how many there were."""
+
+import re
+import sys
+
+import torch
+
+from nybble.backends.triton import blockwise, four_bit, four_bit_matmul, four_bit_tiles
+from nybble.formats.scales import Scales
+
+from support.offline import GPUS, compiling_for
+
+# What the smallest GPU that gets these tiles can give one program.
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+SHAPE = (4096, 4096)
+COUNT = 4096 * 4096
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+PACKED, CODES, CODE = (
+    empty(COUNT // 2, dtype=torch.uint8),
+    empty(COUNT, dtype=torch.uint8),
+    empty(256),
+)
+PLAIN = Scales(empty(COUNT // 64), 64)
+NESTED = Scales(empty(COUNT // 64, dtype=torch.uint8), 64, empty(1024), CODE, empty(1), 256)
+
+
+def launch_blocks():
+    for dtype, quant_type, scales, noise in [
+        (torch.bfloat16, "nf4", NESTED, None),
+        (torch.float16, "fp4", PLAIN, empty(1024)),
+        (torch.float32, "nf4", PLAIN, None),
+    ]:
+        values = empty(COUNT, dtype=dtype)
+        four_bit.quantize_4bit(values, quant_type, 64, PACKED, PLAIN.absmax)
+        four_bit.dequantize_4bit(PACKED, scales, quant_type, SHAPE, dtype, values)
+        blockwise.quantize_blockwise(values, CODE, 64, noise, CODES, PLAIN.absmax)
+        blockwise.dequantize_blockwise(CODES, scales, CODE, dtype, values)
+
+
+def launch_products(target):
+    for dtype, scales, splits in [
+        (torch.bfloat16, NESTED, 2),
+        (torch.float16, PLAIN, 1),
+        (torch.float32, NESTED, 1),
+    ]:
+        for tile in four_bit_tiles.tiles_for(target, dtype).values():
+            x = empty(tile.batch, 4096, dtype=dtype)
+            four_bit_matmul.fused_matmul(tile, splits, x, PACKED, scales, "nf4", SHAPE, x[0], x)
+
+
+def main(gpu):
+    with compiling_for(gpu) as kernels:
+        launch_blocks()
+        launch_products(GPUS[gpu][1])
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY[gpu], (kernel.name, kernel.metadata.shared)
+        if kernel.name == "wide_matmul" and gpu == "sm_90":
+            # A product that is left running over the loop's end gives occasional wrong results.
+            assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", kernel.asm["ptx"])) == {"0"}
+    print(len(kernels))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,76 @@
+"""Error measures, their limits, and float64 decoding that shares no code with the backends."""
+
+import torch
+
+import nybble
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+# Relative error of a 4-bit product. In 16 bits the table, the scale, the weight and the result
+# may each be rounded once.
+PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 7e-4, torch.bfloat16: 5e-3}
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    raw = [
+        item.detach().cpu().contiguous().view(-1).view(torch.uint8) for item in (actual, expected)
+    ]
+    assert torch.equal(*raw)
+
+
+def on_reference(function, *args, **kwargs):
+    with nybble.use_backend("reference"):
+        return function(*args, **kwargs)
+
+
+def scales_by_value(state, count):
+    absmax = state.absmax.cpu()
+    if state.nested:
+        inner = state.state2
+        groups = inner.absmax.cpu().double().repeat_interleave(inner.blocksize)[: len(absmax)]
+        absmax = inner.code.cpu().double()[absmax.long()] * groups + float(state.offset)
+    return absmax.double().repeat_interleave(state.blocksize)[:count]
+
+
+def unpack(packed, count):
+    data = packed.detach().cpu().contiguous().view(-1).view(torch.uint8).long()
+    return torch.stack([data // 16, data % 16], dim=1).view(-1)[:count]
+
+
+def decode_4bit(packed, state):
+    count = state.shape.numel()
+    values = state.code.cpu().double()[unpack(packed, count)] * scales_by_value(state, count)
+    return values.view(state.shape)
+
+
+def assert_nearest(values, chosen, state):
+    """`chosen` must be the entries of the state's code that are nearest to the scaled values."""
+    scaled = (values.cpu().double().flatten() / scales_by_value(state, values.numel())).nan_to_num()
+    best = (scaled[:, None] - state.code.cpu().double()).abs().amin(dim=1)
+    slack = scaled.abs() * 5e-7  # the scaling and the midpoints are float32
+    assert ((chosen.cpu().double().flatten() - scaled).abs() <= best + slack).all()
+
+
+class Guarded:
+    """An output buffer between guard bytes, at an address that is not a multiple of 16."""
+
+    def __init__(self, shape, dtype, device):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        self._memory = torch.full((size + 8200,), 0xA5, dtype=torch.uint8, device=device)
+        self.buffer = self._memory[4100 : 4100 + size].view(dtype).view(shape)
+
+    def assert_intact(self):
+        assert (self._memory[:4100] == 0xA5).all()
+        assert (self._memory[-4100:] == 0xA5).all()
+
+
+def awkward_views(device, dtype=torch.float32):
+    base = torch.randn(37, 131).to(device, dtype)
+    return [base[::2], base.t(), base.view(-1)[1:], base[:, 3:70], base[:1].expand(5, 131)]

@@ -1,0 +1,85 @@
+import json
+import re
+
+import pytest
+
+from nybble.backends.cpu import four_bit as cpu_four_bit
+from nybble.cli import main
+from nybble.ops import OPS
+
+from support import tiny_models
+from support.processes import run_python
+
+
+@pytest.mark.parametrize("quant", ["nf4", "fp4", "none"])
+def test_generate(tmp_path, capsys, layer_device, quant):
+    folder = tiny_models.save(tiny_models.llama(), tmp_path)
+    options = ["--max-new-tokens", "5", "--quant", quant, "--device", str(layer_device)]
+    assert main(["generate", folder, "w1 w2", *options]) == 0
+    text, figures = capsys.readouterr()
+    assert 0 < len(text.split()) <= 5
+    assert re.search(rf"memory: [\d.]+ kB on {layer_device}", figures)
+    assert re.search(r"speed: [\d.]+ tokens/s; 5 tokens", figures)
+    assert (f"14 layers in {quant}" in figures) == (quant != "none")
+
+
+@pytest.mark.hub
+def test_a_real_model_answers_from_nf4_on_the_cpu_kernels(capsys):
+    model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    assert main(["generate", model, question, "--max-new-tokens", "12", "--device", "cpu"]) == 0
+    text, figures = capsys.readouterr()
+    assert "Paris" in text
+    assert "210 layers in nf4 on the cpu backend" in figures
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["./nowhere", "hi"], "no model folder ./nowhere"),
+        (["not a name", "hi"], "cannot load model 'not a name'"),
+        (["{empty}", "hi"], "no config.json"),
+        (["{empty}", "hi", "--device", "gpu"], "unknown device 'gpu'"),
+        (["{empty}", "hi", "--device", "cuda:99"], "'cuda:99' is not available"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(tmp_path, capsys, arguments, cause):
+    assert main(["generate", *(item.format(empty=tmp_path) for item in arguments)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_token_count_must_be_positive(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "model", "hi", "--max-new-tokens", "0"])
+    assert "positive integer" in capsys.readouterr().err
+
+
+def test_doctor_checks_every_backend(capsys, triton_device):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["ops"] == {op: {"reference": "ok", "cpu": "ok", "triton": "ok"} for op in OPS}
+    assert str(triton_device) in report["devices"]
+
+
+def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch):
+    right = cpu_four_bit.table_argument
+    monkeypatch.setattr(cpu_four_bit, "table_argument", lambda quant_type: right("nf4"))
+    assert main(["doctor"]) == 1
+    table, errors = capsys.readouterr()
+    assert re.search(r"matmul_4bit +ok +wrong", table)
+    assert "cpu matmul_4bit on cpu: differs from the reference" in errors
+
+
+@pytest.mark.parametrize(
+    ("environment", "status", "expected"),
+    [
+        ({"NYBBLE_CPU_ISA": "portable"}, 0, "C++, portable"),
+        ({"NYBBLE_CPU_ISA": "sse9"}, 1, "NYBBLE_CPU_ISA must be one of"),
+        ({"NYBBLE_BACKEND": "fast"}, 1, "unknown backend 'fast'"),
+    ],
+)
+def test_running_the_module_is_the_doctor(environment, status, expected):
+    result = run_python("-m", "nybble", TRITON_INTERPRET=None, **environment)
+    assert result.returncode == status
+    assert expected in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,92 @@
+"""Choosing a backend, and working with PyTorch's tracers."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import nybble
+import nybble.functional as F
+from nybble.diagnostics.probes import probes
+from nybble.errors import BackendError
+from nybble.ops import OPS, selection
+
+from support.numerics import assert_same_bits, relative_error
+from support.processes import run_python
+
+
+def test_the_default_is_the_fastest_and_use_backend_nests():
+    assert selection.backend_for("matmul_4bit", "cpu") == "cpu"
+    assert selection.backend_for("matmul_4bit", "cuda") == "triton"
+    assert selection.backend_for("matmul_4bit", "mps") == "reference"
+    with nybble.use_backend("reference"):
+        with pytest.raises(KeyError), nybble.use_backend("cpu"):
+            raise KeyError(selection.backend_for("matmul_4bit", "cpu"))
+        assert selection.backend_for("matmul_4bit", "cpu") == "reference"
+    assert selection.backend_for("matmul_4bit", "cpu") == "cpu"
+
+
+def test_a_forced_backend_never_falls_back():
+    with pytest.raises(BackendError, match="unknown backend 'cuda'"), nybble.use_backend("cuda"):
+        pass
+    with nybble.use_backend("cpu"):
+        with pytest.raises(BackendError, match="cannot run cuda tensors"):
+            selection.kernel_for("matmul_4bit", "cuda")
+        with pytest.raises(BackendError, match="has no future_op"):
+            selection.kernel_for("future_op", "cpu")
+
+
+def test_the_environment_forces_a_backend():
+    script = "import torch, nybble; nybble.functional.quantize_nf4(torch.ones(64))"
+    result = run_python("-c", script, NYBBLE_BACKEND="triton", TRITON_INTERPRET=None)
+    assert "the triton backend was forced, but cannot run cpu tensors" in result.stderr
+
+
+def test_importing_starts_nothing():
+    script = (
+        "import sys, nybble; print({'triton', 'transformers', 'bitsandbytes'} & set(sys.modules))"
+    )
+    assert run_python("-c", script).stdout == "set()\n"
+
+
+def test_every_op_has_a_probe_and_passes_opcheck():
+    cases = list(probes())
+    assert {op.name for op, _, _ in cases} == set(OPS)
+    for op, args, _ in cases:
+        torch.library.opcheck(op.torch_op, op.flatten(args))
+
+
+def test_layers_compile_to_one_graph(layer_device):
+    model = torch.nn.Sequential(
+        nybble.nn.EmbeddingNF4(50, 64),
+        nybble.nn.LinearNF4(64, 96),
+        torch.nn.ReLU(),
+        nybble.nn.LinearFP4(96, 32, compress_statistics=False, quant_storage=torch.bfloat16),
+    ).to(layer_device)
+    compiled = torch.compile(model, fullgraph=True)
+    for batch in (3, 20):
+        indices = torch.randint(50, (batch,), device=layer_device)
+        results = [run(indices) for run in (compiled, model)]
+        gradients = [torch.autograd.grad(out.square().sum(), model[1].bias)[0] for out in results]
+        assert relative_error(*results) < 1e-6
+        assert relative_error(*gradients) < 1e-5
+
+
+def test_functions_compile_to_one_graph():
+    def round_trips(values):
+        packed, state = F.quantize_nf4(values, compress_statistics=True)
+        return F.dequantize_blockwise(*F.quantize_blockwise(F.dequantize_4bit(packed, state)))
+
+    values = torch.randn(40, 64)
+    compiled = torch.compile(round_trips, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(values), round_trips(values))
+
+
+def test_tracers_see_the_ops():
+    packed, state = F.quantize_nf4(torch.randn(16, 64))
+    traced = make_fx(lambda x: nybble.matmul_4bit(x, packed, state))(torch.zeros(2, 64))
+    x = torch.randn(2, 64)
+    assert_same_bits(traced(x), nybble.matmul_4bit(x, packed, state))
+    with FakeTensorMode():
+        fake = F.dequantize_4bit(*F.quantize_nf4(torch.empty(16, 64), compress_statistics=True))
+    assert fake.shape == (16, 64)

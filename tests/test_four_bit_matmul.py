@@ -1,0 +1,203 @@
+import pytest
+import torch
+
+import nybble
+import nybble.functional as F
+
+from support.numerics import (
+    FLOATS,
+    PRODUCT_ERROR,
+    Guarded,
+    assert_same_bits,
+    decode_4bit,
+    on_reference,
+    relative_error,
+)
+
+
+def quantized(rows, columns, device, **options):
+    # Blocks of unlike size, so that a wrong scale shows.
+    weight = torch.randn(rows, columns) * (torch.rand(rows, 1) + 0.3) * (torch.rand(columns) + 0.3)
+    return on_reference(F.quantize_4bit, weight.to(device), **{"quant_type": "nf4"} | options)
+
+
+def check_product(x, packed, state, bias=None):
+    expected = x.cpu().double() @ decode_4bit(packed, state).T
+    if bias is not None:
+        expected += bias.cpu().double()
+    result = nybble.matmul_4bit(x, packed.t(), state, bias=bias)
+    assert result.dtype == x.dtype
+    assert relative_error(result, expected) < PRODUCT_ERROR[x.dtype]
+    return result
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("batch", [1, 2, 3, 7, 12, 13, 17, 40, 70, 130, 300])
+def test_batch_sizes(device, batch, dtype):
+    packed, state = quantized(101, 320, device, compress_statistics=True)
+    x, bias = torch.randn(batch, 320).to(device, dtype), torch.randn(101).to(device, dtype)
+    check_product(x, packed, state, bias)
+
+
+@pytest.mark.parametrize("batch", [1, 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "columns", "options"),
+    [
+        (64, 512, {"quant_type": "fp4"}),
+        (70, 2048, {"quant_type": "fp4", "compress_statistics": True}),
+        (33, 128, {"blocksize": 32}),
+        (33, 96, {}),  # blocks span rows
+        (50, 192, {"blocksize": 128, "compress_statistics": True}),
+        (130, 64, {"blocksize": 4096}),
+        (7, 9, {}),  # bytes span rows
+        (13, 70, {"compress_statistics": True}),
+        (29, 333, {"blocksize": 32, "quant_storage": torch.bfloat16}),
+        (40, 1, {}),
+        (1, 64, {}),
+    ],
+)
+def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch):
+    packed, state = quantized(rows, columns, device, **options)
+    check_product(torch.randn(batch, columns).to(device, dtype), packed, state)
+
+
+@pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
+def test_a_layer_of_real_size(fast_device, batch):
+    packed, state = quantized(1030, 4096, fast_device, compress_statistics=True)
+    x = torch.randn(batch, 4096)
+    x[:, ::500] *= 300  # language models have such outliers
+    first = check_product(x.to(fast_device), packed, state)
+    assert_same_bits(nybble.matmul_4bit(x.to(fast_device), packed, state), first)
+
+
+@pytest.mark.parametrize("batch", [2, 40])
+def test_the_number_of_threads_changes_no_bit(batch):
+    packed, state = quantized(515, 1024, "cpu")
+    x = torch.randn(batch, 1024)
+    results = []
+    for threads in (1, 5, 2):
+        torch.set_num_threads(threads)
+        results.append(check_product(x, packed, state))
+    assert_same_bits(results[0], results[1])
+    assert_same_bits(results[0], results[2])
+
+
+@pytest.mark.parametrize("shape", [(64,), (2, 3, 64), (2, 1, 3, 64), (0, 64), (2, 0, 64)])
+def test_any_rank(device, shape):
+    check_product(
+        torch.randn(shape).to(device), *quantized(24, 64, device), torch.randn(24).to(device)
+    )
+
+
+def test_no_inputs_give_the_bias(device):
+    check_product(torch.randn(3, 0).to(device), *quantized(5, 0, device), torch.randn(5).to(device))
+
+
+@pytest.mark.parametrize("batch", [2, 20])
+def test_awkward_addresses_and_buffers(device, batch):
+    packed, state = quantized(37, 128, device)
+    x = torch.randn(batch * 128 + 1).to(device, torch.float16)[1:].view(batch, 128)
+    expected = check_product(x, packed, state)
+    assert_same_bits(check_product(x.t().contiguous().t(), packed, state), expected)
+    check_product(x, torch.cat([packed[:1], packed])[1:], state, torch.randn(74).to(device)[::2])
+    guard = Guarded((batch, 37), torch.float16, device)
+    assert F.gemv_4bit(x, packed, guard.buffer, state=state) is guard.buffer
+    assert_same_bits(guard.buffer, expected)
+    guard.assert_intact()
+
+
+def test_the_output_may_overwrite_the_input(device):
+    packed, state = quantized(64, 64, device)
+    x = torch.randn(3, 64).to(device)
+    expected = check_product(x, packed, state)
+    assert_same_bits(nybble.matmul_4bit(x, packed, state, out=x), expected)
+
+
+@pytest.mark.parametrize("batch", [3, 20])
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_the_range_of_bfloat16_is_kept(device, batch, scale):
+    x = (torch.randn(batch, 128) * scale).to(device, torch.bfloat16)
+    check_product(x, *quantized(32, 128, device))
+
+
+@pytest.mark.parametrize("batch", [3, 20])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_non_finite_input_spoils_its_own_row(device, batch, bad):
+    packed, state = quantized(32, 192, device)
+    x = torch.randn(batch, 192).to(device, torch.bfloat16)
+    x[1, 70], x[2] = bad, 0
+    result = nybble.matmul_4bit(x, packed, state)
+    assert not result[1].isfinite().any()
+    assert result[0].isfinite().all()
+    assert (result[2] == 0).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("rows", "columns", "leading"), [(300, 200, (2, 9)), (9, 7, ()), (64, 64, (0,))]
+)
+def test_gradients(device, rows, columns, leading, dtype):
+    packed, state = quantized(rows, columns, device, compress_statistics=True)
+    x = torch.randn(*leading, columns).to(device, dtype).requires_grad_()
+    bias = torch.randn(rows).to(device).requires_grad_()
+    upstream = torch.randn(*leading, rows).to(device, dtype)
+    nybble.matmul_4bit(x, packed.t(), state, bias=bias).backward(upstream)
+    upstream = upstream.cpu().double()
+    assert relative_error(x.grad, upstream @ decode_4bit(packed, state)) < PRODUCT_ERROR[dtype]
+    assert relative_error(bias.grad, upstream.view(-1, rows).sum(dim=0)) < 1e-6
+
+
+def test_second_derivatives():
+    packed, state = quantized(20, 64, "cpu")
+    weight, x = decode_4bit(packed, state), torch.randn(3, 64, requires_grad=True)
+    loss = nybble.matmul_4bit(x, packed, state).square().sum() / 2
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    gradient.sum().backward()
+    assert relative_error(x.grad, torch.ones(3, 64).double() @ weight.T @ weight) < 2e-4
+
+
+def test_the_function_takes_the_arguments_of_bitsandbytes():
+    packed, state = quantized(20, 64, "cpu")
+    x, out = torch.randn(3, 64, requires_grad=True), torch.empty(3, 20)
+    assert nybble.MatMul4Bit.apply(x, packed.t(), out, None, state) is out
+    out.sum().backward()
+    assert relative_error(x.grad, decode_4bit(packed, state).sum(dim=0).expand(3, 64)) < 2e-4
+
+
+def test_a_weight_stored_the_other_way_round(device):
+    packed, state = quantized(48, 64, device)
+    x, bias = torch.randn(5, 48).to(device), torch.randn(64).to(device)
+    with pytest.warns(DeprecationWarning, match="in, out"):
+        result = nybble.matmul_4bit(x, packed, state, bias=bias)
+    assert relative_error(result, x.cpu().double() @ decode_4bit(packed, state) + bias.cpu()) < 2e-4
+
+
+def test_autocast(device):
+    packed, state = quantized(48, 64, device)
+    x = torch.randn(5, 64).to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = nybble.matmul_4bit(x, packed, state)
+    assert_same_bits(result, check_product(x.bfloat16(), packed, state))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"A": torch.ones(2, 63)}, r"\(2, 63\).*64 features"),
+        ({"A": torch.tensor(1.0)}, "64 features"),
+        ({"A": torch.ones(2, 64, dtype=torch.float64)}, "float64"),
+        ({"A": torch.ones(2, 64, dtype=torch.int64)}, "int64"),
+        ({"A": torch.ones(2, 64, device="meta")}, "on cpu, but x is on meta"),
+        ({"bias": torch.ones(9)}, r"bias must have shape \(8,\)"),
+        ({"bias": 1.0}, "bias must be a tensor"),
+        ({"out": torch.ones(2, 9)}, r"\(2, 9\)"),
+        ({"B": torch.ones(8, 64)}, "packed data has 2048"),
+        ({"quant_state": None}, "QuantState"),
+        ({"quant_state": F.quantize_nf4(torch.ones(2, 4, 64))[1]}, "matrix"),
+    ],
+)
+def test_bad_arguments(options, cause):
+    packed, state = quantized(8, 64, "cpu")
+    with pytest.raises((TypeError, ValueError), match=cause):
+        nybble.matmul_4bit(**{"A": torch.ones(2, 64), "B": packed, "quant_state": state} | options)
