@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE) \
+	$(shell find src -name __init__.py)
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France, and what is it known for?
@@ -29,7 +30,7 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.tools
-	for script in four_bit blockwise generate; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in four_bit blockwise int8 generate; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist

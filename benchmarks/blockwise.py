@@ -56,23 +56,17 @@ def main() -> None:
         libraries["bnb"] = calls_of(bnb, tensors)
     copies = [functools.partial(target.copy_, tensor) for tensor in tensors]
 
-    for threads in options.threads if on_cpu else [None]:
-        if threads is not None:
-            torch.set_num_threads(threads)
+    for labels in harness.thread_counts(options):
         for work in libraries["nybble"]:
             contenders = {name: calls[work] for name, calls in libraries.items()}
-            # bitsandbytes' nested quantization waits for the host, so no graph can hold it.
-            if work == "quantize NF4, nested" and not on_cpu:
-                timers = {name: harness.wall_timer(calls) for name, calls in contenders.items()}
-                times = harness.take_turns(timers) | harness.measure({"copy": copies}, device)
-                times |= harness.measure({"nybble": contenders["nybble"]}, device)
-            else:
-                times = harness.measure(contenders | {"copy": copies}, device)
+            # bitsandbytes' quantizers copy from the host, so no graph can hold them.
+            eager = ["bnb"] if work.startswith("quantize") else []
+            times = harness.measure(contenders | {"copy": copies}, device, eager)
             bandwidth = moved[work.partition(" ")[2]] / times["nybble"]
             ratios = {"of copy": bandwidth / (2 * size / times["copy"])}
             if bnb is not None:
                 ratios["x bnb"] = times["bnb"] / times["nybble"]
-            results.add({"work": work} | ({"threads": threads} if on_cpu else {}), times, ratios)
+            results.add({"work": work} | labels, times, ratios)
     results.save(options.json)
 
 

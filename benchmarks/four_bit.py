@@ -49,12 +49,8 @@ def int4_products(weight: Tensor) -> list[Any]:
 def contenders_for(weight: Tensor, bnb: Any) -> dict[str, tuple[list[Any], torch.dtype]]:
     """Return the copies of each contender, and the dtype of its input."""
     dtype = weight.dtype
-    dense = [
-        functools.partial(torch.nn.functional.linear, weight=weight.clone())
-        for _ in range(harness.copies_for(weight.nbytes))
-    ]
     found = {
-        "unquantized": (dense, dtype),
+        "unquantized": (harness.dense_layers(weight), dtype),
         "nybble": (quantized_layers(nybble, weight, False, dtype), dtype),
         "nested": (quantized_layers(nybble, weight, True, dtype), dtype),
     }
@@ -96,11 +92,8 @@ def main() -> None:
             torch.float32 if on_cpu else torch.bfloat16
         )
         contenders = contenders_for(weight, bnb)
-        for threads in options.threads if on_cpu else [None]:
-            labels = {"weight": f"{rows} x {columns}"}
-            if threads is not None:
-                torch.set_num_threads(threads)
-                labels["threads"] = threads
+        for threads in harness.thread_counts(options):
+            labels = {"weight": f"{rows} x {columns}"} | threads
             for batch in options.batches or BATCHES[device.type]:
                 x = torch.randn(batch, columns, device=device)
                 calls = {

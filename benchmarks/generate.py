@@ -31,16 +31,15 @@ def main() -> None:
             load_model(options.model, quant, options.device, quiet=True),
             options.tokens,
         )
-        for quant in (None, "nf4")
+        for quant in (None, "nf4", "int8")
     }
-    for threads in options.threads if device.type == "cpu" else [torch.get_num_threads()]:
-        torch.set_num_threads(threads)
+    for labels in harness.thread_counts(options):
         rates = harness.take_turns(timers, rounds=5)
         ratios = {
             f"x unquantized ({name})": rate / rates["unquantized"]
             for name, rate in list(rates.items())[1:]
         }
-        results.add({"threads": threads}, rates, ratios)
+        results.add(labels, rates, ratios)
     results.save(options.json)
 
 

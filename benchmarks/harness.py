@@ -1,13 +1,13 @@
 """Timing and reporting that the benchmarks share."""
 
 import argparse
+import functools
 import importlib
-import importlib.metadata
 import json
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,20 +42,45 @@ def copies_for(size: int) -> int:
     return max(2, -(-WORKING_SET // size))
 
 
+def dense_layers(weight: torch.Tensor) -> list[Any]:
+    linear = torch.nn.functional.linear
+    return [
+        functools.partial(linear, weight=weight.clone()) for _ in range(copies_for(weight.nbytes))
+    ]
+
+
+def thread_counts(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Set each number of threads in turn, and yield its label. A GPU gets one turn."""
+    if options.device != "cpu":
+        yield {}
+        return
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        yield {"threads": threads}
+
+
 def describe_machine(device: torch.device) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     kernels = load_backend(backend_for("matmul_4bit", device.type)).description
     print(f"{name}; PyTorch {torch.__version__}; {kernels}")
 
 
-def measure(contenders: dict[str, Sequence[Call]], device: torch.device) -> dict[str, float]:
+def measure(
+    contenders: dict[str, Sequence[Call]], device: torch.device, eager: Collection[str] = ()
+) -> dict[str, float]:
     """Return each contender's median microseconds for one call.
 
     The contenders take turns, so that a drift in clock speed reaches all of them. On a GPU their
-    calls are replayed as CUDA graphs, which leaves out the host's time.
+    calls are replayed as CUDA graphs, which leaves out the host's time, unless they are `eager`.
     """
-    make_timer = _graph_timer if device.type == "cuda" else wall_timer
-    return take_turns({name: make_timer(calls) for name, calls in contenders.items()})
+    return take_turns(
+        {
+            name: _graph_timer(calls)
+            if device.type == "cuda" and name not in eager
+            else wall_timer(calls, 0.01 if device.type == "cuda" else 0.05)
+            for name, calls in contenders.items()
+        }
+    )
 
 
 def take_turns(timers: dict[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
@@ -63,7 +88,7 @@ def take_turns(timers: dict[str, Callable[[], float]], rounds: int = 9) -> dict[
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 
-def wall_timer(calls: Sequence[Call], budget: float = 0.05) -> Callable[[], float]:
+def wall_timer(calls: Sequence[Call], budget: float) -> Callable[[], float]:
     """Time calls in rotation for about `budget` seconds, waiting for the GPU at the ends."""
     synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     for call in calls:

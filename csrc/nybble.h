@@ -51,3 +51,20 @@ NYBBLE_API int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dt
                                   int64_t inputs, int64_t outputs, const uint8_t* packed,
                                   NYBBLE_SCALES, const NybbleTable4* table, int64_t transpose,
                                   const void* bias, NybbleDtype bias_dtype, void* out);
+
+// Codes against each row's absmax. With a positive `threshold`, an entry whose magnitude reaches
+// it gets the code 0, and sets its column in `outlier_columns`; the other columns are cleared.
+NYBBLE_API int nybble_int8_quantize_rows(int64_t context, const void* values, NybbleDtype dtype,
+                                         int64_t rows, int64_t columns, float threshold,
+                                         int8_t* codes, float* absmax, uint8_t* outlier_columns);
+
+// out[g, batch, outputs] = a[g, batch, inputs] * transposed b[g, outputs, inputs], exactly.
+NYBBLE_API int nybble_int8_matmul(int64_t context, const int8_t* a, const int8_t* b,
+                                  int64_t matrices, int64_t batch, int64_t inputs, int64_t outputs,
+                                  int32_t* out);
+
+// LLM.int8: out[batch, outputs] = x[batch, inputs] * transposed W + bias. `bias` may be null.
+NYBBLE_API int nybble_int8_linear(int64_t context, const void* x, NybbleDtype dtype, int64_t batch,
+                                  int64_t inputs, int64_t outputs, const int8_t* weight,
+                                  const float* row_scales, float threshold, const void* bias,
+                                  NybbleDtype bias_dtype, void* out);

@@ -73,8 +73,7 @@ def fast_device(request):
 @pytest.fixture(params=["cpu", GPU])
 def layer_device(request):
     """The backends that users get by default, for what sits above the ops."""
-    with running_on(request.param) as found:
-        yield found
+    return torch.device("cuda", 0) if request.param == "gpu" else torch.device("cpu")
 
 
 @pytest.fixture(params=["triton", GPU])

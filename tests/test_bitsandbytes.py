@@ -92,3 +92,41 @@ def test_layer_checkpoints_load_both_ways(bnb, layer_device, quant_type, nested)
         entries.pop("weight"), entries, device=layer_device, module=theirs
     )
     assert relative_error(theirs(x), ours(x)) < 2e-4
+
+
+def int8_layer(library, device, dense=None):
+    layer = library.nn.Linear8bitLt(192, 48, has_fp16_weights=False, threshold=6.0)
+    if dense is not None:
+        layer.weight.data, layer.bias.data = dense.weight.data.clone(), dense.bias.data.clone()
+    return layer.to(device).eval()
+
+
+def test_int8_checkpoints_are_the_same_and_load_both_ways(bnb, layer_device):
+    x = torch.randn(5, 192).to(layer_device, torch.float16)
+    x[2, 7] = 40
+    for writer, reader in ((nybble, bnb), (bnb, nybble)):
+        dense = torch.nn.Linear(192, 48)
+        source, twin = (int8_layer(library, layer_device, dense) for library in (writer, reader))
+        saved = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
+        assert list(source.state_dict()) == list(twin.state_dict())
+        assert torch.equal(saved["SCB"], twin.state_dict()["SCB"].cpu())
+        # bitsandbytes scales in another precision, which moves a few codes by one step.
+        assert (saved["weight"].int() - twin.weight.data.cpu()).abs().max() <= 1
+        target = int8_layer(reader, layer_device)
+        target.load_state_dict(saved)
+        assert torch.equal(target.weight.data, source.weight.data)
+        assert relative_error(target(x), source(x)) < 2e-3
+
+
+@pytest.mark.parametrize("threshold", [0.0, 2.5])
+def test_int8_functions_agree(bnb, threshold):
+    values = torch.randn(20, 192).half()
+    ours, theirs = (
+        api.int8_vectorwise_quant(values.clone(), threshold) for api in (F, bnb.functional)
+    )
+    assert (ours[0].int() - theirs[0]).abs().max() <= 1
+    assert torch.equal(ours[1], theirs[1].float())
+    assert ours[2] is theirs[2] is None or torch.equal(ours[2], theirs[2])
+    product = F.int8_linear_matmul(ours[0], ours[0])
+    results = [api.int8_mm_dequant(product, ours[1], ours[1]) for api in (F, bnb.functional)]
+    assert relative_error(*results) < 1e-4

@@ -204,3 +204,22 @@ def test_bad_arguments_to_dequantize(device):
         F.dequantize_blockwise(codes, absmax=state.absmax.to("meta"), blocksize=64)
     with pytest.raises(ValueError, match="quant_state or absmax"):
         F.dequantize_blockwise(codes)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "unsorted"])
+def test_without_scales(device, kind):
+    code, values = CODES[kind](), (torch.rand(7, 50) * 2.4 - 1.2).to(device)
+    decoded = F.dequantize_no_absmax(F.quantize_no_absmax(values, code), code)
+    nearest = (values.cpu()[..., None].double() - code).abs().argmin(dim=-1)
+    assert torch.equal(decoded.cpu(), code[nearest])
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e4])
+def test_one_scale_for_the_tensor(device, scale):
+    values = (torch.randn(30, 50) * scale).to(device)
+    codes, (absmax, code) = F.quantize(values)
+    assert absmax == values.abs().max()
+    assert relative_error(F.dequantize(codes, (absmax, code)), values) < 0.02
+    assert torch.equal(F.dequantize(codes, absmax=absmax), code[codes.long()] * absmax)
+    with pytest.raises(ValueError, match="state or absmax"):
+        F.dequantize(codes)

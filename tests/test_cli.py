@@ -11,7 +11,7 @@ from support import tiny_models
 from support.processes import run_python
 
 
-@pytest.mark.parametrize("quant", ["nf4", "fp4", "none"])
+@pytest.mark.parametrize("quant", ["nf4", "fp4", "int8", "none"])
 def test_generate(tmp_path, capsys, layer_device, quant):
     folder = tiny_models.save(tiny_models.llama(), tmp_path)
     options = ["--max-new-tokens", "5", "--quant", quant, "--device", str(layer_device)]

@@ -72,6 +72,20 @@ def test_layers_compile_to_one_graph(layer_device):
         assert relative_error(*gradients) < 1e-5
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_int8_layers_compile_to_one_graph(layer_device, trainable):
+    layer = nybble.nn.Linear8bitLt(64, 96, has_fp16_weights=trainable, threshold=6.0)
+    model = torch.nn.Sequential(nybble.nn.Embedding8bit(50, 64), layer).to(layer_device)
+    model[0].weight.SCB *= 3  # some entries become outliers
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    indices = torch.randint(50, (20,), device=layer_device)
+    results = [run(indices) for run in (torch.compile(model, fullgraph=True), model)]
+    gradients = [torch.autograd.grad(out.square().sum(), learned) for out in results]
+    assert len(learned) == 1 + trainable
+    for pair in (results, *zip(*gradients, strict=True)):
+        assert relative_error(*pair) < 1e-3  # a last bit of the input may change a code
+
+
 def test_functions_compile_to_one_graph():
     def round_trips(values):
         packed, state = F.quantize_nf4(values, compress_statistics=True)

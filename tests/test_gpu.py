@@ -5,15 +5,18 @@ import torch
 
 import nybble
 import nybble.functional as F
+from nybble import ops
 
 from support.numerics import PRODUCT_ERROR, assert_same_bits, on_reference, relative_error
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def layer():
-    return nybble.nn.LinearNF4(4096, 512).requires_grad_(False).to("cuda", torch.bfloat16)
+@pytest.fixture(params=["nf4", "int8"])
+def layer(request):
+    layer = torch.nn.Linear(4096, 512).requires_grad_(False).to("cuda", torch.bfloat16)
+    nybble.quantize_model(layer, request.param)
+    return layer
 
 
 @pytest.mark.parametrize("batch", [1, 16, 64, 512])
@@ -23,14 +26,14 @@ def test_a_cuda_graph_replays_with_new_input(layer, batch):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = layer(x)
-    for _ in range(3):
-        x.normal_()
+    for outlier_step in (500, 1, 4096, 37):
+        x.normal_()[:, 1::outlier_step] *= 20
         graph.replay()
         assert_same_bits(out, layer(x))
 
 
 def test_streams_share_no_workspace(layer):
-    inputs = torch.randn(4, 16, 4096, device="cuda", dtype=torch.bfloat16)
+    inputs = torch.randn(4, 16, 4096, device="cuda", dtype=torch.bfloat16) * 1.6
     expected = [layer(x) for x in inputs]
     torch.cuda.synchronize()
     streams, results = [torch.cuda.Stream() for _ in inputs], []
@@ -61,7 +64,7 @@ def test_nothing_waits_for_the_gpu(layer):
 
 
 def test_tensors_on_two_devices(layer):
-    with pytest.raises(ValueError, match="packed is on cuda:0, but x is on cpu"):
+    with pytest.raises(ValueError, match=r"(packed|weight) is on cuda:0, but x is on cpu"):
         layer(torch.randn(1, 4096))
 
 
@@ -71,6 +74,21 @@ def test_more_than_2_to_the_31_values():
     codes, state = F.quantize_blockwise(values)
     expected = on_reference(lambda: F.dequantize_blockwise(*F.quantize_blockwise(tail)))
     assert_same_bits(F.dequantize_blockwise(codes, state)[-64:], expected)
+
+    codes, scales, _ = F.int8_vectorwise_quant(values)
+    assert_same_bits(codes[-64:], on_reference(F.int8_vectorwise_quant, tail)[0])
+    small = codes[:48].clone(), scales[:48].clone()
+    for result, expected in [
+        (
+            ops.int8_linear(values, *small, None, 6.0)[-64:],
+            tail.double() @ F.int8_vectorwise_dequant(*small).double().T,
+        ),
+        (
+            ops.int8_linear(tail * 2, codes, scales, None, 6.0)[:, -64:],
+            2 * tail.double() @ tail.double().T,
+        ),
+    ]:
+        assert relative_error(result, expected) < 0.015
 
     packed, state = F.quantize_nf4(values)
     expected = on_reference(lambda: F.dequantize_4bit(*F.quantize_nf4(tail)))

@@ -1,16 +1,13 @@
 import copy
-import io
 import pickle
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
 import nybble.functional as F
 from nybble.nn import (
     Embedding4bit,
-    EmbeddingFP4,
     EmbeddingNF4,
     Linear4bit,
     LinearFP4,
@@ -19,69 +16,19 @@ from nybble.nn import (
 )
 from nybble.nn.parametrize import replace_parameter_4bit, replace_parameter_4bit_prequantized
 
+from support.layers import (
+    FOUR_BIT,
+    assert_same_state,
+    parametrized,
+    snapshot,
+    through_torch_save,
+)
 from support.numerics import FLOATS, PRODUCT_ERROR, assert_same_bits, decode_4bit, relative_error
 
 
-def parametrized(**options):
-    layer = nn.Linear(96, 40)
-    replace_parameter_4bit(layer, "weight", **options)
-    return layer
-
-
-LAYERS = {
-    "linear": lambda: Linear4bit(96, 40),
-    "plain nf4": lambda: LinearNF4(96, 40, bias=False, compress_statistics=False),
-    "float storage": lambda: LinearFP4(96, 40, quant_storage=torch.float32, blocksize=128),
-    "embedding": lambda: EmbeddingNF4(40, 96),
-    "float embedding": lambda: EmbeddingFP4(40, 96, quant_storage=torch.bfloat16),
-    "parametrized": lambda: parametrized(compress_statistics=True),
-}
-
-
-@pytest.fixture(params=LAYERS)
+@pytest.fixture(params=FOUR_BIT)
 def make(request):
-    return lambda: nn.Sequential(LAYERS[request.param]())
-
-
-def run(model, dtype=torch.float32):
-    device = next(model.parameters()).device
-    if isinstance(model[0], nn.Embedding):
-        return model(torch.tensor([[0, 39], [7, 7]], device=device))
-    return model(torch.linspace(-1, 1, 192, device=device, dtype=dtype).view(2, 96))
-
-
-def assert_same_state(actual, expected):
-    assert list(actual) == list(expected)
-    for key, tensor in expected.items():
-        assert_same_bits(actual[key], tensor)
-
-
-def snapshot(model):
-    return {key: tensor.clone() for key, tensor in model.state_dict().items()}
-
-
-@pytest.mark.parametrize("moved_first", [False, True])
-def test_a_strict_load_gives_identical_output(make, layer_device, moved_first):
-    source, target = make().to(layer_device), make()
-    saved = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
-    assert {"0.weight", "0.weight.absmax", "0.weight.quant_map"} <= saved.keys()
-    if moved_first:
-        target.to(layer_device)
-    target.load_state_dict(saved)
-    for tensor in saved.values():
-        tensor.zero_()  # the layer must hold copies
-    assert_same_bits(run(target.to(layer_device)), run(source))
-    assert_same_state(target.state_dict(), source.state_dict())
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_loading_into_a_layer_on_meta(make, layer_device, assign):
-    source, target = make().to(layer_device), make().to(layer_device).to("meta")
-    assert run(target).is_meta
-    if not assign:
-        target.to_empty(device=layer_device)
-    target.load_state_dict(source.state_dict(), assign=assign)
-    assert_same_bits(run(target), run(source))
+    return lambda: nn.Sequential(FOUR_BIT[request.param]())
 
 
 def test_the_checkpoint_decides_the_format():
@@ -135,62 +82,6 @@ def test_a_bad_checkpoint_leaves_the_weight_alone(make, damage, cause):
     with pytest.raises(RuntimeError, match=cause):
         target.load_state_dict(saved, strict=False)
     assert_same_state({key: target.state_dict()[key] for key in before}, before)
-
-
-def test_strict_loading_reports_stray_and_missing_keys(make):
-    model = make().cpu()
-    with pytest.raises(RuntimeError, match=r"Unexpected.*0\.weight\.colour"):
-        model.load_state_dict(model.state_dict() | {"0.weight.colour": torch.ones(1)})
-    with pytest.raises(RuntimeError, match=r"Missing.*weight"):
-        model.load_state_dict({})
-
-
-def through_torch_save(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize(
-    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
-)
-def test_copies_are_equal_and_independent(make, layer_device, clone):
-    model = make().to(layer_device)
-    expected, twin = run(model), clone(clone(model))
-    assert_same_bits(run(twin), expected)
-    assert_same_state(twin.state_dict(), model.state_dict())
-    twin.load_state_dict(make().to(layer_device).state_dict())
-    assert not torch.equal(run(twin), expected)
-    assert_same_bits(run(model), expected)
-
-
-@pytest.mark.parametrize(
-    ("cast", "dtype"),
-    [
-        (lambda model: model.half(), torch.float16),
-        (lambda model: model.to(torch.bfloat16), torch.bfloat16),
-        (lambda model: model.double().to("cpu", torch.float16), torch.float16),
-    ],
-)
-def test_casting_never_changes_the_stored_bytes(make, cast, dtype):
-    model = make().cpu()
-    before, expected = snapshot(model), run(model)
-    result = run(cast(model), dtype)
-    assert result.dtype == dtype
-    assert relative_error(result, expected) < 1e-2
-    for key in before.keys() - {"0.bias"}:
-        assert_same_bits(model.state_dict()[key], before[key])
-
-
-@pytest.mark.gpu
-def test_moving_between_devices(make):
-    model = make().cpu()
-    before, expected = snapshot(model), run(model)
-    for device in ("cuda", "cpu", "cuda"):
-        result = run(model.to(device))
-        assert result.device.type == device
-        assert relative_error(result, expected) < 2e-4
-        assert_same_state(model.state_dict(), before)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

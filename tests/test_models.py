@@ -43,6 +43,18 @@ def test_language_models(layer_device, build, layers, quant):
     assert relative_error(logits, with_decoded_weights(dense, model)(tokens).logits) < 2e-4
 
 
+@pytest.mark.parametrize("build", [tiny_models.llama, tiny_models.gpt2])
+def test_language_models_in_int8(layer_device, build):
+    model, tokens = build().to(layer_device), tiny_models.tokens(layer_device)
+    expected = model(tokens).logits
+    report = nybble.quantize_model(model, "int8")
+    layers = [model.get_submodule(name) for name in report.quantized]
+    assert {(layer.weight.dtype, layer.state.threshold) for layer in layers} == {(torch.int8, 6.0)}
+    saved = sum(3 * layer.weight.numel() - 4 * layer.out_features for layer in layers)
+    assert report.bytes_before - report.bytes_after == saved
+    assert 0 < relative_error(model(tokens).logits, expected) < 0.02
+
+
 def test_an_encoder_decoder_keeps_what_it_asks_to_keep():
     config = transformers.T5Config(
         vocab_size=96, d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4
@@ -158,17 +170,18 @@ def test_bad_arguments():
         nybble.quantize_model("gpt2")
 
 
+@pytest.mark.parametrize("quant", ["nf4", "int8"])
 @pytest.mark.parametrize(
     "build",
     [tiny_models.llama, tiny_models.gpt2, lambda: tiny_models.llama(tie_word_embeddings=True)],
 )
-def test_quantizing_while_loading_gives_the_same_model(layer_device, build, tmp_path):
+def test_quantizing_while_loading_gives_the_same_model(layer_device, build, quant, tmp_path):
     folder, tokens = tiny_models.save(build(), tmp_path), tiny_models.tokens(layer_device)
     loaded, dense = (
-        load_model(folder, "nf4", str(layer_device)),
+        load_model(folder, quant, str(layer_device)),
         load_model(folder, None, str(layer_device)),
     )
-    assert loaded.report == nybble.quantize_model(dense.model)
+    assert loaded.report == nybble.quantize_model(dense.model, quant)
     assert_same_bits(loaded.model(tokens).logits, dense.model(tokens).logits)
 
 

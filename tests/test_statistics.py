@@ -32,3 +32,16 @@ def test_bad_arguments():
         F.estimate_quantiles(torch.rand(256), num_quantiles=257)
     with pytest.raises(ValueError, match="offset"):
         F.estimate_quantiles(torch.rand(256), offset=2.0)
+
+
+def test_a_histogram_that_is_not_square(device):
+    histogram = torch.ones(2, 5, device=device)
+    rows, columns = (torch.tensor(item, device=device).int() for item in ([1, 0, 1], [4, 2, 4]))
+    F.histogram_scatter_add_2d(
+        histogram, rows, columns, torch.tensor([1.0, 2.0, 4.0], device=device)
+    )
+    assert histogram.tolist() == [[1, 1, 3, 1, 1], [1, 1, 1, 1, 6]]
+    with pytest.raises(IndexError, match="index1 holds 4, outside 0 to 1"):
+        F.histogram_scatter_add_2d(histogram, columns, rows, torch.ones(3, device=device))
+    with pytest.raises(ValueError, match="index1 has 3 elements"):
+        F.histogram_scatter_add_2d(histogram, rows, columns, torch.ones(4, device=device))

@@ -4,16 +4,27 @@ import pytest
 import torch
 
 import nybble.functional as F
-from nybble.backends.triton import four_bit_tiles, split_sum
+from nybble import ops
+from nybble.backends.triton import four_bit_tiles, int8, int8_tiles, split_sum
 from nybble.backends.triton.four_bit_matmul import fused_matmul
 from nybble.functional.four_bit import packed_operand
 
-from support.numerics import PRODUCT_ERROR, Guarded, assert_same_bits, on_reference
+from support.numerics import (
+    PRODUCT_ERROR,
+    ROUNDING_ERROR,
+    Guarded,
+    assert_same_bits,
+    on_reference,
+    relative_error,
+)
 
-CASES = [
-    pytest.param(tile, dtype, id=f"{'x'.join(map(str, tile[1:4]))}-{dtype}")
-    for tile, dtype in four_bit_tiles.shipped_tiles()
-]
+CASES, INT8_CASES = (
+    [
+        pytest.param(tile, dtype, id=f"{tile.batch}x{tile.rows}x{tile.stages}-{dtype}")
+        for tile, dtype in family.shipped_tiles()
+    ]
+    for family in (four_bit_tiles, int8_tiles)
+)
 
 
 class Product:
@@ -76,3 +87,36 @@ def test_a_full_gpu_gives_the_same_bits_every_time(tile, dtype, shape, splits, n
         fused_matmul(tile, splits, product.x, *product.operand, product.bias, out)
     assert all(torch.equal(out, first) for out in results)
     assert_same_bits(results[-1], first)
+
+
+def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1):
+    weight = torch.randint(-128, 128, (rows, x.shape[1]), dtype=torch.int8, device=x.device)
+    scales, bias = torch.rand(2, rows, device=x.device)
+    x[1::2, ::outlier_step] *= 30
+    expected = on_reference(ops.int8_linear, x.float(), weight, scales, bias, 6.0)
+    results = [x.new_full((len(x), rows), torch.nan) for _ in range(repeats)]
+    for out in results:
+        int8.tiled_linear(tile, splits, x, weight, scales, bias, 6.0, out)
+    assert relative_error(results[0], expected) < ROUNDING_ERROR[x.dtype]
+    assert all(torch.equal(out, results[0]) for out in results)
+
+    codes = torch.randint_like(x, -128, 128, dtype=torch.int8)
+    out = torch.full_like(expected, -1, dtype=torch.int32)
+    int8.tiled_matmul(tile, splits, codes[None], weight[None], out)
+    assert torch.equal(out.double(), codes.double() @ weight.double().T)
+
+
+@pytest.mark.parametrize(("tile", "dtype"), INT8_CASES)
+@pytest.mark.parametrize(("columns", "splits", "outlier_step"), [(1040, 2, 50), (333, 1, 2)])
+def test_int8_ragged_edges(triton_device, tile, dtype, columns, splits, outlier_step):
+    x = torch.randn(tile.batch + 3, columns).to(triton_device, dtype)
+    check_int8_tile(tile, splits, x, tile.rows + 5, outlier_step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tile", "dtype"), INT8_CASES)
+@pytest.mark.parametrize(("rows", "columns", "splits"), [(14336, 4096, 1), (4096, 14336, 4)])
+def test_int8_on_a_full_gpu(tile, dtype, rows, columns, splits):
+    for outlier_step in (512, 40, 1):
+        x = torch.randn(tile.batch, columns, device="cuda").to(dtype)
+        check_int8_tile(tile, splits, x, rows, outlier_step, repeats=30)

@@ -6,6 +6,7 @@
 // Sums are float32, and their order does not depend on the number of threads.
 #include "cpu/blocks.h"
 #include "cpu/four_bit.h"
+#include "cpu/products.h"
 
 namespace nybble {
 namespace {
@@ -17,14 +18,6 @@ struct Product {
     const float* bias;  // zeros where there is none
     int threads;
 };
-
-// Calls body(std::integral_constant<int, value>) for a value from 1 to kMax.
-template <int kMax, class Body> void with_constant(int64_t value, const Body& body) {
-    if constexpr (kMax > 1) {
-        if (value < kMax) return with_constant<kMax - 1>(value, body);
-    }
-    body(std::integral_constant<int, kMax>{});
-}
 
 // ---- Small batches ----
 
@@ -254,18 +247,6 @@ template <class T> void multiply(const Product& p, const T* x, T* out) {
         multiply_in_registers(p, x, out);
     else
         multiply_in_panels(p, x, out);
-}
-
-const float* float_bias(const void* bias, NybbleDtype dtype, int64_t count) {
-    if (bias && dtype == NYBBLE_FLOAT32) return static_cast<const float*>(bias);
-    float* floats = scratch<float, struct Bias>(count);
-    if (bias)
-        with_dtype(dtype, [&](auto type) {
-            to_floats(static_cast<const decltype(type)*>(bias), count, floats);
-        });
-    else
-        std::fill_n(floats, count, 0.0f);
-    return floats;
 }
 
 }  // namespace

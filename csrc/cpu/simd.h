@@ -3,9 +3,10 @@
 // Arithmetic and comparisons are the compiler's vector extensions. Each simd_*.h adds what those
 // cannot say well:
 //   Float, Int, Unsigned, kLanes, kRegisters
-//   fma, gather, any, load and store of Half, load_bytes, store_bytes, store_nibbles
+//   fma, gather, any, load and store of Half, load_bytes, load_int8, store_bytes, store_nibbles
 //   NibbleDecoder    32 packed codes to floats, in order and exact
 //   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers
+//   ByteDot          exact sums of int8 weights times int8 activations
 #pragma once
 
 #include <algorithm>
@@ -58,9 +59,9 @@ inline Int magnitude_bits(Float values) { return Int(values) & kMagnitudeBits; }
 inline Int max(Int first, Int second) { return first > second ? first : second; }
 
 template <class T> inline void to_floats(const T* from, int64_t count, float* to) {
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-    for (; i < count; ++i) to[i] = to_float(from[i]);
+    const int64_t whole = count - count % kLanes;
+    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load(from + i));
+    for (int64_t i = whole; i < count; ++i) to[i] = to_float(from[i]);
 }
 
 }  // namespace nybble

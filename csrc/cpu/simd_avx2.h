@@ -25,6 +25,12 @@ inline float reduce_add(Float values) {
 inline __m128i low_half(__m256i values) { return _mm256_castsi256_si128(values); }
 inline __m128i high_half(__m256i values) { return _mm256_extracti128_si256(values, 1); }
 
+inline uint32_t reduce_add(Unsigned values) {
+    __m128i sum = _mm_add_epi32(low_half(__m256i(values)), high_half(__m256i(values)));
+    sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xb1)));
+}
+
 inline int32_t reduce_max(Int values) {
     __m128i most = _mm_max_epi32(low_half(__m256i(values)), high_half(__m256i(values)));
     most = _mm_max_epi32(most, _mm_shuffle_epi32(most, 0x4e));
@@ -49,6 +55,9 @@ inline void store_words(void* to, Unsigned words) { store_as(to, narrow(__m256i(
 
 inline Int load_bytes(const uint8_t* from) {
     return Int(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+}
+inline Int load_int8(const int8_t* from) {
+    return Int(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
 }
 inline void store_bytes(uint8_t* to, Int values) {
     const __m128i words = narrow(__m256i(values & 0xff));
@@ -155,6 +164,20 @@ public:
 
 private:
     __m256i low_plane_, high_plane_;
+};
+
+// In 16 bits, because pmaddubsw saturates on the full range of int8.
+struct ByteDot {
+    using Activation = int16_t;
+    using Sum = Unsigned;
+    static constexpr int kStep = 16, kWeightOffset = 0;
+
+    static __m256i weights(const int8_t* from) {
+        return _mm256_cvtepi8_epi16(load_as<__m128i>(from));
+    }
+    static Sum accumulate(__m256i weights, const Activation* x, Sum sum) {
+        return sum + Sum(_mm256_madd_epi16(weights, load_as<__m256i>(x)));
+    }
 };
 
 }  // namespace nybble

@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL). The sixteen table values fit in one register. See simd.h.
+// AVX-512 (F, BW, DQ, VL, VNNI). The sixteen table values fit in one register. See simd.h.
 #pragma once
 
 #include <immintrin.h>
@@ -13,6 +13,13 @@ using Unsigned = uint32_t __attribute__((vector_size(64)));
 
 inline Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
 inline float reduce_add(Float values) { return _mm512_reduce_add_ps(values); }
+inline uint32_t reduce_add(Unsigned values) {
+    const __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(__m512i(values)),
+                                          _mm512_extracti64x4_epi64(__m512i(values), 1));
+    __m128i sum = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xb1)));
+}
 inline int32_t reduce_max(Int values) { return _mm512_reduce_max_epi32(__m512i(values)); }
 inline bool any(Int bits) { return _mm512_test_epi32_mask(__m512i(bits), __m512i(bits)); }
 
@@ -34,6 +41,9 @@ inline void store_words(void* to, Unsigned words) {
 
 inline Int load_bytes(const uint8_t* from) {
     return Int(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+}
+inline Int load_int8(const int8_t* from) {
+    return Int(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
 }
 inline void store_bytes(uint8_t* to, Int values) {
     store_as(to, _mm512_cvtepi32_epi8(__m512i(values)));
@@ -104,6 +114,20 @@ public:
 
 private:
     Float table_;
+};
+
+// vpdpbusd wants one side unsigned, so the weights are raised by 128.
+struct ByteDot {
+    using Activation = int8_t;
+    using Sum = Unsigned;
+    static constexpr int kStep = 64, kWeightOffset = 128;
+
+    static __m512i weights(const int8_t* from) {
+        return load_as<__m512i>(from) ^ _mm512_set1_epi8(-128);
+    }
+    static Sum accumulate(__m512i weights, const Activation* x, Sum sum) {
+        return Sum(_mm512_dpbusd_epi32(__m512i(sum), weights, load_as<__m512i>(x)));
+    }
 };
 
 }  // namespace nybble

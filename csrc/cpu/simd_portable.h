@@ -11,6 +11,7 @@ using Unsigned = uint32_t __attribute__((vector_size(16)));
 
 inline Float fma(Float a, Float b, Float c) { return a * b + c; }
 inline float reduce_add(Float v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+inline uint32_t reduce_add(Unsigned v) { return v[0] + v[1] + v[2] + v[3]; }
 inline int32_t reduce_max(Int v) { return std::max({v[0], v[1], v[2], v[3]}); }
 inline bool any(Int v) { return v[0] | v[1] | v[2] | v[3]; }
 
@@ -37,6 +38,7 @@ inline void store_words(void* to, Unsigned words) {
 }
 
 inline Int load_bytes(const uint8_t* from) { return Int{from[0], from[1], from[2], from[3]}; }
+inline Int load_int8(const int8_t* from) { return Int{from[0], from[1], from[2], from[3]}; }
 inline void store_bytes(uint8_t* to, Int values) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = uint8_t(values[lane]);
 }
@@ -96,6 +98,23 @@ public:
 
 private:
     NibbleDecoder decoder_;
+};
+
+// The product of two int8 fits in 16 bits.
+struct ByteDot {
+    using Activation = int16_t;
+    using Sum = Unsigned;
+    using Shorts = int16_t __attribute__((vector_size(16)));
+    static constexpr int kStep = 8, kWeightOffset = 0;
+
+    static Shorts weights(const int8_t* from) {
+        using Bytes = int8_t __attribute__((vector_size(8)));
+        return __builtin_convertvector(load_as<Bytes>(from), Shorts);
+    }
+    static Sum accumulate(Shorts weights, const Activation* x, Sum sum) {
+        const Unsigned products = Unsigned(weights * load_as<Shorts>(x));
+        return sum + Sum(Int(products) >> 16) + Sum(Int(products << 16) >> 16);
+    }
 };
 
 }  // namespace nybble

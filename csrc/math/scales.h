@@ -11,14 +11,14 @@ inline int log2_of(int64_t power_of_two) {
 
 inline int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-// Multiplies by 1 / absmax. The reciprocal of a subnormal overflows, so a tiny block is first
+// Multiplies by unit / absmax. The reciprocal of a subnormal overflows, so a tiny block is first
 // scaled up, which is exact.
 struct Normalizer {
     float boost, reciprocal;
 
-    explicit Normalizer(float absmax)
+    explicit Normalizer(float absmax, float unit = 1.0f)
         : boost(absmax < 0x1p-64f ? 0x1p64f : 1.0f),
-          reciprocal(absmax == 0 ? 0.0f : 1.0f / (absmax * boost)) {}
+          reciprocal(absmax == 0 ? 0.0f : unit / (absmax * boost)) {}
 
     template <class Value> Value operator()(Value value) const {
         return value * boost * reciprocal;

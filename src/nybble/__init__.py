@@ -1,20 +1,38 @@
 """Low-bit tensors, layers and optimizers for PyTorch."""
 
-from nybble import autograd, functional, nn, utils
-from nybble.autograd import MatMul4Bit, matmul_4bit
+from nybble import autograd, functional, nn, research, utils
+from nybble.autograd import (
+    GlobalOutlierPooler,
+    MatMul4Bit,
+    MatMul8bitLt,
+    MatmulLtState,
+    bmm_cublas,
+    matmul,
+    matmul_4bit,
+    matmul_cublas,
+    mm_cublas,
+)
 from nybble.models import QuantizationReport, quantize_model
 from nybble.ops.selection import use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GlobalOutlierPooler",
     "MatMul4Bit",
+    "MatMul8bitLt",
+    "MatmulLtState",
     "QuantizationReport",
     "autograd",
+    "bmm_cublas",
     "functional",
+    "matmul",
     "matmul_4bit",
+    "matmul_cublas",
+    "mm_cublas",
     "nn",
     "quantize_model",
+    "research",
     "use_backend",
     "utils",
 ]

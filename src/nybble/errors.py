@@ -5,6 +5,10 @@ class DtypeError(TypeError, ValueError):
     """A tensor has the wrong dtype. Also a ValueError, which bitsandbytes raises for this."""
 
 
+class OutOfRange(IndexError, ValueError):
+    """A tensor of indices points outside the tensor that it is for."""
+
+
 class BackendError(RuntimeError):
     """A backend is missing, lacks an op, or cannot run on the tensors' device."""
 

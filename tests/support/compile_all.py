@@ -5,7 +5,14 @@ import sys
 
 import torch
 
-from nybble.backends.triton import blockwise, four_bit, four_bit_matmul, four_bit_tiles
+from nybble.backends.triton import (
+    blockwise,
+    four_bit,
+    four_bit_matmul,
+    four_bit_tiles,
+    int8,
+    int8_tiles,
+)
 from nybble.formats.scales import Scales
 
 from support.offline import GPUS, compiling_for
@@ -48,15 +55,26 @@ def launch_products(target):
         (torch.float16, PLAIN, 1),
         (torch.float32, NESTED, 1),
     ]:
-        for tile in four_bit_tiles.tiles_for(target, dtype).values():
+        for tile in four_bit_tiles.tiles_for(target, dtype, scales is NESTED).values():
             x = empty(tile.batch, 4096, dtype=dtype)
             four_bit_matmul.fused_matmul(tile, splits, x, PACKED, scales, "nf4", SHAPE, x[0], x)
+
+
+def launch_int8(target):
+    weight, scales = empty(*SHAPE, dtype=torch.int8), empty(4096)
+    for dtype, splits in [(torch.bfloat16, 2), (torch.float32, 1)]:
+        for tile in int8_tiles.tiles_for(target, dtype).values():
+            x = empty(tile.batch, 4096, dtype=dtype)
+            int8.tiled_linear(tile, splits, x, weight, scales, x[0], 6.0, x)
+    for tile in int8_tiles.tiles_for(target, torch.int8).values():
+        int8.tiled_matmul(tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32))
 
 
 def main(gpu):
     with compiling_for(gpu) as kernels:
         launch_blocks()
         launch_products(GPUS[gpu][1])
+        launch_int8(GPUS[gpu][1])
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_MEMORY[gpu], (kernel.name, kernel.metadata.shared)
         if kernel.name == "wide_matmul" and gpu == "sm_90":

@@ -9,6 +9,8 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 # Relative error of a 4-bit product. In 16 bits the table, the scale, the weight and the result
 # may each be rounded once.
 PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 7e-4, torch.bfloat16: 5e-3}
+# Of a result that is rounded once, from float32 sums.
+ROUNDING_ERROR = {torch.float32: 2e-6, torch.float16: 3.5e-4, torch.bfloat16: 2.8e-3}
 
 
 def relative_error(actual, expected):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.autograd.autocast import autocast_input
+from nybble.autograd.gradients import bias_gradient
 from nybble.formats.quant_state import QuantState
 from nybble.functional.four_bit import packed_operand
 from nybble.functional.legacy.states import AnyState, four_bit_state
@@ -46,8 +47,7 @@ class MatMul4Bit(torch.autograd.Function):
         if needed[0]:
             grad_input = _product(grad, stored, ctx.state, None, not ctx.transpose)
         if ctx.bias_dtype is not None and needed[3]:
-            rows = grad.unsqueeze(0).flatten(end_dim=-2)
-            grad_bias = rows.sum(dim=0, dtype=torch.float32).to(ctx.bias_dtype)
+            grad_bias = bias_gradient(grad, ctx.bias_dtype)
         return (grad_input, None, None, grad_bias, None, None)[: len(needed)]
 
 

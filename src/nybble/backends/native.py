@@ -18,8 +18,8 @@ from nybble.formats.scales import Scales
 ABI_VERSION = 1
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
-# One letter a parameter, after the context: pointer, 64-bit integer, dtype.
-_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_int32}
+# One letter a parameter, after the context: pointer, 64-bit integer, float, dtype.
+_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "f": c_float, "d": c_int32}
 _SCALES = "pipppi"
 _SIGNATURES = {
     "quantize_blockwise": "pdipipipp",
@@ -27,6 +27,9 @@ _SIGNATURES = {
     "quantize_4bit": "pdipipp",
     "dequantize_4bit": f"pi{_SCALES}ppd",
     "matmul_4bit": f"pdiiip{_SCALES}pipdp",
+    "int8_quantize_rows": "pdiifppp",
+    "int8_matmul": "ppiiiip",
+    "int8_linear": "pdiiippfpdp",
 }
 
 
@@ -60,6 +63,10 @@ class Library:
 
 def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def bias_arguments(bias: Tensor | None) -> tuple[int | None, int]:
+    return (None, 0) if bias is None else (bias.data_ptr(), DTYPES[bias.dtype])
 
 
 def scale_arguments(scales: Scales) -> tuple[int | None, ...]:

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from nybble.models.loading import load_model
+from nybble.models.quantize import QUANTS
 from nybble.models.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", metavar="D", help="cpu, cuda, ...; default: a GPU if there is one"
     )
     parser.add_argument(
-        "--quant", choices=("nf4", "fp4", "none"), default="nf4", help="default: %(default)s"
+        "--quant", choices=(*QUANTS, "none"), default="nf4", help="default: %(default)s"
     )
 
 
@@ -46,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     memory = f"{format_bytes(model_bytes(model))} on {model.device}"
     if report is not None:
-        kernels = backend_for("matmul_4bit", model.device.type)
+        kernels = backend_for(
+            "int8_linear" if quant == "int8" else "matmul_4bit", model.device.type
+        )
         memory += (
             f" ({format_bytes(report.bytes_before)} unquantized); {len(report.quantized)} layers "
             f"in {report.quant} on the {kernels} backend ({load_backend(kernels).description})"

@@ -24,12 +24,21 @@ def probes() -> Iterator[Probe]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
+    for family in (_blockwise, _four_bit, _int8, _toolkit):
+        yield from family(randn)
+
+
+def _blockwise(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     weight, code = randn(70, 192), functional.create_dynamic_map()
     yield ops.quantize_blockwise, (weight, code, 256, None), 0.0
     codes, state = functional.quantize_blockwise(weight, blocksize=256, nested=True)
     yield ops.dequantize_blockwise, (codes, state.scales(), code, torch.float32), 1e-6
-    yield ops.estimate_quantiles, (weight, 1 / 512), 1e-6
+    yield ops.quantize_unscaled, (weight / 4, code), 0.0
+    yield ops.dequantize_unscaled, (codes, code), 0.0
 
+
+def _four_bit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    weight = randn(70, 192)
     for quant_type, dtype in (("nf4", torch.float16), ("fp4", torch.float32)):
         yield ops.quantize_4bit, (weight.to(dtype), quant_type, 64), 0.0
         nested = quant_type == "nf4"
@@ -40,6 +49,31 @@ def probes() -> Iterator[Probe]:
         for batch in (1, 40):
             x = randn(batch, 192).to(dtype)
             yield ops.matmul_4bit, (x, *operand, randn(70), True), _PRODUCT_ERROR[dtype]
+
+
+def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    x = randn(20, 512) * 2  # so that a few dozen entries are outliers
+    weight, scales, _ = ops.int8_quantize_rows(randn(70, 512), 0.0)
+    codes, absmax, _ = ops.int8_quantize_rows(x, 6.0)
+    yield ops.int8_quantize_rows, (x, 6.0), 0.0
+    yield ops.int8_absmax, (x, 6.0), 0.0
+    yield ops.int8_quantize_both_ways, (x, *ops.int8_absmax(x, 6.0), 6.0), 0.0
+    yield ops.int8_matmul, (codes, weight), 0.0
+    product = ops.int8_matmul(codes, weight)
+    yield ops.int8_scale_product, (product, absmax, scales, None, torch.float32), 1e-6
+    yield ops.int8_linear, (x.half(), weight, scales, randn(70), 6.0), 5e-4
+
+
+def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    matrix = (randn(37, 70) * 30).to(torch.int8)
+    tiled, indices = ops.to_layout(matrix, "col_ampere"), torch.arange(3, 37, 5, device="cpu")
+    yield ops.to_layout, (matrix, "col_turing"), 0.0
+    yield ops.from_layout, (tiled, "col_ampere", 37, 70), 0.0
+    yield ops.columns_from_layout, (tiled, "col_ampere", 37, 70, indices), 0.0
+    rowptr = indices.new_tensor([0, 2, 2, 7]).int()
+    yield ops.sparse_matmul, (matrix, rowptr, indices.int(), randn(7)), 1e-6
+    yield ops.estimate_quantiles, (randn(9000), 1 / 512), 1e-6
+    yield ops.histogram_2d, (randn(7), indices % 2, indices % 3, 2, 3), 1e-6
 
 
 def check_backend(name: str, device: torch.device, op_names: set[str]) -> dict[str, str | None]:

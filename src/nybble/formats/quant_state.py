@@ -100,14 +100,8 @@ class QuantState:
         return mapped
 
     def moved_to(self, device: Device) -> "QuantState":
-        """Return a new state on `device`. One that leaves the meta device is uninitialized."""
-        return self.map_tensors(
-            lambda tensor: (
-                torch.empty_like(tensor, device=device)
-                if tensor.is_meta
-                else tensor.to(device=device)
-            )
-        )
+        """Return a new state on `device`."""
+        return self.map_tensors(lambda tensor: moved(tensor, device))
 
     def as_dict(self, packed: bool = False) -> dict[str, Any]:
         """Return the checkpoint entries. With `packed`, the settings go into one JSON blob."""
@@ -212,6 +206,11 @@ class QuantState:
             f"QuantState(quant_type={self.quant_type!r}, shape={self.shape}, dtype={self.dtype}, "
             f"blocksize={self.blocksize}, nested={self.nested})"
         )
+
+
+def moved(tensor: Tensor, device: Device) -> Tensor:
+    """Return `tensor` on `device`. One that leaves the meta device is uninitialized."""
+    return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device=device)
 
 
 def _close(first: Tensor | float | None, second: Tensor | float | None) -> bool:

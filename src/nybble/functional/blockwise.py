@@ -9,11 +9,9 @@ from nybble import ops
 from nybble.formats.quant_state import QuantState
 from nybble.functional.legacy.call_forms import split_off_rand
 from nybble.functional.legacy.states import AnyState, blockwise_state
-from nybble.functional.tables import table_on
+from nybble.functional.tables import code_for, table_on
 
 _MIN_RAND = 1024
-# Keeps the sum of the largest finite scales finite. A power of two changes no rounding.
-_SUM_HEADROOM = 2.0**32
 
 
 def quantize_blockwise(
@@ -42,7 +40,7 @@ def quantize_blockwise(
     """
     if rand is None:
         rand, out, blocksize, nested = split_off_rand(out, blocksize, nested)
-    code = _own_code(code, A)
+    code = code_for(code, A)
     codes, absmax = ops.quantize_blockwise(A, code, blocksize, _noise(rand), out=(out, absmax))
     state = QuantState(absmax, code=code, blocksize=blocksize, dtype=A.dtype)
     return codes, nest_scales(state, blocksize) if nested else state
@@ -77,9 +75,8 @@ def dequantize_blockwise(
 
 def nest_scales(state: QuantState, blocksize: int) -> QuantState:
     """Return `state` with its scales, less their mean, quantized to 8 bits."""
-    # A non-finite scale stays out of the mean, so that it spoils its own group only.
-    finite = state.absmax.nan_to_num(nan=0.0, posinf=0.0)
-    offset = (finite / _SUM_HEADROOM).mean().nan_to_num() * _SUM_HEADROOM
+    # Any offset decodes rightly. A non-finite one would spoil every group, so it becomes zero.
+    offset = state.absmax.mean().nan_to_num(nan=0.0, posinf=0.0)
     codes, inner = quantize_blockwise(state.absmax - offset, blocksize=blocksize)
     return QuantState(
         codes,
@@ -91,16 +88,6 @@ def nest_scales(state: QuantState, blocksize: int) -> QuantState:
         offset,
         inner,
     )
-
-
-def _own_code(code: Tensor | None, values: Tensor) -> Tensor:
-    if not isinstance(values, Tensor):
-        raise TypeError(f"A must be a tensor, got {type(values).__name__}")
-    if code is None:
-        return table_on("dynamic", values)
-    if not isinstance(code, Tensor) or not code.is_floating_point():
-        raise TypeError(f"code must be a float tensor, got {getattr(code, 'dtype', type(code))}")
-    return code.detach().to(values.device, torch.float32, copy=True)
 
 
 def _noise(rand: Tensor | None) -> Tensor | None:

@@ -21,3 +21,14 @@ def table_on(name: str, like: Tensor) -> Tensor:
     if key not in _on_device:
         _on_device[key] = torch.tensor(_VALUES[name], dtype=torch.float32, device=like.device)
     return _on_device[key].clone()
+
+
+def code_for(code: Tensor | None, values: Tensor) -> Tensor:
+    """Return a float32 copy of `code`, or of the dynamic map, on the device of `values`."""
+    if not isinstance(values, Tensor):
+        raise TypeError(f"A must be a tensor, got {type(values).__name__}")
+    if code is None:
+        return table_on("dynamic", values)
+    if not isinstance(code, Tensor) or not code.is_floating_point():
+        raise TypeError(f"code must be a float tensor, got {getattr(code, 'dtype', type(code))}")
+    return code.detach().to(values.device, torch.float32, copy=True)

@@ -11,6 +11,7 @@ from nybble.errors import ModelError
 from nybble.models.quantize import LayerReplacer, Recipe
 from nybble.models.report import QuantizationReport, model_bytes
 from nybble.models.selection import select_layers
+from nybble.nn.quantized_parameter import QuantizedParameter
 
 _METHOD = "nybble"
 
@@ -51,7 +52,9 @@ class LoadQuantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         # transformers reserves device memory by this, ahead of loading.
-        return 0.5 if self.param_needs_quantization(model, param_name) else param.element_size()
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        return 1 if self.recipe.quant == "int8" else 0.5
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -60,7 +63,7 @@ class LoadQuantizer(HfQuantizer):
         replacer = LayerReplacer(model)
         saved = 0
         for name, layer in self.layers.items():
-            if type(layer.weight).__name__ == "Parameter":
+            if not isinstance(layer.weight, QuantizedParameter):
                 raise ModelError(f"the checkpoint has no weight for {name}")
             new = self.recipe.layer_around(layer.weight, layer.bias)
             replacer.replace(layer, new)

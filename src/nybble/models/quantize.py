@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, QUANT_TYPES, check_storage_dtype
+from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_storage_dtype
 from nybble.formats.scales import check_blocksize
 from nybble.models.report import QuantizationReport, model_bytes
 from nybble.models.selection import is_conv1d, select_layers
+from nybble.nn import int8params
+from nybble.nn.int8params import Int8Params
 from nybble.nn.linear4bit import Linear4bit
+from nybble.nn.linear8bit import Linear8bitLt
 from nybble.nn.params4bit import Params4bit, quantize_weight
+from nybble.nn.quantized_layer import QuantizedLayer
 from nybble.nn.quantized_parameter import check_finite
 from nybble.ops.checks import check_float
+from nybble.ops.int8 import check_threshold
+
+QUANTS = ("nf4", "fp4", "int8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,20 +33,26 @@ class Recipe:
     compress_statistics: bool = True
     compute_dtype: torch.dtype | None = None
     quant_storage: torch.dtype = torch.uint8
+    threshold: float = 6.0
 
     def __post_init__(self) -> None:
-        if self.quant not in QUANT_TYPES:
-            raise ValueError(f"quant must be one of {', '.join(QUANT_TYPES)}, got {self.quant!r}")
+        if self.quant not in QUANTS:
+            raise ValueError(f"quant must be one of {', '.join(QUANTS)}, got {self.quant!r}")
         check_blocksize(self.blocksize)
         check_storage_dtype(self.quant_storage)
+        check_threshold(self.threshold)
         if self.compute_dtype is not None:
             check_float("compute_dtype", self.compute_dtype)
 
     def quantize(self, values: Tensor, layer: nn.Module, name: str) -> nn.Parameter:
         """Return the quantized form of `values`, the weight of the float `layer`."""
+        values, name = values.T if is_conv1d(layer) else values, f"the weight of {name}"
+        if self.quant == "int8":
+            codes, scales = int8params.quantize_weight(values, name)
+            return Int8Params(codes, SCB=scales)
         packed, state = quantize_weight(
-            values.T if is_conv1d(layer) else values,
-            f"the weight of {name}",
+            values,
+            name,
             blocksize=self.blocksize,
             compress_statistics=self.compress_statistics,
             quant_type=self.quant,
@@ -49,15 +62,20 @@ class Recipe:
 
     def layer_around(self, weight: Any, bias: nn.Parameter | None) -> nn.Module:
         """Return a layer that holds `weight`, as `quantize` made it."""
-        rows, columns = weight.quant_state.shape
-        layer = Linear4bit(
-            columns,
-            rows,
-            False,
-            self.compute_dtype,
-            quant_storage=self.quant_storage,
-            device="meta",
-        )
+        layer: QuantizedLayer
+        if self.quant == "int8":
+            rows, columns = weight.shape
+            layer = Linear8bitLt(columns, rows, False, False, float(self.threshold), device="meta")
+        else:
+            rows, columns = weight.quant_state.shape
+            layer = Linear4bit(
+                columns,
+                rows,
+                False,
+                self.compute_dtype,
+                quant_storage=self.quant_storage,
+                device="meta",
+            )
         layer.weight = weight
         layer.register_parameter("bias", bias)
         layer._claim_weight()
@@ -73,6 +91,7 @@ def quantize_model(
     compress_statistics: bool = True,
     compute_dtype: torch.dtype | None = None,
     quant_storage: torch.dtype = torch.uint8,
+    threshold: float = 6.0,
 ) -> QuantizationReport:
     """Quantize the `nn.Linear` and GPT-2 `Conv1D` layers of `model` in place, where they are.
 
@@ -80,14 +99,15 @@ def quantize_model(
     before it changes anything.
 
     Args:
-        quant: "nf4" or "fp4".
+        quant: "nf4", "fp4" or "int8".
         skip: modules to leave alone, with all below them. An entry is one or more dotted parts of
             a name, with wildcards if need be: "down_proj", "layers.0", "layers.*.mlp".
         blocksize, compress_statistics, compute_dtype, quant_storage: as for `Linear4bit`.
+        threshold: as for `Linear8bitLt`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    recipe = Recipe(quant, blocksize, compress_statistics, compute_dtype, quant_storage)
+    recipe = Recipe(quant, blocksize, compress_statistics, compute_dtype, quant_storage, threshold)
     layers, skipped = select_layers(model, skip)
     names = tuple(layers)
     for name in names:
@@ -140,8 +160,6 @@ class LayerReplacer:
         if old is self._model:
             old.__class__, old.__dict__ = type(new), {}
             old.__setstate__(vars(new))
-            if getattr(old.weight, "module", None) is new:
-                old._claim_weight()  # type: ignore[operator]
         for parent, name in self._places.get(id(old), ()):
             parent._modules[name] = new
             self._disable_fused_path(parent)

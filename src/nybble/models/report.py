@@ -52,4 +52,6 @@ def model_bytes(model: nn.Module) -> int:
     for holder in itertools.chain(model.parameters(), model.modules()):
         if isinstance(state := getattr(holder, "quant_state", None), QuantState):
             tensors |= {id(tensor): tensor for tensor in state.tensors()}
+        if (scales := getattr(holder, "SCB", None)) is not None:
+            tensors[id(scales)] = scales
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble.formats.quant_state import QuantState
 from nybble.nn.params4bit import read_weight
+from nybble.nn.quantized_layer import check_shape
 
 
 def save_state(state: QuantState, key: str, destination: dict[str, Any]) -> None:
@@ -28,11 +29,6 @@ def load_state(
     state = read_weight(packed, entries, device)
     check_shape(state.shape or (), shape)
     return state.map_tensors(Tensor.clone)
-
-
-def check_shape(stored: Sequence[int], expected: Sequence[int]) -> None:
-    if tuple(stored) != tuple(expected):
-        raise ValueError(f"the checkpoint has shape {tuple(stored)}, the layer {tuple(expected)}")
 
 
 def check_unquantized(values: Tensor, shape: Sequence[int]) -> None:

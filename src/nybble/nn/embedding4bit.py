@@ -1,18 +1,15 @@
 """Embeddings with a frozen 4-bit table."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.types import Device
 
 from nybble.functional.four_bit import dequantize_4bit_rows
 from nybble.nn.layer4bit import Layer4bit
-from nybble.nn.quantized_layer import probe
+from nybble.nn.quantized_layer import QuantizedEmbedding
 
 
-class Embedding4bit(Layer4bit, torch.nn.Embedding):
+class Embedding4bit(Layer4bit, QuantizedEmbedding):
     """`torch.nn.Embedding` with its table in NF4 or FP4; only the rows asked for are decoded.
 
     Like `Linear4bit`, it is quantized by `.to(device)` or by the first call. Indices of any shape
@@ -33,13 +30,6 @@ class Embedding4bit(Layer4bit, torch.nn.Embedding):
         self._hold_weight(
             compress_statistics=False, quant_type=quant_type, quant_storage=quant_storage
         )
-
-    def _weight_shape(self) -> tuple[int, int]:
-        return self.num_embeddings, self.embedding_dim
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.dtype = probe(fn, self.dtype, self.weight.device).dtype
-        return super()._apply(fn, recurse)
 
     def forward(self, input: Tensor) -> Tensor:
         state = self._state_for_forward(self.weight)

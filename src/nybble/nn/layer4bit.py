@@ -1,6 +1,5 @@
 """What the 4-bit layers share: finding the weight's state, and checkpoints."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +14,6 @@ from nybble.nn.quantized_layer import QuantizedLayer
 class Layer4bit(QuantizedLayer):
     # FSDP swaps the weight for a plain view of its bytes, so the layer holds the state too.
     quant_state: QuantState | None
-
-    def _weight_shape(self) -> tuple[int, int]:
-        raise NotImplementedError
 
     def _hold_weight(self, **settings: Any) -> None:
         self.weight = Params4bit(self.weight.data, module=self, **settings)
@@ -46,16 +42,6 @@ class Layer4bit(QuantizedLayer):
             )
         return state
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._claim_weight()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if getattr(self.weight, "module", self) is None:
-            self._claim_weight()
-
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
@@ -63,37 +49,10 @@ class Layer4bit(QuantizedLayer):
         if (state := self._stored_state()) is not None:
             checkpoint4bit.save_state(state, f"{prefix}weight", destination)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key = f"{prefix}weight"
-        rest = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        if key not in state_dict:
-            super()._load_from_state_dict(*rest)
-            return
-        stored, entries = state_dict.pop(key), checkpoint4bit.pop_entries(state_dict, key)
-        try:
-            if not isinstance(stored, Tensor):
-                raise TypeError(f"it must be a tensor, got {type(stored).__name__}")
-            assigns = local_metadata.get("assign_to_params_buffers", False)
-            weight = self._loaded_weight(stored.detach(), entries, assigns)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f'cannot load "{key}": {error}')
-            return
-        self._replace_weight(weight)
-        self._claim_weight()
-        with self._weight_hidden():
-            super()._load_from_state_dict(*rest)
-
-    def _loaded_weight(self, stored: Tensor, entries: dict[str, Any], assigns: bool) -> Params4bit:
-        weight = self.weight
+    def _pop_weight(
+        self, state_dict: dict[str, Any], prefix: str, stored: Tensor, assigns: bool
+    ) -> Params4bit:
+        weight, entries = self.weight, checkpoint4bit.pop_entries(state_dict, f"{prefix}weight")
         device = stored.device if assigns else weight.device
         if entries:
             state = checkpoint4bit.load_state(stored, entries, self._weight_shape(), device)

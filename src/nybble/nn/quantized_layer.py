@@ -1,7 +1,7 @@
 """What layers with a quantized `weight` share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,54 @@ from nybble.nn.quantized_parameter import QuantizedParameter
 
 
 class QuantizedLayer(torch.nn.Module):
-    """Lets the weight decide how it moves and is cast; PyTorch would treat codes as numbers."""
+    """Lets the weight decide how it is moved, cast and loaded; PyTorch takes codes for numbers."""
 
     weight: Any
+
+    def _weight_shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _claim_weight(self) -> None:
+        """Bring what the layer keeps of its weight up to date."""
+
+    def _pop_weight(
+        self, state_dict: dict[str, Any], prefix: str, stored: Tensor, assigns: bool
+    ) -> QuantizedParameter:
+        """Return the parameter for `stored`, taking what goes with it out of `state_dict`."""
+        raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim_weight()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key = f"{prefix}weight"
+        rest = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        if key not in state_dict:
+            super()._load_from_state_dict(*rest)
+            return
+        stored = state_dict.pop(key)
+        try:
+            if not isinstance(stored, Tensor):
+                raise TypeError(f"it must be a tensor, got {type(stored).__name__}")
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            weight = self._pop_weight(state_dict, prefix, stored.detach(), assigns)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f'cannot load "{key}": {error}')
+            return
+        self._replace_weight(weight)
+        self._claim_weight()
+        with self._weight_hidden():
+            super()._load_from_state_dict(*rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         weight = self._parameters.get("weight")
@@ -25,9 +70,12 @@ class QuantizedLayer(torch.nn.Module):
             moved = weight.to(moved.device)
         elif not isinstance(moved, QuantizedParameter):
             moved = weight.with_data(moved)
-        if weight.grad is not None:
-            moved.grad, weight.grad = fn(weight.grad), None if moved is not weight else weight.grad
+        if weight.grad is not None and moved.requires_grad:
+            # The parameter may be moved in place, and must not hold a gradient that does not fit.
+            grad, weight.grad = fn(weight.grad), None
+            moved.grad = grad
         self._replace_weight(moved)
+        self._claim_weight()
         with self._weight_hidden():
             return super()._apply(fn, recurse)
 
@@ -36,7 +84,8 @@ class QuantizedLayer(torch.nn.Module):
         old = self.weight
         if type(old) is type(new) and torch._has_compatible_shallow_copy_type(old, new):
             old.requires_grad = new.requires_grad
-            old.data, old.grad = new, new.grad
+            grad, old.grad = new.grad, None
+            old.data, old.grad = new, grad
         else:
             self.weight = new
 
@@ -47,6 +96,24 @@ class QuantizedLayer(torch.nn.Module):
             yield
         finally:
             self._parameters["weight"] = weight
+
+
+class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):
+    """Has no float parameter to tell the dtype of its output, so `dtype` follows each cast."""
+
+    dtype: torch.dtype
+
+    def _weight_shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dtype = probe(fn, self.dtype, self.weight.device).dtype
+        return super()._apply(fn, recurse)
+
+
+def check_shape(stored: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(stored) != tuple(expected):
+        raise ValueError(f"the checkpoint has shape {tuple(stored)}, the layer {tuple(expected)}")
 
 
 def probe(fn: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:

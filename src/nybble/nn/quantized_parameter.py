@@ -55,6 +55,8 @@ class QuantizedParameter(torch.nn.Parameter):
         """Move as a tensor does. Any real device quantizes, in place; codes are never cast."""
         copies = kwargs.pop("copy", False)
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        if self.requires_grad and torch.is_grad_enabled() and device is None:
+            return Tensor.to(self, *args, copy=copies, **kwargs)  # a cast within a computation
         data = self.data
         moved = data.to(device, None if self._is_quantized() else dtype, non_blocking, copy=copies)
         if device is None or moved.is_meta or not self._quantizes_on_move():

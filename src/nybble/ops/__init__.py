@@ -1,16 +1,44 @@
 """The kernel contract: one function an op, which checks its arguments and picks a backend."""
 
-from nybble.ops.blockwise import dequantize_blockwise, quantize_blockwise
+from nybble.ops.blockwise import (
+    dequantize_blockwise,
+    dequantize_unscaled,
+    quantize_blockwise,
+    quantize_unscaled,
+)
 from nybble.ops.four_bit import dequantize_4bit, matmul_4bit, quantize_4bit
+from nybble.ops.int8 import (
+    int8_absmax,
+    int8_linear,
+    int8_matmul,
+    int8_quantize_both_ways,
+    int8_quantize_rows,
+    int8_scale_product,
+)
+from nybble.ops.layout import columns_from_layout, from_layout, to_layout
 from nybble.ops.op import OPS
-from nybble.ops.statistics import estimate_quantiles
+from nybble.ops.sparse import sparse_matmul
+from nybble.ops.statistics import estimate_quantiles, histogram_2d
 
 __all__ = [
     "OPS",
+    "columns_from_layout",
     "dequantize_4bit",
     "dequantize_blockwise",
+    "dequantize_unscaled",
     "estimate_quantiles",
+    "from_layout",
+    "histogram_2d",
+    "int8_absmax",
+    "int8_linear",
+    "int8_matmul",
+    "int8_quantize_both_ways",
+    "int8_quantize_rows",
+    "int8_scale_product",
     "matmul_4bit",
     "quantize_4bit",
     "quantize_blockwise",
+    "quantize_unscaled",
+    "sparse_matmul",
+    "to_layout",
 ]

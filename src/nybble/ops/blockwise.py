@@ -43,3 +43,19 @@ def dequantize_blockwise(
     _check_code(code)
     scales.check(codes.numel())
     return ((codes.shape, dtype),)
+
+
+@define_op("(Tensor values, Tensor code) -> Tensor")
+def quantize_unscaled(values: Tensor, code: Tensor) -> tuple[Output, ...]:
+    """Return the uint8 index of the entry of `code` that is nearest to each value as it is."""
+    check_float("the tensor to quantize", values.dtype)
+    _check_code(code)
+    return ((values.shape, torch.uint8),)
+
+
+@define_op("(Tensor codes, Tensor code) -> Tensor")
+def dequantize_unscaled(codes: Tensor, code: Tensor) -> tuple[Output, ...]:
+    """Return `code[codes]`, float32."""
+    check_dtype("the quantized tensor", codes, torch.uint8)
+    _check_code(code)
+    return ((codes.shape, torch.float32),)

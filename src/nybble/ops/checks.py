@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nybble.errors import DtypeError
+from nybble.errors import DtypeError, OutOfRange
 from nybble.formats.scales import FLOAT_DTYPES
 
 
@@ -31,4 +31,26 @@ def check_features(x: Tensor, features: int) -> None:
     if x.dim() == 0 or x.shape[-1] != features:
         raise ValueError(
             f"the input has shape {tuple(x.shape)}, but the weight takes {features} features"
+        )
+
+
+def check_matrix(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} must be a matrix, but has shape {tuple(tensor.shape)}")
+
+
+def check_indices(name: str, indices: Tensor, size: int) -> None:
+    """Require integers in [0, size). This waits for the device, so it is not for hot paths."""
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise DtypeError(f"{name} must be int32 or int64, got {indices.dtype}")
+    if indices.numel() and not indices.is_meta:
+        low, high = torch.stack(indices.aminmax()).tolist()
+        if low < 0 or high >= size:
+            raise OutOfRange(f"{name} holds {low if low < 0 else high}, outside 0 to {size - 1}")
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        raise ValueError(
+            ", but ".join(f"{name} is on {item.device}" for name, item in tensors.items())
         )

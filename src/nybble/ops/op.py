@@ -118,7 +118,10 @@ class Op:
             ]
 
         device_type = device.type
-        if device_type != "meta" and results[0].numel():
+        if not results[0].numel():
+            for result in results[1:]:  # such as the statistics of a matrix without rows
+                result.zero_()
+        elif device_type != "meta":
             kernel = kernel_for(self.name, device_type)
             if device_type == "cpu" or device.index == torch.accelerator.current_device_index():
                 kernel(*args, *results)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends.cpu.builds import library
-from nybble.backends.native import DTYPES, scale_arguments, table_argument
+from nybble.backends.native import DTYPES, bias_arguments, scale_arguments, table_argument
 from nybble.formats.scales import Scales
 
 
@@ -50,7 +50,7 @@ def matmul_4bit(
         "matmul_4bit",
         *(x.data_ptr(), DTYPES[x.dtype], out.numel() // outputs, inputs, outputs),
         *(packed.data_ptr(), *scale_arguments(scales), table_argument(quant_type), transpose),
-        *((None, 0) if bias is None else (bias.data_ptr(), DTYPES[bias.dtype])),
+        *bias_arguments(bias),
         out.data_ptr(),
     )
 

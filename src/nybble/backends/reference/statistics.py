@@ -14,4 +14,11 @@ def estimate_quantiles(values: Tensor, offset: float, out: Tensor) -> None:
     out.copy_(chunks.sort(dim=1).values[:, ranks].float().mean(dim=0))
 
 
-KERNELS = (estimate_quantiles,)
+def histogram_2d(
+    source: Tensor, index1: Tensor, index2: Tensor, rows: int, columns: int, out: Tensor
+) -> None:
+    places = index1.view(-1) * columns + index2.view(-1)
+    out.zero_().view(-1).index_add_(0, places, source.detach().view(-1).float())
+
+
+SHARED_KERNELS = (estimate_quantiles, histogram_2d)

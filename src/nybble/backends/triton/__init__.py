@@ -12,11 +12,17 @@ def load() -> Backend:
         raise BackendMissing(f"Triton is not installed ({error})") from error
     except ImportError as error:
         raise BackendError(f"Triton cannot be imported ({error})") from error
-    from nybble.backends.triton import blockwise, four_bit, four_bit_matmul
+    from nybble.backends.triton import blockwise, four_bit, four_bit_matmul, int8
     from nybble.backends.triton.launch import INTERPRETED
 
     kernels = by_name(
-        [*blockwise.KERNELS, *four_bit.KERNELS, *four_bit_matmul.KERNELS, *SHARED_KERNELS]
+        [
+            *blockwise.KERNELS,
+            *four_bit.KERNELS,
+            *four_bit_matmul.KERNELS,
+            *int8.KERNELS,
+            *SHARED_KERNELS,
+        ]
     )
     if INTERPRETED:
         return Backend(f"Triton {triton.__version__}, interpreted", ("cpu", "cuda"), kernels)

@@ -77,6 +77,18 @@ def plain_scales(scales: Scales) -> Scales:
 
 
 @triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """As integers, magnitudes order like floats, with NaN above infinity: a maximum keeps it."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def boost_of(absmax: tl.tensor) -> tl.tensor:
+    """The reciprocal of a subnormal overflows, so tiny values are first scaled up, exactly."""
+    return tl.where(absmax < 1 / _BOOST, _BOOST, 1.0)
+
+
+@triton.jit
 def load_normalized(
     values: tl.tensor,
     absmax: tl.tensor,
@@ -95,13 +107,10 @@ def load_normalized(
     index = blocks[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
     loaded = tl.load(values + first + index, mask=index < inside, other=0).to(tl.float32)
 
-    # As integers, magnitudes order like floats, with NaN above infinity: the maximum keeps it.
-    magnitudes = loaded.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    largest = tl.max(magnitudes, axis=1).to(tl.float32, bitcast=True)
+    largest = tl.max(magnitude_bits(loaded), axis=1).to(tl.float32, bitcast=True)
     tl.store(absmax + first_block + blocks, largest, mask=blocks * BLOCKSIZE < inside)
 
-    # The reciprocal of a subnormal overflows, so a tiny block is first scaled up, which is exact.
-    boost = tl.where(largest < 1 / _BOOST, _BOOST, 1.0)
+    boost = boost_of(largest)
     reciprocal = tl.div_rn(1.0, tl.where(largest == 0, 1.0, largest * boost))
     return loaded * boost[:, None] * reciprocal[:, None], first, inside
 

@@ -24,19 +24,22 @@ from nybble.formats.scales import Scales, block_count
 QUANTIZE_TILE = (4096, 4)
 DEQUANTIZE_TILE = (4096, 4)
 
+_STEEP = tl.constexpr(2.0**40)  # makes the least step past a threshold at least 1
+_ROUNDER = tl.constexpr(2.0**23)  # adding it leaves a small integer in the low bits
+
 
 @triton.jit
-def _threshold(
-    above: tl.tuple, THRESHOLDS: tl.constexpr, LEVEL: tl.constexpr, LOW: tl.constexpr
-) -> tl.tensor:
-    """Return the threshold that a binary search reaches after the outcomes `above`."""
-    HALF: tl.constexpr = 8 >> LEVEL
-    if len(above) == LEVEL:
-        found = tl.full((1, 1), THRESHOLDS[LOW + HALF - 1], tl.float32)
+def _step(values: tl.tensor, offsets: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Return 1.0 where a value exceeds `-offset / _STEEP`, else 0.0."""
+    if PTX:
+        # One instruction, and not in the unit that comparisons and selections keep busy.
+        operands = [values, _STEEP, offsets]
+        steps = tl.inline_asm_elementwise(
+            "fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, True, 1
+        )
     else:
-        upper = _threshold(above, THRESHOLDS, LEVEL + 1, LOW + HALF)
-        found = tl.where(above[LEVEL], upper, _threshold(above, THRESHOLDS, LEVEL + 1, LOW))
-    return found
+        steps = (values * _STEEP > -offsets).to(tl.float32)
+    return steps
 
 
 @triton.jit
@@ -49,17 +52,17 @@ def _quantize(
     CODE_OF_RANK: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCKSIZE: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:
     scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
-    bit3 = scaled > THRESHOLDS[7]
-    bit2 = scaled > _threshold((bit3,), THRESHOLDS, 0, 0)
-    bit1 = scaled > _threshold((bit3, bit2), THRESHOLDS, 0, 0)
-    bit0 = scaled > _threshold((bit3, bit2, bit1), THRESHOLDS, 0, 0)
-    codes = tl.where(bit2, 4, 0) | tl.where(bit1, 2, 0) | tl.where(bit0, 1, 0)
-    if CODE_OF_RANK is None:
-        codes |= tl.where(bit3, 8, 0)
-    else:
-        codes = tl.where(bit3, CODE_OF_RANK[1], CODE_OF_RANK[0]) >> (4 * codes) & 15
+    upper = scaled > THRESHOLDS[7]
+    rank = tl.where(upper, _ROUNDER + 8, _ROUNDER)
+    for index in tl.static_range(7):
+        offsets = tl.where(upper, -_STEEP * THRESHOLDS[8 + index], -_STEEP * THRESHOLDS[index])
+        rank += _step(scaled, offsets, PTX)
+    codes = rank.to(tl.int32, bitcast=True)
+    if CODE_OF_RANK is not None:
+        codes = tl.where(upper, CODE_OF_RANK[1], CODE_OF_RANK[0]) >> (4 * (codes & 7)) & 15
 
     BYTES: tl.constexpr = BLOCKS * BLOCKSIZE // 2
     even, odd = tl.split(codes.reshape(BYTES, 2))
@@ -84,6 +87,7 @@ def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
         CODE_OF_RANK=None if codes == tuple(range(16)) else words,
         BLOCKS=block_count(values, blocksize),
         BLOCKSIZE=blocksize,
+        PTX=target.has_ptx,
     )
 
 

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from nybble.backends.triton.blocks import load_scales, store_rounded
-from nybble.backends.triton.nibbles import decode_bytes, decode_words, wait_for
+from nybble.backends.triton.hopper import let_next_kernel_start, wait_for, wait_for_previous_kernel
+from nybble.backends.triton.nibbles import decode_bytes, decode_words, is_ptx
 from nybble.backends.triton.split_sum import peek_counter, sum_splits
 
 
@@ -74,6 +75,7 @@ def narrow_matmul(
     SPLITS: tl.constexpr,
     GROUP_SHIFT: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """For small batches: multiplies the bare table values, and scales the few sums in float32.
 
@@ -83,21 +85,22 @@ def narrow_matmul(
     EVEN: tl.constexpr = STEPS * RUNS * SPLITS == ROW_RUNS
     first_m, n, rows = _locate(batch, N, K, TILE_M, TILE_N)
     m = first_m + tl.arange(0, TILE_M)
+    wait_for_previous_kernel(OVERLAP)
+    let_next_kernel_start(OVERLAP)
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
     first_run = tl.program_id(1).to(n.dtype) * (STEPS * RUNS)
     row_starts = rows[None, :] * ROW_RUNS
 
-    # Triton does not prefetch loads this small, so scales are read a step ahead by hand, and the
-    # codes of nested scales two steps.
+    # Triton does not prefetch loads this small, so scales are read two steps ahead by hand, and
+    # decoded one step ahead.
     runs = first_run + tl.arange(0, RUNS)[:, None]
     blocks = (row_starts + runs) >> RUN_SHIFT
-    upcoming = load_scales(
+    scales = load_scales(
         absmax, nested_absmax, nested_code, nested_offset, blocks, runs < ROW_RUNS, GROUP_SHIFT
     )
-    if nested_absmax is not None:
-        offset = tl.load(nested_offset)
-        blocks = (row_starts + runs + RUNS) >> RUN_SHIFT
-        stored = tl.load(absmax + blocks, mask=runs + RUNS < ROW_RUNS, other=0)
+    blocks = (row_starts + runs + RUNS) >> RUN_SHIFT
+    stored = tl.load(absmax + blocks, mask=runs + RUNS < ROW_RUNS, other=0)
+    offset = 0.0 if nested_offset is None else tl.load(nested_offset)
 
     sums = tl.zeros((RUNS, TILE_N, TILE_M), tl.float32)
     for step in range(STEPS):
@@ -108,23 +111,20 @@ def narrow_matmul(
         pairs = tl.load(packed + rows[:, None] * (K // 2) + byte, EVEN | (byte < K // 2), other=0)
         pairs = pairs.reshape(TILE_N, RUNS, RUN // 2).permute(1, 0, 2)
 
-        scales = upcoming
-        next_blocks, has_next = (row_starts + runs + RUNS) >> RUN_SHIFT, runs + RUNS < ROW_RUNS
-        if nested_absmax is None:
-            upcoming = tl.load(absmax + next_blocks, mask=has_next, other=0)
-        else:
+        unit, group = stored, 1.0
+        if nested_absmax is not None:
+            groups = (row_starts + runs + RUNS) >> (RUN_SHIFT + GROUP_SHIFT)
+            group = tl.load(nested_absmax + groups, mask=runs + RUNS < ROW_RUNS, other=0)
             unit = tl.load(nested_code + stored.to(tl.int32))
-            group = tl.load(nested_absmax + (next_blocks >> GROUP_SHIFT), mask=has_next, other=0)
-            later_blocks = (row_starts + runs + 2 * RUNS) >> RUN_SHIFT
-            stored = tl.load(absmax + later_blocks, mask=runs + 2 * RUNS < ROW_RUNS, other=0)
+        blocks = (row_starts + runs + 2 * RUNS) >> RUN_SHIFT
+        stored = tl.load(absmax + blocks, mask=runs + 2 * RUNS < ROW_RUNS, other=0)
 
         k = (runs * RUN + tl.arange(0, RUN)[None, :])[:, :, None]
         inside = (EVEN | (runs < ROW_RUNS))[:, :, None] & (m < batch)[None, None, :]
         inputs = tl.load(x + m[None, None, :] * K + k, mask=inside, other=0).to(OPERAND)
         weights = decode_bytes(pairs, DECODER, OPERAND).reshape(RUNS, TILE_N, RUN)
         sums += tl.dot(weights, inputs, input_precision=PRECISION) * scales[:, :, None]
-        if nested_absmax is not None:
-            upcoming = unit * group + offset
+        scales = unit * group + offset
 
     _finish(tl.sum(sums, axis=0), bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)
 
@@ -150,6 +150,7 @@ def wide_matmul(
     RUNS: tl.constexpr,
     STEPS: tl.constexpr,
     SPLITS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """For middling batches, which have more sums than weights: scales the weights, in 16 bits."""
     ROW_RUNS: tl.constexpr = K // RUN
@@ -175,7 +176,8 @@ def wide_matmul(
         inputs = x.load([first_m.to(tl.int32), run * RUN]).T.to(OPERAND)
         words = words.reshape(TILE_N, RUNS, RUN // 16, 1)
         weights = decode_words(words, lane, scales[:, :, None, None], DECODER, OPERAND)
-        sums = wait_for(tl.dot(weights.reshape(TILE_N, RUNS * RUN), inputs, sums), DECODER)
+        weights = weights.reshape(TILE_N, RUNS * RUN)
+        sums = wait_for(tl.dot(weights, inputs, sums, input_precision=PRECISION), is_ptx(DECODER))
 
     m = first_m + tl.arange(0, TILE_M)
     _finish(sums, bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)

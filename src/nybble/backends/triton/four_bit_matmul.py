@@ -16,7 +16,8 @@ from nybble.backends.triton.blocks import plain_scales, scale_pointers, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
 from nybble.backends.triton.four_bit_tiles import Tile, choose_tile
-from nybble.backends.triton.launch import INTERPRETED, TRITON_DTYPES, Launch, Target, target_of
+from nybble.backends.triton.hopper import early_launch
+from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
 from nybble.formats.scales import Scales, block_count
 
@@ -40,32 +41,30 @@ def _fused_launch(
     blocksize: int,
     nested_blocksize: int,
 ) -> Launch:
-    operand = torch.float32 if INTERPRETED else dtype  # the interpreter cannot multiply bfloat16
     run = _run_length(columns, blocksize)
     constants = {
         "N": rows,
         "K": columns,
         "RUN": run,
         "RUN_SHIFT": shift_of(blocksize // run),
-        "OPERAND": TRITON_DTYPES[operand],
         "TILE_M": tile.batch,
         "TILE_N": tile.rows,
         "RUNS": tile.runs,
         "STEPS": block_count(columns // run, tile.runs * splits),
         "SPLITS": splits,
+        **float_operands(target, dtype),
     }
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.wide:
-        decoder = word_decoder(quant_type, operand, target.has_ptx)
+        decoder = word_decoder(quant_type, dtype, target.has_ptx)
         return Launch(wide_matmul, target, options, DECODER=decoder, **constants)
     return Launch(
         narrow_matmul,
         target,
-        options,
-        DECODER=byte_decoder(quant_type, operand, target.has_ptx),
+        options | early_launch(target),
+        OVERLAP=target.is_hopper,
+        DECODER=byte_decoder(quant_type, dtype, target.has_ptx),
         GROUP_SHIFT=shift_of(nested_blocksize),
-        # Three TF32 products are as exact as float32, and run on the tensor cores.
-        PRECISION="tf32x3" if target.has_ptx and dtype == torch.float32 else "ieee",
         **constants,
     )
 
@@ -116,7 +115,8 @@ def matmul_4bit(
     rows, columns = shape
     batch = out.numel() // out.shape[-1]
     if transpose and _run_length(columns, scales.blocksize) >= _MIN_RUN:
-        choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
+        nested = scales.nested_absmax is not None
+        choice = choose_tile(target_of(x.device), x.dtype, nested, batch, rows, columns)
         if choice is not None and packed.data_ptr() % 8 == 0:
             fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
             return

@@ -10,7 +10,7 @@ from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 class Target(NamedTuple):
@@ -32,6 +32,16 @@ def _query_target(device: torch.device) -> Target:
         return Target(gpu.major >= 8, gpu.major == 9, gpu.multi_processor_count)
     found = triton.runtime.driver.active.utils.get_device_properties(device.index)
     return Target(False, False, found["multiprocessor_count"])
+
+
+def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the constants for a `tl.dot` on tensors of `dtype`."""
+    return {
+        # The interpreter cannot multiply bfloat16.
+        "OPERAND": tl.float32 if INTERPRETED else _TRITON_DTYPES[dtype],
+        # Three TF32 products are as exact as float32, and run on the tensor cores.
+        "PRECISION": "tf32x3" if target.has_ptx and dtype == torch.float32 else "ieee",
+    }
 
 
 class Launch:

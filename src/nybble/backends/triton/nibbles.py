@@ -31,7 +31,7 @@ def word_decoder(quant_type: str, dtype: torch.dtype, has_ptx: bool) -> Any:
 @triton.jit
 def decode_bytes(packed: tl.tensor, DECODER: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Return the table values of uint8 `packed` as DTYPE, with a new last axis for the pair."""
-    if not _is_ptx(DECODER):
+    if not is_ptx(DECODER):
         values = _look_up(packed, DECODER).to(DTYPE)
     elif tl.float32 == DTYPE:
         pairs = tl.inline_asm_elementwise(DECODER, "=l,=l,=l,=l,r", [packed], tl.uint64, True, 4)
@@ -51,7 +51,7 @@ def decode_words(
     `lane` is 0 to 3 along the last axis. A tensor core gives lane `t` the bytes `t` and `t + 4`
     of a word; having each lane pick them from the whole word keeps the loads wide.
     """
-    if _is_ptx(DECODER):
+    if is_ptx(DECODER):
         twice = scales.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
         operands = [words, lane * 0x11 + 0x40, twice]
         fours = tl.inline_asm_elementwise(DECODER, "=l,l,r,r", operands, tl.uint64, True, 1)
@@ -65,7 +65,7 @@ def decode_words(
 
 
 @triton.constexpr_function
-def _is_ptx(decoder: Any) -> bool:
+def is_ptx(decoder: Any) -> bool:
     return isinstance(decoder, str)
 
 
@@ -169,16 +169,3 @@ def _words_ptx(planes: list[list[int]], dtype: torch.dtype) -> str:
         f"fma.rn.{pair} d, d, $3, a",
         "mov.b64 $0, {c, d}",
     )
-
-
-@triton.jit
-def wait_for(sums: tl.tensor, DECODER: tl.constexpr) -> tl.tensor:
-    """Return the float32 result of a product with decoded operands, once it is complete.
-
-    Triton lets Hopper's asynchronous product run on into the next turn of a loop, where the
-    assembler reuses the operand registers that it is still reading: a silent, occasional error.
-    Any use of the result, even this empty one, makes Triton wait first.
-    """
-    if _is_ptx(DECODER):
-        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, False, 1)
-    return sums

@@ -17,6 +17,12 @@ from torch import Tensor
 
 # Not a compile-time constant, which would defeat Triton's cache. The low byte is the counter.
 STAMP = (secrets.randbits(54) | 1 << 54) << 8
+_MAX_SPLITS = 8
+
+
+def split_count(*limits: int) -> int:
+    """Return the most splits within the limits: a power of two, so that few kernels compile."""
+    return 1 << (max(min(_MAX_SPLITS, *limits), 1).bit_length() - 1)
 
 
 def workspace(tiles: int, splits: int, tile_size: int, device: torch.device) -> Tensor | None:

@@ -1,0 +1,32 @@
+// What the matrix products share.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/runtime.h"
+#include "cpu/simd.h"
+
+namespace nybble {
+
+// Calls body(std::integral_constant<int, value>) for a value from 1 to kMax.
+template <int kMax, class Body> void with_constant(int64_t value, const Body& body) {
+    if constexpr (kMax > 1) {
+        if (value < kMax) return with_constant<kMax - 1>(value, body);
+    }
+    body(std::integral_constant<int, kMax>{});
+}
+
+// The bias as floats, or zeros if it is null.
+inline const float* float_bias(const void* bias, NybbleDtype dtype, int64_t count) {
+    if (bias && dtype == NYBBLE_FLOAT32) return static_cast<const float*>(bias);
+    float* floats = scratch<float, struct Bias>(count);
+    if (bias)
+        with_dtype(dtype, [&](auto type) {
+            to_floats(static_cast<const decltype(type)*>(bias), count, floats);
+        });
+    else
+        std::fill_n(floats, count, 0.0f);
+    return floats;
+}
+
+}  // namespace nybble

@@ -1,0 +1,3 @@
+"""The path that bitsandbytes keeps these names under."""
+
+from nybble.autograd import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""The path that bitsandbytes keeps the layers under."""
+
+from nybble.nn import *  # noqa: F403
