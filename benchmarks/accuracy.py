@@ -25,7 +25,7 @@ def with_peer_layers(bnb: Any, model: Any, quant: str, names: tuple[str, ...]) -
             new = bnb.nn.Linear4bit(*sizes, old.weight.dtype, quant_type=quant)
         new.load_state_dict(old.state_dict())
         model.set_submodule(name, new.to(old.weight.device))
-    return model
+    return model.eval()  # in training mode its CPU layer leaves the input unquantized
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@ import torch
 
 import nybble.functional as F
 from nybble import ops
+from nybble.backends.triton import blockwise as triton_blockwise
 from nybble.formats.scales import BLOCKSIZES
 
 from support.numerics import (
@@ -59,8 +60,9 @@ def test_shapes_and_dtypes(device, shape, dtype):
 @pytest.mark.parametrize("with_cells", [False, True])
 @pytest.mark.parametrize("kind", CODES)
 def test_any_code_gives_the_nearest_entry(device, kind, with_cells, monkeypatch):
+    triton_blockwise.quantize_blockwise.forget()
     if with_cells:
-        monkeypatch.setattr("nybble.backends.triton.blockwise.MIN_COUNT_FOR_CELLS", 0)
+        monkeypatch.setattr(triton_blockwise, "MIN_COUNT_FOR_CELLS", 0)
     code = CODES[kind]()
     entries = code.sort().values
     midpoints = (entries[1:] + entries[:-1]) / 2

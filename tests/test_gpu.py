@@ -97,3 +97,33 @@ def test_more_than_2_to_the_31_values():
         x = torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16)
         result = nybble.matmul_4bit(x, packed, state)[:, -64:]
         assert relative_error(result, x.double() @ expected.double().T) < PRODUCT_ERROR[x.dtype]
+
+
+@pytest.mark.parametrize("batch", [1, 16, 64, 256, 512])
+def test_replayed_launches_take_the_new_tensors(batch):
+    def everything(weight, x):
+        packed, state = F.quantize_nf4(weight, compress_statistics=True)
+        codes, scales, _ = F.int8_vectorwise_quant(weight)
+        return [
+            nybble.matmul_4bit(x, packed, state),
+            ops.int8_linear(x, codes, scales, None, 6.0),
+            F.int8_linear_matmul(codes[:batch], codes),
+            F.dequantize_blockwise(*F.quantize_blockwise(weight)),
+        ]
+
+    for offset in (0, 0, 1, 1, 0):
+        weight = torch.randn(8448, 1024, device="cuda", dtype=torch.float16)
+        x = (
+            (torch.randn(batch * 1024 + offset, device="cuda") * 1.7)
+            .half()[offset:]
+            .view(batch, -1)
+        )
+        for pair in zip(everything(weight, x), on_reference(everything, weight, x), strict=True):
+            assert relative_error(*pair) < PRODUCT_ERROR[torch.float16]
+
+
+def test_a_recorded_launch_keeps_no_tensor_alive(layer):
+    before = torch.cuda.memory_allocated()
+    for batch in (3, 3, 200, 200):
+        layer(torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16))
+    assert torch.cuda.memory_allocated() <= before

@@ -67,6 +67,7 @@ def test_ragged_edges(triton_device, tile, dtype, columns, splits, options):
 def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
     tile = four_bit_tiles.shipped_tiles()[0][0]
     used = split_sum.workspace(2, 4, tile.batch * tile.rows, triton_device).fill_(garbage)
+    fused_matmul.forget()
     monkeypatch.setattr(split_sum, "workspace", lambda *args: used)
     for _ in range(2):
         Product(2, (2 * tile.rows, 2048), torch.float16, triton_device).run(tile, 4)

@@ -44,6 +44,9 @@ class Scales(NamedTuple):
     nested_offset: Tensor | None = None
     nested_blocksize: int = 0
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.absmax, self.nested_absmax, self.nested_code, self.nested_offset
+
     def check(self, count: int) -> None:
         """Raise unless these are the scales of exactly `count` values."""
         absmax, blocksize, nested_absmax, nested_code, nested_offset, nested_blocksize = self

@@ -41,6 +41,8 @@ class Op:
         self.__doc__ = describe.__doc__
         self._describe = describe
         self._argument_names = list(inspect.signature(describe).parameters)
+        declared = schema[1 : schema.index(")")].split(", ")
+        self._tensors_at = [at for at, text in enumerate(declared) if text.startswith("Tensor")]
         has_scales = "scales" in self._argument_names
         self._scales_at = self._argument_names.index("scales") if has_scales else None
 
@@ -71,11 +73,26 @@ class Op:
         end = at + len(Scales._fields)
         return (*flat[:at], Scales(*flat[at:end]), *flat[end:])
 
-    def _prepare(self, args: Sequence[Any]) -> list[Any] | None:
+    def _prepare(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """Return arguments that a kernel can read, or None if one has no memory of its own."""
         if not isinstance(args[0], Tensor):
             raise TypeError(f"{self.name} needs a tensor, got {type(args[0]).__name__}")
-        return self._make_dense(args, self._argument_names, args[0].device)
+        device = args[0].device
+        tensors = [args[index] for index in self._tensors_at]
+        if self._scales_at is not None:
+            tensors += args[self._scales_at].tensors()
+        # Nearly always there is nothing to do, and finding that out is a third of a call's time.
+        for item in tensors:
+            if item is not None and not (
+                issubclass(type(item), Tensor)
+                and not item._python_dispatch
+                and item.device == device
+                and item.is_contiguous()
+                and item.data_ptr()
+                and not item.is_neg()
+            ):
+                return self._make_dense(args, self._argument_names, device)
+        return args
 
     def _make_dense(
         self, items: Sequence[Any], names: Sequence[str], device: torch.device

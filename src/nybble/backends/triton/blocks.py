@@ -2,19 +2,16 @@
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from nybble.backends.triton.launch import INTERPRETED, Launch, Target, target_of
+from nybble.backends.triton.launch import INTERPRETED, Launch
+from nybble.backends.triton.replay import scratch
 from nybble.formats.scales import Scales, block_count
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _BOOST = tl.constexpr(2.0**64)
-
-
-def scale_pointers(scales: Scales) -> tuple[Tensor | None, ...]:
-    return scales.absmax, scales.nested_absmax, scales.nested_code, scales.nested_offset
 
 
 def shift_of(power_of_two: int) -> int:
@@ -59,9 +56,9 @@ def _decode_scales(
 
 
 @functools.cache
-def _decode_scales_launch(target: Target, nested_blocksize: int) -> Launch:
+def _decode_scales_launch(nested_blocksize: int) -> Launch:
     shift = shift_of(nested_blocksize)
-    return Launch(_decode_scales, target, {"num_warps": 8}, GROUP_SHIFT=shift, BLOCKS=1024)
+    return Launch(_decode_scales, {"num_warps": 8}, GROUP_SHIFT=shift, BLOCKS=1024)
 
 
 def plain_scales(scales: Scales) -> Scales:
@@ -69,10 +66,10 @@ def plain_scales(scales: Scales) -> Scales:
     if scales.nested_absmax is None:
         return scales
     count = scales.absmax.numel()
-    absmax = scales.nested_absmax.new_empty(count)
-    launch = _decode_scales_launch(target_of(absmax.device), scales.nested_blocksize)
+    absmax = scratch(count, torch.float32, scales.absmax.device)
+    launch = _decode_scales_launch(scales.nested_blocksize)
     programs = block_count(count, launch.constants["BLOCKS"])
-    launch((programs, 1, 1), *scale_pointers(scales), absmax, count)
+    launch((programs, 1, 1), *scales.tensors(), absmax, count)
     return Scales(absmax, scales.blocksize)
 
 

@@ -11,12 +11,12 @@ from nybble.backends.triton import byte_codes
 from nybble.backends.triton.blocks import (
     load_normalized,
     load_scales,
-    scale_pointers,
     shift_of,
     store_rounded,
 )
 from nybble.backends.triton.byte_codes import encode_nearest, encode_stochastic, gather
 from nybble.backends.triton.launch import Launch, Target, target_of
+from nybble.backends.triton.replay import replayed
 from nybble.formats.scales import Scales, block_count
 
 # Values and warps for one program, measured on an H100.
@@ -55,7 +55,6 @@ def _quantize_launch(target: Target, blocksize: int) -> Launch:
     values, warps = QUANTIZE_TILE
     return Launch(
         _quantize,
-        target,
         {"num_warps": warps, "enable_fp_fusion": False},
         BLOCKS=block_count(values, blocksize),
         BLOCKSIZE=blocksize,
@@ -63,6 +62,7 @@ def _quantize_launch(target: Target, blocksize: int) -> Launch:
     )
 
 
+@replayed
 def quantize_blockwise(
     values: Tensor,
     code: Tensor,
@@ -115,7 +115,6 @@ def _dequantize_launch(target: Target, blocksize: int, nested_blocksize: int) ->
     values, warps = DEQUANTIZE_TILE
     return Launch(
         _dequantize,
-        target,
         # Nested scales must round as the reference's do.
         {"num_warps": warps, "enable_fp_fusion": False},
         VALUES=values,
@@ -125,12 +124,13 @@ def _dequantize_launch(target: Target, blocksize: int, nested_blocksize: int) ->
     )
 
 
+@replayed
 def dequantize_blockwise(
     codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
 ) -> None:
     launch = _dequantize_launch(target_of(out.device), scales.blocksize, scales.nested_blocksize)
     programs = block_count(out.numel(), launch.constants["VALUES"])
-    launch((programs, 1, 1), codes, *scale_pointers(scales), code, out, out.numel())
+    launch((programs, 1, 1), codes, *scales.tensors(), code, out, out.numel())
 
 
 KERNELS = (quantize_blockwise, dequantize_blockwise)

@@ -8,13 +8,13 @@ most one midpoint, so a word can describe it: `limit << 16 | outer << 8 | inner`
 16 bits exceed `limit` gets the code `outer`, else `inner`. A crowded cell leads to the search.
 """
 
-import functools
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.triton.launch import Launch, Target, target_of
+from nybble.backends.triton.launch import Launch
+from nybble.backends.triton.replay import scratch
 
 _ENTRIES, _MIDPOINTS, _CODES = tl.constexpr(0), tl.constexpr(256), tl.constexpr(512)
 _CELLS, _CELLS_PER_PROGRAM = 1 << 16, 512
@@ -80,10 +80,12 @@ def encode_stochastic(
 def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
     index = tl.arange(0, 256)
     entries = tl.load(code + index)
-    # Integers that order as the entries do, with the index to keep equal ones in their order.
-    bits = tl.where(entries == 0, 0, entries.to(tl.int32, bitcast=True))
-    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) * 256 + index
-    rank = tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), axis=0)
+    rank = index
+    if tl.min((tl.load(code + tl.maximum(index - 1, 0)) <= entries).to(tl.int32)) == 0:
+        # Integers that order as the entries do, with the index to keep equal ones in their order.
+        bits = tl.where(entries == 0, 0, entries.to(tl.int32, bitcast=True))
+        keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) * 256 + index
+        rank = tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), axis=0)
     tl.store(sorted_code + _ENTRIES + rank, entries)
     tl.store(sorted_code + _CODES + rank, index.to(tl.float32))
     tl.debug_barrier()
@@ -110,21 +112,17 @@ def _build_cells(sorted_code: tl.tensor, cells: tl.tensor, COUNT: tl.constexpr) 
     tl.store(cells + cell, word.to(tl.float32, bitcast=True))
 
 
-@functools.cache
-def _launches(target: Target) -> tuple[Launch, Launch]:
-    return (
-        Launch(_sort, target, {"num_warps": 8}),
-        Launch(_build_cells, target, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM),
-    )
+_SORT = Launch(_sort, {"num_warps": 8})
+_BUILD_CELLS = Launch(_build_cells, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
 
 
 def sort_code(code: Tensor) -> Tensor:
-    sorted_code = code.new_empty(3 * 256)
-    _launches(target_of(code.device))[0]((1, 1, 1), code, sorted_code)
+    sorted_code = scratch(3 * 256, torch.float32, code.device)
+    _SORT((1, 1, 1), code, sorted_code)
     return sorted_code
 
 
 def build_cells(sorted_code: Tensor) -> Tensor:
-    cells = sorted_code.new_empty(_CELLS)
-    _launches(target_of(cells.device))[1]((_CELLS // _CELLS_PER_PROGRAM, 1, 1), sorted_code, cells)
+    cells = scratch(_CELLS, torch.float32, sorted_code.device)
+    _BUILD_CELLS((_CELLS // _CELLS_PER_PROGRAM, 1, 1), sorted_code, cells)
     return cells

@@ -11,12 +11,12 @@ from torch import Tensor
 from nybble.backends.triton.blocks import (
     load_normalized,
     load_scales,
-    scale_pointers,
     shift_of,
     store_rounded,
 )
 from nybble.backends.triton.launch import Launch, Target, target_of
 from nybble.backends.triton.nibbles import byte_decoder, decode_bytes
+from nybble.backends.triton.replay import replayed
 from nybble.formats.four_bit import encoding
 from nybble.formats.scales import Scales, block_count
 
@@ -81,7 +81,6 @@ def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
     values, warps = QUANTIZE_TILE
     return Launch(
         _quantize,
-        target,
         {"num_warps": warps},
         THRESHOLDS=tuple(min(threshold, 2.0) for threshold in thresholds),
         CODE_OF_RANK=None if codes == tuple(range(16)) else words,
@@ -91,6 +90,7 @@ def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
     )
 
 
+@replayed
 def quantize_4bit(
     values: Tensor, quant_type: str, blocksize: int, packed: Tensor, absmax: Tensor
 ) -> None:
@@ -138,7 +138,6 @@ def _dequantize_launch(
     values, warps = DEQUANTIZE_TILE
     return Launch(
         _dequantize,
-        target,
         # Nested scales must round as the reference's do.
         {"num_warps": warps, "enable_fp_fusion": False},
         DECODER=byte_decoder(quant_type, torch.float32, target.has_ptx),
@@ -149,6 +148,7 @@ def _dequantize_launch(
     )
 
 
+@replayed
 def dequantize_4bit(
     packed: Tensor,
     scales: Scales,
@@ -162,7 +162,7 @@ def dequantize_4bit(
         target_of(out.device), quant_type, scales.blocksize, scales.nested_blocksize, count % 8 == 0
     )
     programs = block_count(count, launch.constants["VALUES"])
-    launch((programs, 1, 1), packed, *scale_pointers(scales), out, count)
+    launch((programs, 1, 1), packed, *scales.tensors(), out, count)
 
 
 KERNELS = (quantize_4bit, dequantize_4bit)

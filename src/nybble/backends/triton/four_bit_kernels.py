@@ -86,7 +86,6 @@ def narrow_matmul(
     first_m, n, rows = _locate(batch, N, K, TILE_M, TILE_N)
     m = first_m + tl.arange(0, TILE_M)
     wait_for_previous_kernel(OVERLAP)
-    let_next_kernel_start(OVERLAP)
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
     first_run = tl.program_id(1).to(n.dtype) * (STEPS * RUNS)
     row_starts = rows[None, :] * ROW_RUNS
@@ -126,6 +125,8 @@ def narrow_matmul(
         sums += tl.dot(weights, inputs, input_precision=PRECISION) * scales[:, :, None]
         scales = unit * group + offset
 
+    # No earlier: a grid that starts beside this one is spread unevenly over the multiprocessors.
+    let_next_kernel_start(OVERLAP)
     _finish(tl.sum(sums, axis=0), bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)
 
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends.triton import split_sum
-from nybble.backends.triton.blocks import plain_scales, scale_pointers, shift_of
+from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
 from nybble.backends.triton.four_bit_tiles import Tile, choose_tile
 from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
+from nybble.backends.triton.replay import replayed
 from nybble.formats.scales import Scales, block_count
 
 _MIN_RUN = 32
@@ -57,10 +58,9 @@ def _fused_launch(
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.wide:
         decoder = word_decoder(quant_type, dtype, target.has_ptx)
-        return Launch(wide_matmul, target, options, DECODER=decoder, **constants)
+        return Launch(wide_matmul, options, DECODER=decoder, **constants)
     return Launch(
         narrow_matmul,
-        target,
         options | early_launch(target),
         OVERLAP=target.is_hopper,
         DECODER=byte_decoder(quant_type, dtype, target.has_ptx),
@@ -69,6 +69,7 @@ def _fused_launch(
     )
 
 
+@replayed
 def fused_matmul(
     tile: Tile,
     splits: int,
@@ -80,7 +81,7 @@ def fused_matmul(
     bias: Tensor | None,
     out: Tensor,
 ) -> None:
-    """Run one tile shape. Rows must be whole runs, and `packed` aligned to 8 bytes."""
+    """Run one tile shape. Rows must be whole runs, `packed` aligned to 8 bytes and `x` to 16."""
     rows, columns = shape
     batch, device = out.numel() // rows, x.device
     if tile.wide:
@@ -93,10 +94,9 @@ def fused_matmul(
     inputs: tuple[object, ...]
     if tile.wide:
         block = [tile.batch, tile.runs * launch.constants["RUN"]]
-        aligned = x.clone() if x.data_ptr() % 16 else x
-        inputs = TensorDescriptor(aligned, [batch, columns], [columns, 1], block), scales.absmax
+        inputs = TensorDescriptor(x, [batch, columns], [columns, 1], block), scales.absmax
     else:
-        inputs = x, *scale_pointers(scales)
+        inputs = x, *scales.tensors()
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
     launch((tiles, splits, 1), packed, *inputs, bias, out, workspace, batch, split_sum.STAMP)
@@ -118,6 +118,7 @@ def matmul_4bit(
         nested = scales.nested_absmax is not None
         choice = choose_tile(target_of(x.device), x.dtype, nested, batch, rows, columns)
         if choice is not None and packed.data_ptr() % 8 == 0:
+            x = x.clone() if x.data_ptr() % 16 else x
             fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
             return
 

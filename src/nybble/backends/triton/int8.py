@@ -11,6 +11,7 @@ from nybble.backends.triton import int8_kernels, split_sum
 from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.int8_tiles import Tile, choose_tile
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
+from nybble.backends.triton.replay import replayed, scratch
 from nybble.formats.scales import block_count
 
 _MAX_MATRICES = 65535  # the grid's limit
@@ -24,16 +25,13 @@ def _chunk(columns: int, most: int) -> int:
 @functools.cache
 def _quantize_launch(target: Target, chunk: int) -> Launch:
     options = {"num_warps": min(chunk // 512, 16), "enable_fp_fusion": False}
-    return Launch(
-        int8_kernels.quantize_rows, target, options, CHUNK=chunk, OVERLAP=target.is_hopper
-    )
+    return Launch(int8_kernels.quantize_rows, options, CHUNK=chunk, OVERLAP=target.is_hopper)
 
 
 @functools.cache
 def _gather_launch(target: Target, chunk: int) -> Launch:
     return Launch(
         int8_kernels.gather_outliers,
-        target,
         {"num_warps": 8} | early_launch(target),
         CHUNK=chunk,
         INPUT_ROWS=_INPUT_ROWS,
@@ -50,7 +48,6 @@ def _matmul_launch(
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return Launch(
         int8_kernels.matmul,
-        target,
         options | early_launch(target) if overlap else options,
         TILE_M=tile.batch,
         TILE_N=tile.rows,
@@ -63,6 +60,7 @@ def _matmul_launch(
     )
 
 
+@replayed
 def _quantize(
     target: Target,
     values: Tensor,
@@ -100,6 +98,7 @@ def _descriptors(tile: Tile, codes: Tensor, weight: Tensor) -> tuple[object, obj
     )
 
 
+@replayed
 def tiled_matmul(tile: Tile, splits: int, a: Tensor, b: Tensor, out: Tensor) -> None:
     """Run one tile shape on [G, M, K] and [G, N, K]. Only a single matrix may be split."""
     (matrices, batch, columns), rows = a.shape, b.shape[1]
@@ -122,6 +121,7 @@ def int8_matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
         tiled_matmul(tile, splits if matrices == 1 else 1, *parts)
 
 
+@replayed
 def tiled_linear(
     tile: Tile,
     splits: int,
@@ -138,15 +138,19 @@ def tiled_linear(
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = columns // 256 * 16  # gathering more costs as much as a pass over the whole weight
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
-    codes, absmax = weight.new_empty((batch, columns)), row_scales.new_empty(batch)
-    marks = torch.empty(columns, dtype=torch.int64, device=device) if has_outliers else None
+    codes, absmax = (
+        scratch((batch, columns), torch.int8, device),
+        scratch(batch, torch.float32, device),
+    )
+    marks = scratch(columns, torch.int64, device) if has_outliers else None
     _quantize(target, x, threshold, codes, absmax, marks, split_sum.STAMP)
 
     outliers: tuple[Tensor | None, ...] = (None, None, None)
     sizes = batch, rows, columns, room, split_sum.STAMP
     if has_outliers:
-        indices = torch.empty(columns + 1, dtype=torch.int32, device=device)
-        outliers = indices, x.new_empty(batch * columns), weight.new_empty(rows * room)
+        indices = scratch(columns + 1, torch.int32, device)
+        rest = scratch(batch * columns, x.dtype, device)
+        outliers = indices, rest, scratch(rows * room, torch.int8, device)
         programs = block_count(batch, _INPUT_ROWS) + block_count(rows, _WEIGHT_ROWS)
         gather = _gather_launch(target, _chunk(columns, 4096))
         gather((programs, 1, 1), x, codes, absmax, marks, weight, *outliers, *sizes)

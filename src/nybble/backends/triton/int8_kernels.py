@@ -231,6 +231,11 @@ def matmul(
     matrix = tl.program_id(2).to(tl.int64)
     rows, inputs = matrix * N + tl.minimum(n, N - 1), matrix * M + m
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
+    # Asked for early, so that nothing waits for them at the end.
+    if absmax is not None:
+        scales = tl.load(row_scales + rows)
+    if bias is not None:
+        offsets = tl.load(bias + rows)
 
     sums = tl.zeros((TILE_N, TILE_M), tl.int32)
     if code_tiles is None:
@@ -252,12 +257,12 @@ def matmul(
         for first in range(start, end, STEP):
             operands = weight_tiles.load([first_n, first]), code_tiles.load([first_m, first]).T
             sums = tl.dot(operands[0], operands[1], sums, out_dtype=tl.int32)
-    if absmax is not None:
-        sums = sums.to(tl.float32) * (tl.load(absmax + m, mask=m < M, other=0) / 127)[None, :]
-
     if marks is not None:
         wait_for_previous_kernel(OVERLAP)
         count = tl.load(columns + K, volatile=True)
+    if absmax is not None:
+        sums = sums.to(tl.float32) * (tl.load(absmax + m, mask=m < M, other=0) / 127)[None, :]
+    if marks is not None:
         if count <= room:
             source, depth = gathered + rows * room, tl.cdiv(count, SLOTS) * SLOTS
             sums = _accumulate(
@@ -282,9 +287,9 @@ def matmul(
     is_last, total = sum_splits(sums, workspace, seen, stamp, SPLITS)
     if is_last:
         if absmax is not None:
-            total *= (tl.load(row_scales + rows) / 127)[:, None]
+            total *= (scales / 127)[:, None]
         if bias is not None:
-            total += tl.load(bias + rows).to(tl.float32)[:, None]
+            total += offsets.to(tl.float32)[:, None]
         inside = (n < N)[:, None] & (m < M)[None, :]
         store_rounded(out + inputs[None, :] * N + n[:, None], total, inside)
 

@@ -1,4 +1,4 @@
-"""Launching kernels with little host time, and what they need to know of the device."""
+"""Kernels with their constants, and what those need to know of the device."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from nybble.backends.triton.replay import record_launch
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -45,45 +46,15 @@ def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
 
 
 class Launch:
-    """A kernel with its compile-time constants, which follow its other parameters.
+    """A kernel with its options and its constants, which must be its last parameters."""
 
-    Triton's own launcher works out the specialization anew each time, which takes longer than a
-    small kernel runs. On NVIDIA GPUs this one remembers the compiled kernel.
-    """
-
-    def __init__(
-        self, kernel: Any, target: Target, options: dict[str, Any], **constants: Any
-    ) -> None:
+    def __init__(self, kernel: Any, options: dict[str, Any], **constants: Any) -> None:
         self.kernel = kernel
         self.options = options
         self.constants = constants
         self._trailing = [constants[name] for name in kernel.arg_names if name in constants]
-        self._remembers = target.has_ptx
-        self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
-        if not self._remembers:
-            self.kernel[grid](*args, **self.constants, **self.options)
-            return
-        # All that Triton specializes on, and the device that the code is loaded on.
-        key = [args[0].get_device()]
-        values = []
-        for arg in args:
-            if isinstance(arg, Tensor):
-                address = arg.data_ptr()
-                key += (arg.dtype, address & 15 == 0)
-                values.append(address)
-            else:
-                key.append(
-                    (arg & 15 == 0, arg == 1, arg >> 31 == 0) if type(arg) is int else type(arg)
-                )
-                values.append(arg)
-        compiled = self._compiled.get(tuple(key))
-        if compiled is None:
-            self._compiled[tuple(key)] = self.kernel[grid](*args, **self.constants, **self.options)
-        else:
-            compiled[grid](*values, *self._trailing, stream=_current_stream(key[0]))
-
-
-def _current_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+        compiled = self.kernel[grid](*args, **self.constants, **self.options)
+        if not INTERPRETED:
+            record_launch(compiled, grid, (*args, *self._trailing))

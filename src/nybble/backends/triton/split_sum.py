@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.backends.triton.replay import scratch
+
 # Not a compile-time constant, which would defeat Triton's cache. The low byte is the counter.
 STAMP = (secrets.randbits(54) | 1 << 54) << 8
 _MAX_SPLITS = 8
@@ -29,7 +31,7 @@ def workspace(tiles: int, splits: int, tile_size: int, device: torch.device) -> 
     """Return room for the 4-byte parts of all tiles, followed by their counters."""
     if splits == 1:
         return None
-    return torch.empty(tiles * (splits * tile_size // 2 + 1), dtype=torch.int64, device=device)
+    return scratch(tiles * (splits * tile_size // 2 + 1), torch.int64, device)
 
 
 @triton.jit
