@@ -65,7 +65,7 @@ def test_ragged_edges(triton_device, tile, dtype, columns, splits, options):
 
 @pytest.mark.parametrize("garbage", [0, -1, 3, torch.iinfo(torch.int64).max])
 def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
-    tile = four_bit_tiles.shipped_tiles()[0][0]
+    tile, _ = four_bit_tiles.shipped_tiles()[0]
     used = split_sum.workspace(2, 4, tile.batch * tile.rows, triton_device).fill_(garbage)
     fused_matmul.forget()
     monkeypatch.setattr(split_sum, "workspace", lambda *args: used)

@@ -55,7 +55,7 @@ def launch_products(target):
         (torch.float16, PLAIN, 1),
         (torch.float32, NESTED, 1),
     ]:
-        for tile in four_bit_tiles.tiles_for(target, dtype, scales is NESTED).values():
+        for tile in four_bit_tiles.tiles_for(target, dtype).values():
             x = empty(tile.batch, 4096, dtype=dtype)
             four_bit_matmul.fused_matmul(tile, splits, x, PACKED, scales, "nf4", SHAPE, x[0], x)
 

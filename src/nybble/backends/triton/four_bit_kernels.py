@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.triton.blocks import load_scales, store_rounded
-from nybble.backends.triton.hopper import let_next_kernel_start, wait_for, wait_for_previous_kernel
+from nybble.backends.triton.hopper import wait_for
 from nybble.backends.triton.nibbles import decode_bytes, decode_words, is_ptx
 from nybble.backends.triton.split_sum import peek_counter, sum_splits
 
@@ -75,7 +75,7 @@ def narrow_matmul(
     SPLITS: tl.constexpr,
     GROUP_SHIFT: tl.constexpr,
     PRECISION: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    X_IS_DESCRIPTOR: tl.constexpr,
 ) -> None:
     """For small batches: multiplies the bare table values, and scales the few sums in float32.
 
@@ -85,7 +85,6 @@ def narrow_matmul(
     EVEN: tl.constexpr = STEPS * RUNS * SPLITS == ROW_RUNS
     first_m, n, rows = _locate(batch, N, K, TILE_M, TILE_N)
     m = first_m + tl.arange(0, TILE_M)
-    wait_for_previous_kernel(OVERLAP)
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
     first_run = tl.program_id(1).to(n.dtype) * (STEPS * RUNS)
     row_starts = rows[None, :] * ROW_RUNS
@@ -118,15 +117,16 @@ def narrow_matmul(
         blocks = (row_starts + runs + 2 * RUNS) >> RUN_SHIFT
         stored = tl.load(absmax + blocks, mask=runs + 2 * RUNS < ROW_RUNS, other=0)
 
-        k = (runs * RUN + tl.arange(0, RUN)[None, :])[:, :, None]
-        inside = (EVEN | (runs < ROW_RUNS))[:, :, None] & (m < batch)[None, None, :]
-        inputs = tl.load(x + m[None, None, :] * K + k, mask=inside, other=0).to(OPERAND)
+        if X_IS_DESCRIPTOR:
+            inputs = x.load([run.to(tl.int32), first_m.to(tl.int32), 0]).permute(0, 2, 1)
+        else:
+            k = (runs * RUN + tl.arange(0, RUN)[None, :])[:, :, None]
+            inside = (EVEN | (runs < ROW_RUNS))[:, :, None] & (m < batch)[None, None, :]
+            inputs = tl.load(x + m[None, None, :] * K + k, mask=inside, other=0)
         weights = decode_bytes(pairs, DECODER, OPERAND).reshape(RUNS, TILE_N, RUN)
-        sums += tl.dot(weights, inputs, input_precision=PRECISION) * scales[:, :, None]
+        sums += tl.dot(weights, inputs.to(OPERAND), input_precision=PRECISION) * scales[:, :, None]
         scales = unit * group + offset
 
-    # No earlier: a grid that starts beside this one is spread unevenly over the multiprocessors.
-    let_next_kernel_start(OVERLAP)
     _finish(tl.sum(sums, axis=0), bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)
 
 

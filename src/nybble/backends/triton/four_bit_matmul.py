@@ -6,6 +6,7 @@ by arithmetic: the weight is dequantized for the vendor's product.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
 from nybble.backends.triton.four_bit_tiles import Tile, choose_tile
-from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
 from nybble.backends.triton.replay import replayed
@@ -61,8 +61,8 @@ def _fused_launch(
         return Launch(wide_matmul, options, DECODER=decoder, **constants)
     return Launch(
         narrow_matmul,
-        options | early_launch(target),
-        OVERLAP=target.is_hopper,
+        options,
+        X_IS_DESCRIPTOR=tile.uses_descriptor,
         DECODER=byte_decoder(quant_type, dtype, target.has_ptx),
         GROUP_SHIFT=shift_of(nested_blocksize),
         **constants,
@@ -91,15 +91,17 @@ def fused_matmul(
     launch = _fused_launch(
         target_of(device), tile, splits, rows, columns, x.dtype, quant_type, *block_sizes
     )
-    inputs: tuple[object, ...]
+    run = launch.constants["RUN"]
+    inputs: Any = x
     if tile.wide:
-        block = [tile.batch, tile.runs * launch.constants["RUN"]]
-        inputs = TensorDescriptor(x, [batch, columns], [columns, 1], block), scales.absmax
-    else:
-        inputs = x, *scales.tensors()
+        inputs = TensorDescriptor(x, [batch, columns], [columns, 1], [tile.batch, tile.runs * run])
+    elif tile.uses_descriptor:
+        by_runs = [columns // run, batch, run], [run, columns, 1], [tile.runs, tile.batch, run]
+        inputs = TensorDescriptor(x, *by_runs)
+    operands = packed, inputs, *([scales.absmax] if tile.wide else scales.tensors())
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
-    launch((tiles, splits, 1), packed, *inputs, bias, out, workspace, batch, split_sum.STAMP)
+    launch((tiles, splits, 1), *operands, bias, out, workspace, batch, split_sum.STAMP)
 
 
 def matmul_4bit(
@@ -115,8 +117,7 @@ def matmul_4bit(
     rows, columns = shape
     batch = out.numel() // out.shape[-1]
     if transpose and _run_length(columns, scales.blocksize) >= _MIN_RUN:
-        nested = scales.nested_absmax is not None
-        choice = choose_tile(target_of(x.device), x.dtype, nested, batch, rows, columns)
+        choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
         if choice is not None and packed.data_ptr() % 8 == 0:
             x = x.clone() if x.data_ptr() % 16 else x
             fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)

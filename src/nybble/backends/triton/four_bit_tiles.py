@@ -22,11 +22,11 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
     min_depth: int  # the shortest share of K that is worth a split
+    uses_descriptor: bool = False  # for x, in the narrow kernel; the wide one always does
 
 
 _NARROW_8 = Tile(False, 8, 16, 8, 4, 3, resident=7, min_depth=4096)
-_NARROW_16 = Tile(False, 16, 32, 4, 2, 3, resident=4, min_depth=1024)
-_NARROW_16_PLAIN = Tile(False, 16, 64, 4, 4, 3, resident=2, min_depth=1024)
+_NARROW_16 = Tile(False, 16, 32, 4, 2, 3, resident=4, min_depth=1024, uses_descriptor=True)
 _NARROW_FLOAT32 = Tile(False, 16, 32, 4, 4, 2, resident=4, min_depth=1024)
 _WIDE_32 = Tile(True, 32, 64, 2, 4, 3, resident=4, min_depth=512)
 _WIDE_64 = Tile(True, 64, 64, 2, 4, 3, resident=2, min_depth=512)
@@ -35,34 +35,29 @@ _WIDE_256 = Tile(True, 256, 128, 1, 8, 5, resident=1, min_depth=1024)
 
 # The largest batch for each tile. Beyond the last, dequantizing first is faster.
 _HOPPER = {8: _NARROW_8, 16: _NARROW_16, 32: _WIDE_32, 64: _WIDE_64, 128: _WIDE_128, 256: _WIDE_256}
-_HOPPER_PLAIN = _HOPPER | {16: _NARROW_16_PLAIN}
 _OTHER = {16: _NARROW_16, 32: _WIDE_32, 128: _WIDE_64}
 _FLOAT32 = {32: _NARROW_FLOAT32}
 
 
-def tiles_for(target: Target, dtype: torch.dtype, nested: bool) -> dict[int, Tile]:
+def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
     if dtype == torch.float32:
         return _FLOAT32
-    if target.is_hopper:
-        return _HOPPER if nested else _HOPPER_PLAIN
-    return _OTHER
+    return _HOPPER if target.is_hopper else _OTHER
 
 
 def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
     """Return each tile with each dtype that it can be chosen for."""
-    halves = dict.fromkeys([*_HOPPER.values(), *_HOPPER_PLAIN.values(), *_OTHER.values()])
+    halves = dict.fromkeys([*_HOPPER.values(), *_OTHER.values()])
     pairs = [(tile, dtype) for tile in halves for dtype in (torch.bfloat16, torch.float16)]
     return pairs + [(tile, torch.float32) for tile in _FLOAT32.values()]
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(
-    target: Target, dtype: torch.dtype, nested: bool, batch: int, rows: int, columns: int
+    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
 ) -> tuple[Tile, int] | None:
     """Return the tile and the number of splits of K, or None if no fused kernel is the fastest."""
-    tile = next(
-        (tile for most, tile in tiles_for(target, dtype, nested).items() if batch <= most), None
-    )
+    tile = next((tile for most, tile in tiles_for(target, dtype).items() if batch <= most), None)
     if tile is None:
         return None
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
