@@ -192,6 +192,7 @@ def test_autocast(device):
         ({"bias": torch.ones(9)}, r"bias must have shape \(8,\)"),
         ({"bias": 1.0}, "bias must be a tensor"),
         ({"out": torch.ones(2, 9)}, r"\(2, 9\)"),
+        ({"out": torch.ones(8, 2)}, r"\(8, 2\)"),
         ({"B": torch.ones(8, 64)}, "packed data has 2048"),
         ({"quant_state": None}, "QuantState"),
         ({"quant_state": F.quantize_nf4(torch.ones(2, 4, 64))[1]}, "matrix"),

@@ -96,3 +96,35 @@ def test_moving_between_devices(make):
         assert result.device.type == device
         assert relative_error(result, expected) < 2e-4
         assert_same_state(model.state_dict(), before)
+
+
+def test_loading_under_inference_mode_allows_training_later():
+    for build in (FOUR_BIT["linear"], INT8["int8"]):
+        layer, x = build(), torch.randn(2, 96, requires_grad=True)
+        saved = build().cpu().state_dict()
+        with torch.inference_mode():
+            layer.load_state_dict(saved)
+        layer(x).sum().backward()
+        assert x.grad.abs().sum() > 0
+
+
+def test_load_hooks_see_the_whole_checkpoint(make):
+    def rename(module, state_dict, prefix, *rest):
+        for key in list(state_dict):
+            state_dict[key.replace("old_", "")] = state_dict.pop(key)
+
+    source, target = make().cpu()[0], make()[0]
+    target.register_load_state_dict_pre_hook(rename)
+    target._load_state_dict_pre_hooks.move_to_end(
+        max(target._load_state_dict_pre_hooks), last=False
+    )
+    target.load_state_dict({f"old_{key}": value for key, value in source.state_dict().items()})
+    assert_same_state(target.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("build", [FOUR_BIT["float storage"], INT8["int8"]])
+def test_the_first_call_may_be_compiled_and_no_reset_follows(build):
+    layer, x = build(), torch.randn(2, 96)
+    assert_same_bits(torch.compile(layer, backend="eager")(x), layer(x))
+    with pytest.raises(RuntimeError, match="quantized already"):
+        layer.reset_parameters()

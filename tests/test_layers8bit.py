@@ -63,6 +63,7 @@ def test_floats_and_codes_load_into_either_kind_of_layer():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        ({"weight": torch.ones(33, 70)}, "must be int8"),
         ({"SCB": None}, "lacks their scales"),
         ({"SCB": torch.ones(32)}, "SCB has 32"),
         ({"weight": torch.ones(70, 33, dtype=torch.int8)}, r"\(70, 33\)"),
@@ -112,16 +113,24 @@ def test_a_trainable_layer_learns(layer_device, make):
     assert relative_error(layer.weight, teacher.weight) < 0.02
 
 
-def test_evaluation_keeps_the_codes_until_the_weight_changes():
+def test_evaluation_sees_every_change_of_a_trainable_weight():
     layer, x = Linear8bitLt(64, 16, bias=False).eval(), torch.randn(3, 64)
-    first, codes = layer(x), layer.state.CB
-    assert torch.equal(layer(x), first)
-    assert layer.state.CB is codes
-    with torch.no_grad():
-        layer.weight.neg_()
+    first = layer(x)
+    layer.weight.data.neg_()
     assert torch.equal(layer(x), -first)
-    layer.load_state_dict({"weight": torch.zeros(16, 64)})
-    assert (layer(x) == 0).all()
+
+
+def test_a_cast_within_a_computation_is_an_ordinary_one():
+    layer, codes = Linear8bitLt(64, 16), frozen().weight
+    layer.weight.to("cpu", torch.float16).sum().backward()
+    assert (layer.weight.grad == 1).all()
+    assert_same_bits(codes.to(torch.float32), codes.data.float())
+
+
+def test_a_shallow_copy_leaves_the_state_with_its_layer():
+    layer = frozen()
+    copy.copy(layer)
+    assert layer.state.SCB is layer.weight.SCB
 
 
 def test_a_trainable_weight_keeps_its_class_and_gradient_through_casts(layer_device):

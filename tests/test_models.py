@@ -1,6 +1,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -144,6 +145,53 @@ def test_shared_tied_and_unusual_layers():
     assert nybble.quantize_model(model).skipped["0"] == "quantized already"
 
 
+def test_layers_with_more_to_them_are_left_alone():
+    class Linear(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    gated, marked = nn.Linear(8, 8), nn.Linear(8, 8)
+    gated.gate, marked.role = nn.Parameter(torch.ones(8)), "query"
+    model = nn.Sequential(Linear(8, 8), gated, marked)
+    with torch.inference_mode():
+        assert nybble.quantize_model(model).quantized == ("2",)
+    assert model[2].role == "query"
+    assert not model[2].weight.is_inference()
+
+
+def test_adapters_stay_trainable():
+    model = peft.get_peft_model(tiny_models.llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    assert len(nybble.quantize_model(model).quantized) == 14
+    model(tiny_models.tokens()).logits.square().sum().backward()
+    gradients = [item.grad for name, item in model.named_parameters() if "lora_B" in name]
+    assert [bool(gradient.any()) for gradient in gradients] == [True, True]
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "falcon"])
+def test_architectures_with_unusual_linear_layers(architecture):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    model, tokens = (
+        transformers.AutoModelForCausalLM.from_config(config).eval(),
+        tiny_models.tokens(),
+    )
+    expected = model(tokens).logits
+    assert len(nybble.quantize_model(model, "int8").quantized) >= 3
+    assert relative_error(model(tokens).logits, expected) < 0.02
+
+
+@pytest.mark.parametrize("quant", ["nf4", "int8"])
+@pytest.mark.parametrize("build", [tiny_models.llama, tiny_models.gpt2])
+def test_a_saved_model_loads_in_transformers_with_bitsandbytes(bnb, build, quant, tmp_path):
+    model, tokens = build(), tiny_models.tokens()
+    nybble.quantize_model(model, quant, skip=["1.mlp"])
+    folder = tiny_models.save(model, tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+    assert relative_error(loaded(tokens).logits, model(tokens).logits) < 0.01
+    with pytest.raises(ModelError, match="quantized already"):
+        load_model(folder, None)
+
+
 def test_a_bare_layer_keeps_its_hooks_and_mode():
     layer, calls = nn.Linear(64, 8).eval(), []
     layer.register_forward_hook(lambda module, args, out: calls.append(module))
@@ -240,5 +288,9 @@ def test_generation_streams_and_respects_the_context():
     model, tokenizer, pieces = tiny_models.llama(), tiny_models.tokenizer(), []
     assert generate(model, tokenizer, "w1", 1000, pieces.append).tokens == 64 - 3
     assert len([piece for piece in pieces if piece]) > 10
+    with pytest.raises(ModelError, match="cannot encode the prompt"):
+        generate(model, tokenizer, "\udcff", 5, pieces.append)
+    with pytest.raises(ModelError, match="token 95, but the model has 50"):
+        generate(tiny_models.llama(vocab_size=50), tokenizer, "w91", 5, pieces.append)
     with pytest.raises(ModelError, match="context is 64"):
         generate(model, tokenizer, "w1 " * 70, 5, pieces.append)

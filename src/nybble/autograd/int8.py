@@ -20,8 +20,7 @@ class MatmulLtState:
     Attributes:
         CB, SCB: int8 [N, K] and float32 [N], the weight's codes and row scales.
         threshold: input columns with an entry of this magnitude stay in floating point; 0 is off.
-        has_fp16_weights: the weight is in floating point, and may change between calls.
-        is_training: if off, such a weight is quantized anew only when PyTorch has seen it change.
+        has_fp16_weights: the weight is in floating point, and is quantized anew at each call.
 
     The other fields are those of bitsandbytes, and have no effect. `idx` stays None, because
     listing the outlier columns would wait for the device.
@@ -45,11 +44,10 @@ class MatmulLtState:
     force_no_igemmlt: bool = False
     has_accumulated_gradients: bool = False
     memory_efficient_backward: bool = False
-    _source: tuple[int, int] | None = dataclasses.field(default=None, init=False, repr=False)
 
     def reset_grads(self) -> None:
         """Forget the quantized weight."""
-        self.CB = self.SCB = self._source = None
+        self.CB = self.SCB = None
 
     def quantized(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the codes and scales that stand for `weight`."""
@@ -58,18 +56,13 @@ class MatmulLtState:
             if scales is None:
                 raise ValueError("an int8 weight needs its row scales in state.SCB")
             return weight, scales
-        if torch.compiler.is_compiling() and (self.has_fp16_weights or codes is None):
-            return ops.int8_quantize_rows(weight, 0.0)[:2]
-
-        # Training cannot go by the version: optimizers that write through `.data` leave it alone.
-        source = None
-        if self.has_fp16_weights and not self.is_training and not weight.is_inference():
-            source = weight.data_ptr(), weight._version
-        is_stale = self.has_fp16_weights and (source is None or source != self._source)
-        if is_stale or codes is None or scales is None:
+        # No cache would be safe: fused optimizers and `.data` change a weight unnoticed.
+        if self.has_fp16_weights or codes is None or scales is None:
+            if torch.compiler.is_compiling():
+                return ops.int8_quantize_rows(weight, 0.0)[:2]
             with torch.inference_mode(False):  # what is kept may later be saved for a backward pass
                 codes, scales, _ = ops.int8_quantize_rows(weight, 0.0)
-            self.CB, self.SCB, self._source = codes, scales, source
+            self.CB, self.SCB = codes, scales
         return codes, scales
 
 

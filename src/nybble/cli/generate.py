@@ -8,6 +8,8 @@ from nybble.models.quantize import QUANTS
 from nybble.models.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
 
+_MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves an explanation
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -36,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     model, tokenizer, report = load_model(arguments.model, quant, arguments.device, quiet=True)
     from nybble.models.generation import generate  # needs transformers, which is there by now
 
+    if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
+        print(report, file=sys.stderr)
     result = generate(
         model,
         tokenizer,

@@ -44,7 +44,10 @@ def generate(
     model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, on_text: Callable[[str], None]
 ) -> Generation:
     """Decode greedily, up to the end of the answer, `max_new_tokens` or the model's context."""
-    inputs = encode_prompt(tokenizer, prompt).to(model.device)
+    try:
+        inputs = encode_prompt(tokenizer, prompt.encode().decode())
+    except Exception as error:  # a chat template is a program, and may raise anything
+        raise ModelError(f"cannot encode the prompt: {error}") from error
     length = inputs["input_ids"].shape[1]
     context = getattr(model.config, "max_position_embeddings", None) or length + max_new_tokens
     if length == 0:
@@ -52,10 +55,14 @@ def generate(
     if length >= context:
         raise ModelError(f"the prompt has {length} tokens, but the model's context is {context}")
 
+    vocabulary = model.get_input_embeddings().num_embeddings
+    if (largest := int(inputs["input_ids"].max())) >= vocabulary:
+        raise ModelError(f"the tokenizer gives token {largest}, but the model has {vocabulary}")
+
     streamer = _TimedStreamer(tokenizer, on_text)
     with torch.inference_mode():
         model.generate(
-            **inputs,
+            **inputs.to(model.device),
             max_new_tokens=min(max_new_tokens, context - length),
             do_sample=False,
             num_beams=1,

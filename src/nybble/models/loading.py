@@ -78,6 +78,8 @@ def load_model(
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelError(f"cannot load model {name!r}: {cause}") from error
     model, info = loaded
+    if any(key.endswith((".SCB", ".absmax")) for key in info["unexpected_keys"]):
+        raise ModelError(f"{name} holds quantized weights; give the unquantized model")
     if missing := sorted(info["missing_keys"]):
         raise ModelError(
             f"the checkpoint of {name} lacks {len(missing)} weights: {missing[0]}, ..."

@@ -1,6 +1,7 @@
 """Replacing a model's linear layers by quantized ones."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_storage_dtype
 from nybble.formats.scales import check_blocksize
 from nybble.models.report import QuantizationReport, model_bytes
-from nybble.models.selection import is_conv1d, select_layers
+from nybble.models.selection import is_conv1d, is_linear, select_layers
 from nybble.nn import int8params
 from nybble.nn.int8params import Int8Params
 from nybble.nn.linear4bit import Linear4bit
@@ -82,6 +83,7 @@ class Recipe:
         return layer
 
 
+@torch.inference_mode(False)  # the layers must stay usable for training
 def quantize_model(
     model: nn.Module,
     quant: str = "nf4",
@@ -123,7 +125,33 @@ def quantize_model(
         if key not in quantized:
             quantized[key] = recipe.quantize(layer.weight, layer, name)
         replacer.replace(layer, recipe.layer_around(quantized[key], layer.bias))
+    if names:
+        _describe_in_config(model, recipe)
     return QuantizationReport(quant, bytes_before, model_bytes(model), names, skipped)
+
+
+def _describe_in_config(model: nn.Module, recipe: Recipe) -> None:
+    """Without this, `from_pretrained` would take the codes of a saved model for weights."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return
+    is_int8, dtype = recipe.quant == "int8", recipe.compute_dtype or model.dtype
+    unquantized = [
+        name
+        for name, module in model.named_modules()
+        if is_linear(module) and not isinstance(module, QuantizedLayer)
+    ]
+    model.config.quantization_config = {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": not is_int8,
+        "load_in_8bit": is_int8,
+        "bnb_4bit_quant_type": "fp4" if is_int8 else recipe.quant,
+        "bnb_4bit_use_double_quant": bool(recipe.compress_statistics),
+        "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
+        "bnb_4bit_quant_storage": str(recipe.quant_storage).removeprefix("torch."),
+        "llm_int8_threshold": float(recipe.threshold),
+        "llm_int8_skip_modules": unquantized,
+    }
 
 
 def _check_quantizable(weight: Tensor, name: str) -> None:
@@ -134,7 +162,7 @@ def _check_quantizable(weight: Tensor, name: str) -> None:
 
 
 class LayerReplacer:
-    """Puts new layers wherever the old ones stand, with their hooks and training mode."""
+    """Puts new layers wherever the old ones stand, with their hooks, mode and attributes."""
 
     _KEPT = (
         "training",
@@ -156,7 +184,8 @@ class LayerReplacer:
                 self._places.setdefault(id(child), []).append((parent, name))
 
     def replace(self, old: nn.Module, new: Any) -> None:
-        vars(new).update({name: vars(old)[name] for name in self._KEPT})
+        marks = {name: value for name, value in vars(old).items() if not hasattr(new, name)}
+        vars(new).update(marks, **{name: vars(old)[name] for name in self._KEPT})
         if old is self._model:
             old.__class__, old.__dict__ = type(new), {}
             old.__setstate__(vars(new))

@@ -11,6 +11,14 @@ from torch import nn
 from nybble.formats.scales import FLOAT_DTYPES
 from nybble.nn.quantized_layer import QuantizedLayer
 
+# Classes whose `forward` is the plain product.
+_PLAIN_LINEARS = (
+    "torch.nn.modules.linear.Linear",
+    "transformers.pytorch_utils.Conv1D",
+    "transformers.models.falcon.modeling_falcon.FalconLinear",
+)
+_READ_DIRECTLY = "its parent reads the weight directly"
+
 
 class Selection(NamedTuple):
     layers: dict[str, Any]  # a layer that stands in several places appears once
@@ -23,7 +31,7 @@ def is_conv1d(module: nn.Module) -> bool:
     return utils is not None and isinstance(module, utils.Conv1D)
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
@@ -45,7 +53,7 @@ def select_layers(model: nn.Module, skip: Iterable[str] | None) -> Selection:
     reasons = {
         module: _obstacle(module) or excluded.get(module)
         for module in names_of
-        if _is_linear(module)
+        if is_linear(module)
     }
     layers: dict[str, Any] = {}
     skipped: dict[str, str] = {}
@@ -69,13 +77,15 @@ def select_layers(model: nn.Module, skip: Iterable[str] | None) -> Selection:
 def _obstacle(layer: Any) -> str | None:
     if isinstance(layer, QuantizedLayer):
         return "quantized already"
-    defined_in = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if "forward" in vars(layer) or defined_in.__name__ not in ("Linear", "Conv1D"):
+    definer = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    if "forward" in vars(layer) or f"{definer.__module__}.{definer.__name__}" not in _PLAIN_LINEARS:
         return "it has a forward method of its own"
     if type(layer._parameters.get("weight")) is not nn.Parameter:
         return "its weight is not a plain parameter"
     if layer.weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {layer.weight.dtype}"
+    if {*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}:
+        return "it holds more than a weight and a bias"
     return None
 
 
@@ -96,10 +106,15 @@ def _excluded(
         if not (modules := matching(pattern)):
             raise ValueError(f"skip entry {pattern!r} matches no module of the model")
         excluded |= dict.fromkeys(modules, "in the skip list")
+    excluded |= dict.fromkeys(matching("dt_proj"), _READ_DIRECTLY)  # in Mamba and its kin
     heads = matching("lm_head")
     for module in names_of:
         if isinstance(module, nn.MultiheadAttention):
-            excluded[module.out_proj] = "its attention module reads the weight directly"
+            excluded[module.out_proj] = _READ_DIRECTLY
+        for name in getattr(module, "adapter_layer_names", ()):  # peft's
+            adapters = getattr(module, name, None)
+            if isinstance(adapters, nn.Module):
+                excluded |= dict.fromkeys(adapters.modules(), "an adapter, which is to be trained")
         if hasattr(module, "get_output_embeddings"):
             heads.append(module.get_output_embeddings())  # type: ignore[operator]
         for pattern in getattr(module, "_keep_in_fp32_modules", None) or ():

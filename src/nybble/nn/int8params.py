@@ -72,6 +72,10 @@ class Int8Params(QuantizedParameter):
     def _quantizes_on_move(self) -> bool:
         return not self.has_fp16_weights and not self._is_quantized()
 
+    def _casts_as_tensor(self, device: torch.device | None) -> bool:
+        # Unlike packed codes, these are numbers.
+        return (device is None and self._is_quantized()) or super()._casts_as_tensor(device)
+
     def _quantize(self, values: Tensor) -> None:
         codes, self.SCB = quantize_weight(values, f"the {tuple(values.shape)} int8 weight")
         self.requires_grad, self.grad = False, None

@@ -33,7 +33,7 @@ class Layer4bit(QuantizedLayer):
         state = self.quant_state
         if isinstance(weight, Params4bit):
             if not weight.bnb_quantized:
-                weight.to(weight.device)
+                weight.quantize_in_place()
             state = weight.quant_state or state
         if state is None:
             raise RuntimeError(

@@ -22,7 +22,7 @@ class Layer8bit(QuantizedLayer):
 
     def _scales_for_forward(self, weight: Tensor) -> Tensor:
         if weight.dtype != torch.int8 and isinstance(weight, Int8Params):
-            weight.to(weight.device)
+            weight.quantize_in_place()
         scales = self._row_scales()
         if scales is None or weight.dtype != torch.int8:
             raise RuntimeError(
@@ -60,6 +60,8 @@ class Layer8bit(QuantizedLayer):
             if not keeps_floats:
                 return Int8Params(codes, SCB=scales)
             stored = dequantize_rows(codes, scales, weight.dtype)
+        elif scales is not None:
+            raise ValueError(f"it comes with scales (SCB), so it must be int8, not {stored.dtype}")
         check_shape(stored.shape, shape)
         if weight.dtype == torch.int8:
             codes, scales = quantize_weight(stored.to(device), "the weight")

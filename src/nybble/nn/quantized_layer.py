@@ -27,6 +27,11 @@ class QuantizedLayer(torch.nn.Module):
         """Return the parameter for `stored`, taking what goes with it out of `state_dict`."""
         raise NotImplementedError
 
+    def __copy__(self) -> "QuantizedLayer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))  # it shares the weight, which stays this layer's
+        return twin
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim_weight()
@@ -43,22 +48,42 @@ class QuantizedLayer(torch.nn.Module):
     ) -> None:
         key = f"{prefix}weight"
         rest = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        if key not in state_dict:
-            super()._load_from_state_dict(*rest)
-            return
+        # PyTorch would run the hooks only after the weight has been taken out.
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(*rest)
+        self._load_state_dict_pre_hooks = type(hooks)()
+        try:
+            if key not in state_dict:
+                super()._load_from_state_dict(*rest)
+            elif self._load_weight(state_dict, prefix, local_metadata, error_msgs):
+                with self._weight_hidden():
+                    super()._load_from_state_dict(*rest)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+
+    @torch.inference_mode(False)  # the layer must stay usable for training
+    def _load_weight(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], errors: list[str]
+    ) -> bool:
+        key = f"{prefix}weight"
         stored = state_dict.pop(key)
         try:
             if not isinstance(stored, Tensor):
                 raise TypeError(f"it must be a tensor, got {type(stored).__name__}")
-            assigns = local_metadata.get("assign_to_params_buffers", False)
+            assigns = metadata.get("assign_to_params_buffers", False)
             weight = self._pop_weight(state_dict, prefix, stored.detach(), assigns)
         except (TypeError, ValueError) as error:
-            error_msgs.append(f'cannot load "{key}": {error}')
-            return
+            errors.append(f'cannot load "{key}": {error}')
+            return False
         self._replace_weight(weight)
         self._claim_weight()
-        with self._weight_hidden():
-            super()._load_from_state_dict(*rest)
+        return True
+
+    def reset_parameters(self) -> None:
+        if isinstance(self.weight, QuantizedParameter) and self.weight._is_quantized():
+            raise RuntimeError(f"the weight of this {type(self).__name__} is quantized already")
+        super().reset_parameters()  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         weight = self._parameters.get("weight")

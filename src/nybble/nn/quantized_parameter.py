@@ -55,8 +55,8 @@ class QuantizedParameter(torch.nn.Parameter):
         """Move as a tensor does. Any real device quantizes, in place; codes are never cast."""
         copies = kwargs.pop("copy", False)
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-        if self.requires_grad and torch.is_grad_enabled() and device is None:
-            return Tensor.to(self, *args, copy=copies, **kwargs)  # a cast within a computation
+        if dtype not in (None, self.dtype) and self._casts_as_tensor(device):
+            return Tensor.to(self, device, dtype, non_blocking)  # type: ignore[return-value]
         data = self.data
         moved = data.to(device, None if self._is_quantized() else dtype, non_blocking, copy=copies)
         if device is None or moved.is_meta or not self._quantizes_on_move():
@@ -67,6 +67,16 @@ class QuantizedParameter(torch.nn.Parameter):
         with torch.inference_mode(False):
             target._quantize(moved)
         return target
+
+    def _casts_as_tensor(self, device: torch.device | None) -> bool:
+        """Whether a cast is a step of a computation, as opposed to a change of the parameter."""
+        is_recorded = self.requires_grad and torch.is_grad_enabled()
+        return is_recorded and (device is None or not self._quantizes_on_move())
+
+    @torch._disable_dynamo
+    def quantize_in_place(self) -> None:
+        """For a layer's first call. `torch.compile` must break its graph here."""
+        self.to(self.device)
 
     def cuda(self: Self, device: Device = None, non_blocking: bool = False) -> Self:  # type: ignore[override]
         return self.to(_device_of("cuda", device), non_blocking=non_blocking)

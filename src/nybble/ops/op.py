@@ -173,7 +173,7 @@ class Op:
             if (
                 buffer.dtype != dtype
                 or buffer.device != device
-                or buffer.numel() != torch.Size(shape).numel()
+                or not _fits(buffer.shape, torch.Size(shape))
             ):
                 raise (ValueError if buffer.dtype == dtype else DtypeError)(
                     f"{self.name}: an output buffer must hold {tuple(shape)} {dtype} on {device}, "
@@ -203,6 +203,12 @@ def _is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     )
+
+
+def _fits(buffer: torch.Size, result: torch.Size) -> bool:
+    """Whether a buffer's shape is the result's, but for merged or flattened dimensions."""
+    is_flat = buffer.numel() in (1, *buffer) or result.numel() in result
+    return buffer.numel() == result.numel() and (is_flat or buffer[-1] == result[-1])
 
 
 def _is_writable_in_place(buffer: Tensor, inputs: Sequence[Any]) -> bool:
