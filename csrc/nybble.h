@@ -10,7 +10,7 @@
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 1 };
+enum { NYBBLE_ABI_VERSION = 2 };
 
 enum NybbleDtype : int32_t { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 };
 
@@ -68,3 +68,42 @@ NYBBLE_API int nybble_int8_linear(int64_t context, const void* x, NybbleDtype dt
                                   int64_t inputs, int64_t outputs, const int8_t* weight,
                                   const float* row_scales, float threshold, const void* bias,
                                   NybbleDtype bias_dtype, void* out);
+
+enum NybbleRule : int32_t {
+    NYBBLE_ADAM,
+    NYBBLE_ADEMAMIX,
+    NYBBLE_MOMENTUM,
+    NYBBLE_RMSPROP,
+    NYBBLE_LION
+};
+enum NybbleStorage : int32_t {
+    NYBBLE_STATE_FLOAT,
+    NYBBLE_STATE_BLOCKWISE,
+    NYBBLE_STATE_PER_TENSOR
+};
+
+// What all tensors of an optimizer step share. `slots` has a bit for each state tensor in use.
+// The floats are the `Coefficients` of backends/batch.py.
+struct NybbleUpdate {
+    NybbleRule rule;
+    NybbleStorage storage;
+    NybbleDtype param_dtype, grad_dtype;
+    int32_t slots, skip_zeros, stochastic;
+    float lr, gradient_scale, coupled_decay, shrink, eps;
+    float keep1, gain1, keep2, gain2, keep3, gain3, weight1, weight2, extra_weight;
+};
+
+// The rows of `table`, `controls` and the measures, each of which has a column for each tensor.
+// A row about state is the first of three. The table is in host memory; `controls` may be null.
+enum { NYBBLE_COUNTS, NYBBLE_STREAMS, NYBBLE_PARAMS, NYBBLE_GRADS, NYBBLE_STATES };
+enum { NYBBLE_STATE_SCALES = NYBBLE_STATES + 3, NYBBLE_TABLE_ROWS = NYBBLE_STATE_SCALES + 3 };
+enum { NYBBLE_GRADIENT_FACTOR, NYBBLE_DIRECTION_FACTOR, NYBBLE_NEW_MAXIMA };
+enum { NYBBLE_GRADIENT_SQUARES, NYBBLE_PARAM_SQUARES, NYBBLE_DIRECTION_SQUARES };
+enum { NYBBLE_MEASURED_MAXIMA = 3, NYBBLE_MEASURES = NYBBLE_MEASURED_MAXIMA + 3 };
+
+NYBBLE_API int nybble_optimizer_step(int64_t context, const NybbleUpdate* update,
+                                     const int64_t* table, int64_t tensors, const float* controls);
+// Writes the measures of the step that these arguments would take, and changes nothing else.
+NYBBLE_API int nybble_optimizer_measure(int64_t context, const NybbleUpdate* update,
+                                        const int64_t* table, int64_t tensors,
+                                        const float* controls, float* out);

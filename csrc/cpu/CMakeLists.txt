@@ -4,7 +4,7 @@ find_package(OpenMP COMPONENTS CXX)
 function(add_cpu_library isa)
   set(target nybble_cpu_${isa})
   add_library(${target} MODULE runtime.cpp blockwise.cpp four_bit.cpp four_bit_matmul.cpp
-              int8.cpp int8_matmul.cpp)
+              int8.cpp int8_matmul.cpp optimizer.cpp)
   string(TOUPPER ${isa} upper_isa)
   target_compile_definitions(${target} PRIVATE NYBBLE_ISA_${upper_isa})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)

@@ -3,7 +3,8 @@
 // Arithmetic and comparisons are the compiler's vector extensions. Each simd_*.h adds what those
 // cannot say well:
 //   Float, Int, Unsigned, kLanes, kRegisters
-//   fma, gather, any, load and store of Half, load_bytes, load_int8, store_bytes, store_nibbles
+//   fma, sqrt, gather, lookup8, any, load and store of Half, load_bytes, load_int8, store_bytes,
+//   store_nibbles
 //   NibbleDecoder    32 packed codes to floats, in order and exact
 //   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers
 //   ByteDot          exact sums of int8 weights times int8 activations
@@ -14,6 +15,7 @@
 #include <cstring>
 
 #include "math/floats.h"
+#include "math/lanes.h"
 
 namespace nybble {
 
@@ -43,6 +45,21 @@ constexpr int kDotRun = 64;
 namespace nybble {
 
 inline Float broadcast(float value) { return value - Float{}; }
+
+inline Int lane_numbers() {
+    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_as<Int>(numbers);
+}
+
+template <> struct Lanes<Float> {
+    using Bits = Unsigned;
+    using Integer = Int;
+
+    static Float of(float value) { return broadcast(value); }
+    static Float fma(Float a, Float b, Float c) { return nybble::fma(a, b, c); }
+    static Float sqrt(Float values) { return nybble::sqrt(values); }
+    static Int truncate(Float values) { return __builtin_convertvector(values, Int); }
+};
 
 inline Float load(const float* from) { return load_as<Float>(from); }
 inline void store(float* to, Float values) { store_as(to, values); }

@@ -14,6 +14,7 @@ using Int = int32_t __attribute__((vector_size(32)));
 using Unsigned = uint32_t __attribute__((vector_size(32)));
 
 inline Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
+inline Float sqrt(Float values) { return _mm256_sqrt_ps(values); }
 inline bool any(Int bits) { return !_mm256_testz_si256(__m256i(bits), __m256i(bits)); }
 
 inline float reduce_add(Float values) {
@@ -41,6 +42,11 @@ inline Int gather(const void* table, Int indices) {
     return Int(_mm256_i32gather_epi32(static_cast<const int*>(table), __m256i(indices), 4));
 }
 
+// Reads only the low three bits of each index.
+inline Float lookup8(const float* table, Int indices) {
+    return _mm256_permutevar8x32_ps(load_as<Float>(table), __m256i(indices));
+}
+
 inline Float load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
 inline void store(Half* to, Float values) {
     store_as(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -62,6 +68,12 @@ inline Int load_int8(const int8_t* from) {
 inline void store_bytes(uint8_t* to, Int values) {
     const __m128i words = narrow(__m256i(values & 0xff));
     store_as(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
+}
+inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
+    const Int order = {0, 4, 1, 5, 2, 6, 3, 7};
+    const __m256i low = _mm256_packus_epi32(__m256i(values[0]), __m256i(values[1]));
+    const __m256i high = _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3]));
+    store_as(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), __m256i(order)));
 }
 
 inline void store_nibbles(uint8_t* to, Int codes) {

@@ -12,6 +12,7 @@ using Int = int32_t __attribute__((vector_size(64)));
 using Unsigned = uint32_t __attribute__((vector_size(64)));
 
 inline Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
+inline Float sqrt(Float values) { return _mm512_sqrt_ps(values); }
 inline float reduce_add(Float values) { return _mm512_reduce_add_ps(values); }
 inline uint32_t reduce_add(Unsigned values) {
     const __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(__m512i(values)),
@@ -25,6 +26,11 @@ inline bool any(Int bits) { return _mm512_test_epi32_mask(__m512i(bits), __m512i
 
 inline Int gather(const void* table, Int indices) {
     return Int(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+}
+
+// Reads only the low three bits of each index.
+inline Float lookup8(const float* table, Int indices) {
+    return _mm512_permutexvar_ps(__m512i(indices), _mm512_broadcast_f32x8(load_as<__m256>(table)));
 }
 
 inline Float load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
@@ -47,6 +53,12 @@ inline Int load_int8(const int8_t* from) {
 }
 inline void store_bytes(uint8_t* to, Int values) {
     store_as(to, _mm512_cvtepi32_epi8(__m512i(values)));
+}
+inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
+    const Int order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    const __m512i low = _mm512_packus_epi32(__m512i(values[0]), __m512i(values[1]));
+    const __m512i high = _mm512_packus_epi32(__m512i(values[2]), __m512i(values[3]));
+    store_as(to, _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(low, high)));
 }
 
 inline void store_nibbles(uint8_t* to, Int codes) {

@@ -10,6 +10,9 @@ using Int = int32_t __attribute__((vector_size(16)));
 using Unsigned = uint32_t __attribute__((vector_size(16)));
 
 inline Float fma(Float a, Float b, Float c) { return a * b + c; }
+inline Float sqrt(Float v) {
+    return Float{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
+}
 inline float reduce_add(Float v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 inline uint32_t reduce_add(Unsigned v) { return v[0] + v[1] + v[2] + v[3]; }
 inline int32_t reduce_max(Int v) { return std::max({v[0], v[1], v[2], v[3]}); }
@@ -21,6 +24,8 @@ inline Int gather(const void* table, Int indices) {
     };
     return Int{at(0), at(1), at(2), at(3)};
 }
+
+inline Float lookup8(const float* table, Int indices) { return Float(gather(table, indices & 7)); }
 
 inline Float load(const Half* from) {
     return Float{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
@@ -41,6 +46,9 @@ inline Int load_bytes(const uint8_t* from) { return Int{from[0], from[1], from[2
 inline Int load_int8(const int8_t* from) { return Int{from[0], from[1], from[2], from[3]}; }
 inline void store_bytes(uint8_t* to, Int values) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = uint8_t(values[lane]);
+}
+inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
+    for (int part = 0; part < 4; ++part) store_bytes(to + part * kLanes, values[part]);
 }
 
 inline void store_nibbles(uint8_t* to, Int codes) {

@@ -39,6 +39,8 @@ def compile_launch(call, args, gpu):
         elif hasattr(arg, "block_shape"):
             element = _POINTERS[arg.base.dtype][1:]
             signature[parameter.name], aligned = f"tensordesc<{element}{arg.block_shape}>", False
+        elif isinstance(arg, tuple):
+            signature[parameter.name], aligned = type(arg)._make("fp32" for _ in arg), False
         elif isinstance(arg, float):
             signature[parameter.name], aligned = "fp32", False
         else:

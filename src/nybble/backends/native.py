@@ -1,5 +1,6 @@
 """The loader and the Python side of the C interface in `csrc/nybble.h`."""
 
+import array
 import ctypes
 import functools
 import sys
@@ -11,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble.backends.batch import Batch, Coefficients
 from nybble.errors import BackendError
 from nybble.formats.four_bit import TABLES, encoding
+from nybble.formats.optimizer_state import SLOTS, STORAGES
 from nybble.formats.scales import Scales
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 # One letter a parameter, after the context: pointer, 64-bit integer, float, dtype.
@@ -30,6 +33,8 @@ _SIGNATURES = {
     "int8_quantize_rows": "pdiifppp",
     "int8_matmul": "ppiiiip",
     "int8_linear": "pdiiippfpdp",
+    "optimizer_step": "ppip",
+    "optimizer_measure": "ppipp",
 }
 
 
@@ -84,3 +89,17 @@ class _Table4(ctypes.Structure):
 @functools.cache
 def table_argument(quant_type: str) -> Any:
     return ctypes.pointer(_Table4(TABLES[quant_type], *encoding(quant_type)))
+
+
+class _Update(ctypes.Structure):
+    _fields_ = (("choices", c_int32 * 7), ("coefficients", c_float * len(Coefficients._fields)))
+
+
+def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[Any, Any, int]:
+    choices = (
+        *(list(SLOTS).index(batch.rule), STORAGES.index(batch.storage)),
+        *(DTYPES[batch.params[0].dtype], DTYPES[batch.grads[0].dtype]),
+        *(batch.slots, batch.skip_zeros, bool(batch.streams)),
+    )
+    table = array.array("q", batch.table).tobytes()
+    return ctypes.pointer(_Update(choices, tuple(coefficients))), table, len(batch.params)

@@ -1,5 +1,6 @@
 """A few small calls for each op, whose results a backend must share with the reference."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from nybble import functional, ops
-from nybble.formats.scales import Scales
+from nybble.backends.batch import CONTROLS, MEASURED_MAXIMA, NEW_MAXIMA, Batch, Coefficients
+from nybble.formats.optimizer_state import BLOCKWISE, FLOAT, PER_TENSOR
+from nybble.formats.scales import Scales, block_count
 from nybble.functional.four_bit import packed_operand
-from nybble.ops.op import Op
+from nybble.ops.op import RegisteredOp
 from nybble.ops.selection import use_backend
 
-Probe = tuple[Op, tuple[Any, ...], float]  # with the relative error that it may have
+Probe = tuple[RegisteredOp, tuple[Any, ...], float]  # with the relative error that it may have
 
 _PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 2e-3}
 
@@ -24,7 +27,7 @@ def probes() -> Iterator[Probe]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    for family in (_blockwise, _four_bit, _int8, _toolkit):
+    for family in (_blockwise, _four_bit, _int8, _optimizer, _toolkit):
         yield from family(randn)
 
 
@@ -64,6 +67,33 @@ def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.int8_linear, (x.half(), weight, scales, randn(70), 6.0), 5e-4
 
 
+def _optimizer(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    coefficients = Coefficients(0.5, 2.0, 0.1, 0.9, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3)
+    counts = (5000, 300)
+    for rule, storage, slots in [
+        ("adam", BLOCKWISE, 2),
+        ("lion", PER_TENSOR, 1),
+        ("rmsprop", FLOAT, 3),
+    ]:
+        states: list[list[Tensor]] = [[], [], []]
+        scales: list[list[Tensor]] = [[], [], []]
+        for slot, count in itertools.product(range(slots), counts):
+            values = randn(count).abs()
+            states[slot].append(values if storage == FLOAT else (values * 50).byte())
+            if storage != FLOAT:
+                blocks = block_count(count, 256) if storage == BLOCKWISE else 1
+                scales[slot].append(randn(blocks).abs())
+        params, grads = ([randn(count) for count in counts] for _ in range(2))
+        batch = Batch(rule, storage, params, grads, states, scales)
+        controls = randn(CONTROLS, len(counts)).abs()
+        yield ops.optimizer_measure, (batch, coefficients, controls), 1e-5
+        measures = ops.optimizer_measure(batch, coefficients, controls)
+        controls = torch.cat([controls[:NEW_MAXIMA], measures[MEASURED_MAXIMA:]])
+        # A few 8-bit codes may fall on the other side of a midpoint.
+        limit = 1e-5 if storage == FLOAT else 3e-4
+        yield ops.optimizer_step, (batch, coefficients, controls), limit
+
+
 def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     matrix = (randn(37, 70) * 30).to(torch.int8)
     tiled, indices = ops.to_layout(matrix, "col_ampere"), torch.arange(3, 37, 5, device="cpu")
@@ -79,13 +109,24 @@ def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
 def check_backend(name: str, device: torch.device, op_names: set[str]) -> dict[str, str | None]:
     """Return what is wrong with each of these ops of backend `name`, or None if nothing is."""
     with use_backend("reference"):
-        cases = [(probe, probe[0](*probe[1])) for probe in probes() if probe[0].name in op_names]
+        cases = [
+            (probe, _results(probe[0], probe[1], torch.device("cpu")))
+            for probe in probes()
+            if probe[0].name in op_names
+        ]
     faults: dict[str, str | None] = dict.fromkeys(op_names)
     for (op, args, limit), expected in cases:
         with use_backend(name):
-            fault = _attempt(lambda: op(*_moved(args, device)), expected, limit)  # noqa: B023
+            fault = _attempt(lambda: _results(op, args, device), expected, limit)  # noqa: B023
         faults[op.name] = faults[op.name] or fault
     return faults
+
+
+def _results(op: RegisteredOp, args: tuple[Any, ...], device: torch.device) -> Any:
+    """Return what the op returns, or else what it writes."""
+    args = _moved(args, device)
+    results = op(*args)
+    return list(args[0].written()) if results is None else results
 
 
 def _attempt(run: Callable[[], Any], expected: Any, limit: float) -> str | None:
@@ -106,7 +147,10 @@ def _as_doubles(results: Any) -> list[Tensor]:
 
 def _moved(item: Any, device: torch.device) -> Any:
     if isinstance(item, Tensor):
-        return item.to(device)
+        return item.to(device, copy=True)
+    if isinstance(item, Batch):
+        columns = [[_moved(tensor, device) for tensor in column] for column in item.columns]
+        return item.with_columns(columns, item.streams)
     if isinstance(item, Scales):
         return Scales._make(_moved(field, device) for field in item)
     if type(item) is tuple:

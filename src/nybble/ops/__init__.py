@@ -17,6 +17,7 @@ from nybble.ops.int8 import (
 )
 from nybble.ops.layout import columns_from_layout, from_layout, to_layout
 from nybble.ops.op import OPS
+from nybble.ops.optimizer import optimizer_measure, optimizer_step
 from nybble.ops.sparse import sparse_matmul
 from nybble.ops.statistics import estimate_quantiles, histogram_2d
 
@@ -36,6 +37,8 @@ __all__ = [
     "int8_quantize_rows",
     "int8_scale_product",
     "matmul_4bit",
+    "optimizer_measure",
+    "optimizer_step",
     "quantize_4bit",
     "quantize_blockwise",
     "quantize_unscaled",

@@ -4,6 +4,7 @@ An op is declared by a function that checks its arguments and describes its outp
 function serves eager calls and, as the fake kernel, `torch.compile`.
 """
 
+import abc
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ _SCALES_SCHEMA = (
     "Tensor? nested_offset, int nested_blocksize"
 )
 
-OPS: dict[str, "Op"] = {}
+OPS: dict[str, "RegisteredOp"] = {}
 
 
 def define_op(schema: str) -> Callable[[Describe], "Op"]:
@@ -33,20 +34,13 @@ def define_op(schema: str) -> Callable[[Describe], "Op"]:
     return functools.partial(Op, schema)
 
 
-class Op:
-    """A kernel entry point. Its first argument is a tensor, whose device it runs on."""
+class RegisteredOp(abc.ABC):
+    """A kernel entry point that is also a PyTorch custom op."""
 
-    def __init__(self, schema: str, describe: Describe) -> None:
-        self.name = describe.__name__
-        self.__doc__ = describe.__doc__
-        self._describe = describe
-        self._argument_names = list(inspect.signature(describe).parameters)
-        declared = schema[1 : schema.index(")")].split(", ")
-        self._tensors_at = [at for at, text in enumerate(declared) if text.startswith("Tensor")]
-        has_scales = "scales" in self._argument_names
-        self._scales_at = self._argument_names.index("scales") if has_scales else None
-
-        _LIBRARY.define(self.name + schema.replace("Scales scales", _SCALES_SCHEMA))
+    def __init__(self, declaration: Callable[..., Any], schema: str) -> None:
+        self.name = declaration.__name__
+        self.__doc__ = declaration.__doc__
+        _LIBRARY.define(self.name + schema)
         _LIBRARY.impl(self.name, self._run_flat, "CompositeExplicitAutograd")
         # Gradients belong to nybble.autograd; the ops' results are constants.
         _LIBRARY.impl(self.name, self._run_below_autograd, "Autograd")
@@ -54,15 +48,44 @@ class Op:
         self.torch_op = getattr(torch.ops.nybble, self.name).default
         OPS[self.name] = self
 
+    @abc.abstractmethod
+    def __call__(self, *args: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def flatten(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """Spell out the arguments as `torch_op` takes them."""
+
+    @abc.abstractmethod
+    def _run_flat(self, *flat: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _fake(self, *flat: Any) -> Any: ...
+
+    def _run_below_autograd(self, *flat: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.torch_op(*flat)
+
+
+class Op(RegisteredOp):
+    """An op that returns new tensors. Its first argument is a tensor, whose device it runs on."""
+
+    def __init__(self, schema: str, describe: Describe) -> None:
+        self._describe = describe
+        self._argument_names = list(inspect.signature(describe).parameters)
+        declared = schema[1 : schema.index(")")].split(", ")
+        self._tensors_at = [at for at, text in enumerate(declared) if text.startswith("Tensor")]
+        has_scales = "scales" in self._argument_names
+        self._scales_at = self._argument_names.index("scales") if has_scales else None
+        super().__init__(describe, schema.replace("Scales scales", _SCALES_SCHEMA))
+
     def __call__(self, *args: Any, out: Sequence[Tensor | None] | None = None) -> Any:
         """Run the op. `out` may give a buffer for each result, to be filled and returned."""
-        if torch.compiler.is_compiling() or _is_traced():
+        if torch.compiler.is_compiling() or is_traced():
             return self._dispatch(args, out)
         prepared = self._prepare(args)
         return self._dispatch(args, out) if prepared is None else self._run(prepared, out)
 
     def flatten(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """Spell out the arguments as `torch_op` takes them."""
         at = self._scales_at
         return tuple(args) if at is None else (*args[:at], *args[at], *args[at + 1 :])
 
@@ -134,17 +157,11 @@ class Op:
                 for buffer, (shape, dtype) in zip(out, outputs, strict=True)
             ]
 
-        device_type = device.type
         if not results[0].numel():
             for result in results[1:]:  # such as the statistics of a matrix without rows
                 result.zero_()
-        elif device_type != "meta":
-            kernel = kernel_for(self.name, device_type)
-            if device_type == "cpu" or device.index == torch.accelerator.current_device_index():
-                kernel(*args, *results)
-            else:
-                with torch.accelerator.device_index(device.index):
-                    kernel(*args, *results)
+        else:
+            run_kernel(self.name, device, (*args, *results))
 
         if out is not None:
             results = [_deliver(*pair) for pair in zip(results, out, strict=True)]
@@ -186,17 +203,25 @@ class Op:
             raise TypeError(f"{self.name} cannot read tensor subclasses that wrap their data")
         return self._run(prepared, None)
 
-    def _run_below_autograd(self, *flat: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.torch_op(*flat)
-
     def _fake(self, *flat: Any) -> Any:
         outputs = self._describe(*self._unflatten(flat))
         results = tuple(flat[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs)
         return results[0] if len(results) == 1 else results
 
 
-def _is_traced() -> bool:
+def run_kernel(name: str, device: torch.device, args: Sequence[Any]) -> None:
+    device_type = device.type
+    if device_type == "meta":
+        return
+    kernel = kernel_for(name, device_type)
+    if device_type == "cpu" or device.index == torch.accelerator.current_device_index():
+        kernel(*args)
+    else:
+        with torch.accelerator.device_index(device.index):
+            kernel(*args)
+
+
+def is_traced() -> bool:
     """Whether something records or transforms PyTorch calls, and would miss a direct launch."""
     return bool(
         torch._C._len_torch_dispatch_stack()

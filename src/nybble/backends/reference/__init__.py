@@ -1,7 +1,15 @@
 """Plain PyTorch: the specification of each op, and what runs where nothing faster exists."""
 
 from nybble.backends import Backend, by_name
-from nybble.backends.reference import blockwise, four_bit, int8, layout, sparse, statistics
+from nybble.backends.reference import (
+    blockwise,
+    four_bit,
+    int8,
+    layout,
+    optimizer,
+    sparse,
+    statistics,
+)
 
 # PyTorch's own operators already do these at full speed, so the other backends share them.
 SHARED_KERNELS = (
@@ -14,5 +22,6 @@ SHARED_KERNELS = (
 
 
 def load() -> Backend:
-    kernels = by_name([*blockwise.KERNELS, *four_bit.KERNELS, *int8.KERNELS, *SHARED_KERNELS])
+    own = (*blockwise.KERNELS, *four_bit.KERNELS, *int8.KERNELS, *optimizer.KERNELS)
+    kernels = by_name([*own, *SHARED_KERNELS])
     return Backend("plain PyTorch", None, kernels)

@@ -11,7 +11,7 @@ from nybble.backends.triton.replay import record_launch
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-_TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 class Target(NamedTuple):
@@ -39,7 +39,7 @@ def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
     """Return the constants for a `tl.dot` on tensors of `dtype`."""
     return {
         # The interpreter cannot multiply bfloat16.
-        "OPERAND": tl.float32 if INTERPRETED else _TRITON_DTYPES[dtype],
+        "OPERAND": tl.float32 if INTERPRETED else TRITON_DTYPES[dtype],
         # Three TF32 products are as exact as float32, and run on the tensor cores.
         "PRECISION": "tf32x3" if target.has_ptx and dtype == torch.float32 else "ieee",
     }

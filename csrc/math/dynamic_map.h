@@ -1,0 +1,49 @@
+// The dynamic map of 8-bit optimizer state, by arithmetic and without a search.
+//
+// Decade d of 0 to 6 spans [0.1, 1] * 10^(d - 6). The signed map cuts it into 2^d cells, the
+// unsigned one into twice as many, and the entries are the cells' centres. Number the cells so that
+// a decade starts at a power of two: then a magnitude's position is a line within each decade, and
+// since the lines get flatter, it is the least of them. Both maps also hold 0 and +1.
+#pragma once
+
+#include "math/lanes.h"
+
+namespace nybble {
+
+constexpr int kDecades = 7;
+// Smaller state becomes zero, so that none of it decays into subnormals.
+constexpr float kSmallestScale = 0x1p-100f;
+
+constexpr double decade_top(int decade) { return decade == 6 ? 1 : decade_top(decade + 1) / 10; }
+constexpr int decade_cells(bool is_signed, int decade) { return (is_signed ? 1 : 2) << decade; }
+constexpr int zero_code(bool is_signed) { return is_signed ? 127 : 0; }
+
+inline float stored_scale(float absmax) { return absmax < kSmallestScale ? 0.0f : absmax; }
+inline float reciprocal_of(float scale) { return scale < kSmallestScale ? 0.0f : 1 / scale; }
+
+template <bool kSigned, int kDecade = kDecades - 1, class V> NYBBLE_INLINE V position_of(V size) {
+    using L = Lanes<V>;
+    constexpr double cells = decade_cells(kSigned, kDecade);
+    constexpr float slope = cells / (0.9 * decade_top(kDecade)), offset = cells * 8 / 9;
+    const V line = L::fma(size, L::of(slope), L::of(offset));
+    if constexpr (kDecade == 0)
+        return line;
+    else
+        return min_of(line, position_of<kSigned, kDecade - 1>(size));
+}
+
+// The code of the entry nearest to `value`, which lies in [-1, 1]. In the unsigned map only zero
+// gets the code of zero: a mean square that became 0 would make the next step enormous.
+template <bool kSigned, class V> NYBBLE_INLINE typename Lanes<V>::Integer dynamic_code(V value) {
+    using L = Lanes<V>;
+    const V position = position_of<kSigned>(kSigned ? abs_of(value) : value);
+    // The first fifth of a decade's first cell is nearer to the last entry of the decade below.
+    const V decade_start = keep_bits(position - 0.2f, kInfinityBits);
+    V cell = min_of(position, L::fma(decade_start, L::of(2), L::of(-1)));
+    constexpr float cells = decade_cells(kSigned, kDecades - 1);
+    const auto is_one = value > 1 - 0.225f / cells;
+    cell = kSigned ? with_sign_of(cell, value) : value > 0 ? max_of(cell, L::of(2)) : L::of(1);
+    return L::truncate(is_one ? L::of(2 * cells) : cell) + (kSigned ? 127 : -1);
+}
+
+}  // namespace nybble

@@ -1,0 +1,112 @@
+"""The arguments of the optimizer kernels."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nybble.formats.optimizer_state import FLOAT
+
+MAX_SLOTS = 3
+# 8-bit state passes over a gradient that is not below this, because its square would take the
+# scale that the neighbours share to infinity.
+GRADIENT_LIMIT = 2.0**60
+# Smaller state becomes zero, so that none of it decays into subnormals.
+SMALLEST_SCALE = 2.0**-100
+
+# Rows of what `optimizer_measure` returns. It has a column for each tensor.
+GRADIENT_SQUARES, PARAM_SQUARES, DIRECTION_SQUARES, MEASURED_MAXIMA = range(4)
+MEASURES = MEASURED_MAXIMA + MAX_SLOTS
+# Rows of `controls`, likewise. The maxima are the new scales of per-tensor state.
+GRADIENT_FACTOR, DIRECTION_FACTOR, NEW_MAXIMA = range(3)
+CONTROLS = NEW_MAXIMA + MAX_SLOTS
+# Rows of `Batch.table`, likewise.
+COUNTS, STREAMS, PARAMS, GRADS, STATES = range(5)
+SCALES = STATES + MAX_SLOTS
+TABLE_ROWS = SCALES + MAX_SLOTS
+
+
+class Coefficients(NamedTuple):
+    """The numbers of one step. An average is updated as `keep * average + gain * sample`.
+
+    gradient = gradient_scale * grad + coupled_decay * param
+    param = shrink * param - lr * direction
+    """
+
+    lr: float
+    gradient_scale: float = 1.0
+    coupled_decay: float = 0.0
+    shrink: float = 1.0
+    eps: float = 0.0
+    keep1: float = 0.0
+    gain1: float = 0.0
+    keep2: float = 0.0
+    gain2: float = 0.0
+    keep3: float = 0.0
+    gain3: float = 0.0
+    weight1: float = 1.0  # of the first slot in the direction
+    weight2: float = 1.0  # of the root of the mean square
+    extra_weight: float = 0.0  # of AdEMAMix's slow mean, or of the gradient beside its momentum
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    """Parameters of one dtype and device that take the same step, with their state.
+
+    `states` and `scales` have a list for each of three slots, empty if it is not in use. Their
+    tensors may lie in pinned host memory. With `streams`, bfloat16 parameters are rounded at
+    random: element `i` of tensor `t` draws the hash of `streams[t] + i`.
+    """
+
+    rule: str
+    storage: str
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[list[Tensor]]
+    scales: list[list[Tensor]]
+    skip_zeros: bool = False
+    streams: list[int] = dataclasses.field(default_factory=list)
+
+    # What the op's check has found.
+    is_checked: bool = dataclasses.field(default=False, init=False)
+    is_dense: bool = dataclasses.field(default=True, init=False)
+    paged: list[Tensor] = dataclasses.field(default_factory=list, init=False)
+
+    @property
+    def slots(self) -> int:
+        """A bit for each slot in use."""
+        return sum(1 << slot for slot, tensors in enumerate(self.states) if tensors)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.storage != FLOAT
+
+    @property
+    def columns(self) -> tuple[list[Tensor], ...]:
+        return self.params, self.grads, *self.states, *self.scales
+
+    def written(self) -> Iterator[Tensor]:
+        for tensors in (self.params, *self.states, *self.scales):
+            yield from tensors
+
+    def with_columns(self, columns: Sequence[list[Tensor]], streams: list[int]) -> "Batch":
+        params, grads, *rest = columns
+        states, scales = rest[:MAX_SLOTS], rest[MAX_SLOTS:]
+        return Batch(
+            self.rule, self.storage, params, grads, states, scales, self.skip_zeros, streams
+        )
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return list(map(Tensor.numel, self.params))
+
+    @functools.cached_property
+    def table(self) -> list[int]:
+        """Sizes, streams and addresses as rows, one after the other. What is absent is 0."""
+        zeros = [0] * len(self.params)
+        table = self.counts + (self.streams or zeros)
+        for tensors in self.columns:
+            table += map(Tensor.data_ptr, tensors) if tensors else zeros
+        return table

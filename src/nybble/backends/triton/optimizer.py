@@ -1,0 +1,96 @@
+"""Optimizer steps: one launch serves a whole batch, from a table of its addresses."""
+
+import array
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.batch import MEASURES, Batch, Coefficients
+from nybble.backends.triton import optimizer_kernels as kernels
+from nybble.backends.triton.launch import INTERPRETED, TRITON_DTYPES, Launch, target_of
+from nybble.formats.optimizer_state import BLOCKSIZE, SLOTS, dynamic_map
+
+
+class Tile(NamedTuple):
+    blocks: int
+    warps: int
+    run: int  # neighbouring values of one thread
+    tiles: int  # of one program
+
+
+TILE = Tile(64, 4, 8, 1) if INTERPRETED else Tile(8, 4, 8, 1)
+_SUM_PARTIALS = Launch(kernels.sum_partials, {"num_warps": 8}, STEP=2048)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    """What a kernel is compiled for. Triton would take a named tuple apart."""
+
+    rule: tl.constexpr
+    storage: tl.constexpr
+    slots: tl.constexpr
+    signed: tl.constexpr  # a bit for each slot, as in `slots`
+    param: tl.constexpr
+    grad: tl.constexpr
+    decays_gradient: tl.constexpr
+    skip_zeros: tl.constexpr
+    stochastic: tl.constexpr
+    ptx: tl.constexpr
+
+
+@functools.cache
+def _launch(tile: Tile, *choices: Any) -> Launch:
+    kind, options = _Kind(*map(tl.constexpr, choices)), {"num_warps": tile.warps}
+    return Launch(
+        kernels.update, options, KIND=kind, BLOCKS=tile.blocks, RUN=tile.run, TILES=tile.tiles
+    )
+
+
+@functools.cache
+def _maps(device: torch.device) -> Tensor:
+    return torch.cat([dynamic_map(False), dynamic_map(True)]).to(device)
+
+
+def _upload(numbers: list[int], device: torch.device) -> Tensor:
+    table = torch.frombuffer(array.array("q", numbers), dtype=torch.int64)
+    if device.type in ("cpu", "meta"):
+        return table
+    return table.pin_memory().to(device, non_blocking=True)
+
+
+def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | None) -> None:
+    device, tensors = batch.params[0].device, len(batch.params)
+    tile = TILE if out is None else TILE._replace(tiles=1)
+    values = tile.blocks * tile.tiles * BLOCKSIZE
+    ends = list(itertools.accumulate([-(-count // values) for count in batch.counts]))
+    table = _upload(batch.table + ends, device)
+    signed = sum(slot.signed << index for index, slot in enumerate(SLOTS[batch.rule]))
+    launch = _launch(
+        *(tile, batch.rule, batch.storage, batch.slots, signed),
+        *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
+        *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
+    )
+    partials = None if out is None else out.new_empty((ends[-1] + 1, MEASURES))
+    if ends[-1]:
+        floats = Coefficients._make(map(float, c))
+        launch((ends[-1], 1, 1), table, tensors, controls, _maps(device), floats, partials)
+    if out is not None:
+        _SUM_PARTIALS((tensors, MEASURES, 1), table, tensors, partials, out)
+
+
+def optimizer_step(batch: Batch, coefficients: Coefficients, controls: Tensor | None) -> None:
+    _run(batch, coefficients, controls, None)
+
+
+def optimizer_measure(
+    batch: Batch, coefficients: Coefficients, controls: Tensor | None, out: Tensor
+) -> None:
+    _run(batch, coefficients, controls, out)
+
+
+KERNELS = (optimizer_step, optimizer_measure)

@@ -1,0 +1,103 @@
+"""Checking a batch of parameters with their optimizer state.
+
+A step may hold thousands of tensors, so each property is read for a whole list at a time, and
+single tensors are looked at only to name a fault.
+"""
+
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from nybble.backends.batch import MAX_SLOTS, PARAMS, Batch
+from nybble.errors import DtypeError
+from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, STORAGES
+from nybble.ops.checks import check_float
+
+_dtype_of, _device_of = attrgetter("dtype"), attrgetter("device")
+
+
+def check_batch(batch: Batch) -> None:
+    """Raise unless the kernels can run `batch`, and note its strided and its paged tensors."""
+    if batch.is_checked:
+        return
+    _check_structure(batch)
+    param_dtype, grad_dtype = batch.params[0].dtype, batch.grads[0].dtype
+    check_float("a parameter", param_dtype)
+    check_float("a gradient", grad_dtype)
+    if batch.streams and param_dtype != torch.bfloat16:
+        raise DtypeError(f"stochastic rounding is for bfloat16 parameters, got {param_dtype}")
+
+    batch.paged.clear()
+    _check_column(batch, "parameter", batch.params, param_dtype, None)
+    _check_column(batch, "gradient", batch.grads, grad_dtype, batch.counts)
+    if batch.storage == BLOCKWISE:
+        scale_counts = [-(-count // BLOCKSIZE) for count in batch.counts]
+    else:
+        scale_counts = [1] * len(batch.params)
+    state_dtype = torch.uint8 if batch.is_quantized else torch.float32
+    for slot, states, scales in zip(SLOTS[batch.rule], batch.states, batch.scales, strict=False):
+        if states:
+            _check_column(batch, slot.values_key, states, state_dtype, batch.counts)
+        if scales:
+            name = slot.scales_key(batch.storage)
+            _check_column(batch, name, scales, torch.float32, scale_counts)
+    batch.is_checked = True
+
+
+def check_memory(batch: Batch) -> None:
+    """Raise if a tensor has values but no address."""
+    size = len(batch.params)
+    for row, tensors in enumerate(batch.columns, PARAMS):
+        if tensors and 0 in batch.table[row * size : (row + 1) * size]:
+            for param, tensor in zip(batch.params, tensors, strict=True):
+                if tensor.numel() and not tensor.data_ptr():
+                    raise ValueError(
+                        f"the parameter of shape {tuple(param.shape)}, its gradient or its state "
+                        "has no memory of its own: it was freed, or it wraps another tensor"
+                    )
+
+
+def _check_structure(batch: Batch) -> None:
+    if batch.rule not in SLOTS or batch.storage not in STORAGES:
+        raise ValueError(f"there is no rule {batch.rule!r} with storage {batch.storage!r}")
+    size, slots = len(batch.params), SLOTS[batch.rule]
+    if not size or len(batch.grads) != size or len(batch.streams) not in (0, size):
+        raise ValueError("a batch needs parameters, and a gradient and a stream for each")
+    if not len(batch.states) == len(batch.scales) == MAX_SLOTS:
+        raise ValueError(f"a batch needs {MAX_SLOTS} lists of states, and of scales")
+    for index, (states, scales) in enumerate(zip(batch.states, batch.scales, strict=True)):
+        allowed = {0} if index >= len(slots) else {0, size} if slots[index].optional else {size}
+        if len(states) not in allowed or len(scales) != len(states) * batch.is_quantized:
+            raise ValueError(
+                f"{batch.rule} with {batch.storage} state cannot use {len(states)} tensors and "
+                f"{len(scales)} scales in slot {index + 1} for {size} parameters"
+            )
+
+
+def _check_column(
+    batch: Batch, name: str, tensors: list[Tensor], dtype: torch.dtype, counts: list[int] | None
+) -> None:
+    device = batch.params[0].device
+    if (
+        set(map(_dtype_of, tensors)) != {dtype}
+        or (counts is not None and list(map(Tensor.numel, tensors)) != counts)
+        or list(map(_device_of, tensors)).count(device) != len(tensors)
+    ):
+        is_state = tensors is not batch.params and tensors is not batch.grads
+        for index, tensor in enumerate(tensors):
+            subject = f"{name}, for the parameter of shape {tuple(batch.params[index].shape)},"
+            if tensor.dtype != dtype:
+                raise DtypeError(f"{subject} must be {dtype}, got {tensor.dtype}")
+            if counts is not None and tensor.numel() != counts[index]:
+                raise ValueError(
+                    f"{subject} must hold {counts[index]} values, "
+                    f"but has shape {tuple(tensor.shape)}"
+                )
+            if tensor.device == device:
+                continue
+            if not (is_state and tensor.is_cpu and tensor.is_pinned() and tensor.is_contiguous()):
+                raise ValueError(f"{subject} is on {tensor.device}, but the step is on {device}")
+            batch.paged.append(tensor)
+    if not all(map(Tensor.is_contiguous, tensors)):
+        batch.is_dense = False
