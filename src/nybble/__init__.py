@@ -1,6 +1,6 @@
 """Low-bit tensors, layers and optimizers for PyTorch."""
 
-from nybble import autograd, functional, nn, research, utils
+from nybble import autograd, functional, nn, optim, research, utils
 from nybble.autograd import (
     GlobalOutlierPooler,
     MatMul4Bit,
@@ -31,6 +31,7 @@ __all__ = [
     "matmul_cublas",
     "mm_cublas",
     "nn",
+    "optim",
     "quantize_model",
     "research",
     "use_backend",

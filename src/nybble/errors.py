@@ -9,6 +9,10 @@ class OutOfRange(IndexError, ValueError):
     """A tensor of indices points outside the tensor that it is for."""
 
 
+class SparseGradient(ValueError, RuntimeError):
+    """An optimizer got a sparse gradient. Also a RuntimeError, which PyTorch raises for this."""
+
+
 class BackendError(RuntimeError):
     """A backend is missing, lacks an op, or cannot run on the tensors' device."""
 

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from nybble.backends.batch import Batch, Coefficients
 from nybble.backends.triton import (
     blockwise,
     four_bit,
@@ -12,6 +13,7 @@ from nybble.backends.triton import (
     four_bit_tiles,
     int8,
     int8_tiles,
+    optimizer,
 )
 from nybble.formats.scales import Scales
 
@@ -70,9 +72,24 @@ def launch_int8(target):
         int8.tiled_matmul(tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32))
 
 
+def launch_optimizers():
+    for rule, storage, slots, dtype, extras in [
+        ("adam", "blockwise", 2, torch.bfloat16, (False, [1])),
+        ("rmsprop", "per_tensor", 3, torch.float16, (True, [])),
+        ("lion", "float", 1, torch.float32, (False, [])),
+    ]:
+        values = [empty(COUNT, dtype=dtype)]
+        states = [values if slot < slots else [] for slot in range(3)]
+        batch = Batch(rule, storage, values, values, states, states, *extras)
+        controls = empty(5, 1) if storage == "per_tensor" else None
+        optimizer.optimizer_step(batch, Coefficients(0.1), controls)
+    optimizer.optimizer_measure(batch, Coefficients(0.1), None, empty(6, 1))
+
+
 def main(gpu):
     with compiling_for(gpu) as kernels:
         launch_blocks()
+        launch_optimizers()
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
     for kernel in kernels:

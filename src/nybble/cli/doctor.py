@@ -33,8 +33,16 @@ def _as_text(report: dict[str, Any]) -> str:
             [op, *(status.replace("unavailable", "-") for status in statuses.values())]
             for op, statuses in report["ops"].items()
         ],
+        [["AdamW8bit", "device", "loss"]]
+        + [
+            [name, device, " -> ".join(f"{loss:.3f}" for loss in losses)]
+            for name, found in backends.items()
+            for device, losses in found["losses"].items()
+        ],
     ]
-    verdict = ["Every available backend agrees with the reference."] if report["ok"] else []
+    verdict = (
+        ["Every available backend agrees with the reference, and learns."] if report["ok"] else []
+    )
     return "\n\n".join([*map(_table, sections), *verdict])
 
 

@@ -9,6 +9,7 @@ import torch
 
 import nybble
 from nybble.backends import Backend
+from nybble.diagnostics.learning import check_learning
 from nybble.diagnostics.probes import check_backend
 from nybble.errors import BackendError, BackendMissing
 from nybble.ops import OPS
@@ -50,7 +51,7 @@ def _examine(name: str, devices: list[torch.device], report: dict[str, Any]) -> 
             report["problems"].append(f"{name}: {detail}")
     else:
         detail = backend.description + ("" if usable else ", but no device for it")
-    report["backends"][name] = {"available": bool(usable), "detail": detail}
+    report["backends"][name] = {"available": bool(usable), "detail": detail, "losses": {}}
     for statuses in report["ops"].values():
         statuses[name] = "absent" if usable else "unavailable"
     if isinstance(backend, BackendError):
@@ -62,6 +63,10 @@ def _examine(name: str, devices: list[torch.device], report: dict[str, Any]) -> 
                 report["problems"].append(f"{name} {op} on {device}: {fault}")
             elif report["ops"][op][name] != "wrong":
                 report["ops"][op][name] = "ok"
+        losses, fault = check_learning(name, device)
+        report["backends"][name]["losses"][str(device)] = losses
+        if fault is not None:
+            report["problems"].append(f"{name} on {device}: {fault}")
 
 
 def _versions() -> dict[str, str | None]:

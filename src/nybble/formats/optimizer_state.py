@@ -15,6 +15,7 @@ from nybble.formats.codebooks import create_dynamic_map
 BLOCKSIZE = 256
 OLD_BLOCKSIZE = 2048  # of bitsandbytes before 0.44
 HISTORY_LENGTH = 100  # of the squared gradient norms that percentile clipping keeps
+VECTOR_SIZES = {"gnorm_vec": HISTORY_LENGTH, "unorm_vec": 1}
 NESTING_KEY = "__bnb_optimizer_quant_state__"
 
 FLOAT, BLOCKWISE, PER_TENSOR = STORAGES = ("float", "blockwise", "per_tensor")

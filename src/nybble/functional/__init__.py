@@ -39,6 +39,7 @@ from nybble.functional.legacy.layouts import (
     nvidia_transform,
     transform,
 )
+from nybble.functional.legacy.optimizer import optimizer_update_8bit, percentile_clipping
 from nybble.functional.legacy.quantiles import create_quantile_map, estimate_quantiles
 from nybble.functional.legacy.sparse import (
     coo2csc,
@@ -59,12 +60,28 @@ from nybble.functional.legacy.vectorwise import (
     vectorwise_mm_dequant,
     vectorwise_quant,
 )
+from nybble.functional.optimizer import optimizer_update_8bit_blockwise, optimizer_update_32bit
+from nybble.functional.paging import (
+    FIRST_CUDA_DEVICE,
+    GlobalPageManager,
+    _mul,
+    arange,
+    elementwise_func,
+    fill,
+    get_paged,
+    get_ptr,
+    prefetch_tensor,
+)
 
 __all__ = [
+    "FIRST_CUDA_DEVICE",
     "COOSparseTensor",
     "CSCSparseTensor",
     "CSRSparseTensor",
+    "GlobalPageManager",
     "QuantState",
+    "_mul",
+    "arange",
     "batched_igemm",
     "check_matmul",
     "coo2csc",
@@ -83,11 +100,15 @@ __all__ = [
     "dequantize_nf4",
     "dequantize_no_absmax",
     "double_quant",
+    "elementwise_func",
     "estimate_quantiles",
     "extract_outliers",
+    "fill",
     "gemv_4bit",
     "get_4bit_type",
     "get_colrow_absmax",
+    "get_paged",
+    "get_ptr",
     "get_special_format_str",
     "get_transform_buffer",
     "has_avx512bf16",
@@ -102,8 +123,13 @@ __all__ = [
     "is_on_gpu",
     "mm_dequant",
     "nvidia_transform",
+    "optimizer_update_8bit",
+    "optimizer_update_8bit_blockwise",
+    "optimizer_update_32bit",
+    "percentile_clipping",
     "post_call",
     "pre_call",
+    "prefetch_tensor",
     "quantize",
     "quantize_4bit",
     "quantize_blockwise",

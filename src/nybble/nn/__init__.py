@@ -1,6 +1,7 @@
 """Quantized layers and their parameters, under the names of `bitsandbytes.nn`."""
 
 from nybble.nn import parametrize
+from nybble.nn.embedding import Embedding, StableEmbedding
 from nybble.nn.embedding4bit import Embedding4bit, EmbeddingFP4, EmbeddingNF4
 from nybble.nn.embedding8bit import Embedding8bit
 from nybble.nn.int8params import Int8Params
@@ -17,6 +18,7 @@ from nybble.nn.switchback import (
 )
 
 __all__ = [
+    "Embedding",
     "Embedding4bit",
     "Embedding8bit",
     "EmbeddingFP4",
@@ -28,6 +30,7 @@ __all__ = [
     "LinearNF4",
     "OutlierAwareLinear",
     "Params4bit",
+    "StableEmbedding",
     "StandardLinear",
     "SwitchBackLinear",
     "SwitchBackLinearBnb",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nybble.errors import DtypeError, OutOfRange
+from nybble.errors import DtypeError, OutOfRange, SparseGradient
 from nybble.formats.scales import FLOAT_DTYPES
 
 
@@ -53,4 +53,12 @@ def check_same_device(**tensors: Tensor) -> None:
     if len({tensor.device for tensor in tensors.values()}) > 1:
         raise ValueError(
             ", but ".join(f"{name} is on {item.device}" for name, item in tensors.items())
+        )
+
+
+def check_dense_gradient(grad: Tensor) -> None:
+    if grad.layout is not torch.strided:
+        raise SparseGradient(
+            f"the gradient of shape {tuple(grad.shape)} is sparse, and nybble's optimizers need "
+            "dense ones: use sparse=False, and skip_zeros=True to leave unused rows alone"
         )

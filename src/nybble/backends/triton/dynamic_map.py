@@ -9,10 +9,12 @@ def dynamic_code(values: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     """Return the uint8 codes nearest to values in [-1, 1]. Unsigned, only 0 gets the code of 0."""
     CELLS: tl.constexpr = 64 if SIGNED else 128  # in the top decade
     size = tl.abs(values)
-    position = size * (CELLS / 0.9) + CELLS * 8 / 9
+    # Positive floats order as their bits do, and Hopper finds the least of three integers at once.
+    least = (size * (CELLS / 0.9) + CELLS * 8 / 9).to(tl.int32, bitcast=True)
     for below in tl.static_range(1, 7):
         line = size * (CELLS / 0.9 * 5**below) + (CELLS >> below) * 8 / 9
-        position = tl.minimum(position, line)
+        least = tl.minimum(least, line.to(tl.int32, bitcast=True))
+    position = least.to(tl.float32, bitcast=True)
     decade_start = (position - 0.2).to(tl.int32, bitcast=True) & 0x7F800000
     cell = tl.minimum(position, decade_start.to(tl.float32, bitcast=True) * 2 - 1)
     if SIGNED:
@@ -20,5 +22,5 @@ def dynamic_code(values: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
         cell = (cell.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
     else:
         cell = tl.where(values > 0, tl.maximum(cell, 2.0), cell)
-    codes = cell.to(tl.int32) + (127 if SIGNED else -1)
-    return tl.where(values > 1 - 0.225 / CELLS, 255, codes).to(tl.uint8)
+    cell = tl.where(values > 1 - 0.225 / CELLS, 2.0 * CELLS, cell)
+    return (cell.to(tl.int32) + (127 if SIGNED else -1)).to(tl.uint8)

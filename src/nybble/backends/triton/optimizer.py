@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     warps: int
     run: int  # neighbouring values of one thread
     tiles: int  # of one program
+    registers: int | None = None
 
 
 TILE = Tile(64, 4, 8, 1) if INTERPRETED else Tile(8, 4, 8, 1)
@@ -46,6 +47,8 @@ class _Kind:
 @functools.cache
 def _launch(tile: Tile, *choices: Any) -> Launch:
     kind, options = _Kind(*map(tl.constexpr, choices)), {"num_warps": tile.warps}
+    if tile.registers and kind.ptx:
+        options["maxnreg"] = tile.registers
     return Launch(
         kernels.update, options, KIND=kind, BLOCKS=tile.blocks, RUN=tile.run, TILES=tile.tiles
     )

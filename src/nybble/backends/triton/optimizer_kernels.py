@@ -50,7 +50,7 @@ def _block_scales(
     BLOCKS: tl.constexpr,
 ) -> tl.tensor:
     scales = _pointer(column + (_SCALES + SLOT) * tensors, tl.float32, False)
-    return scales + first // _BLOCKSIZE + tl.arange(0, BLOCKS)[:, None, None]
+    return scales + first // _BLOCKSIZE + tl.arange(0, BLOCKS)[:, None]
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def _store_slot(
         tl.store(_pointer(entry, tl.float32, mask is None) + first + index, values, mask=mask)
     else:
         if KIND.storage == _BLOCKWISE:
-            largest = tl.max(tl.max(tl.abs(values), 2, keep_dims=True), 1, keep_dims=True)
+            largest = tl.max(tl.abs(values), 1, keep_dims=True)
             scales = tl.where(largest < _SMALLEST_SCALE, 0.0, largest)
             pointers = _block_scales(column, tensors, first, SLOT, index.shape[0])
             tl.store(pointers, scales, mask=block_mask)
@@ -131,10 +131,9 @@ def _update_tile(
     RUN: tl.constexpr,
 ) -> None:
     """Step, or measure into `partials`. `inside` is None for a whole, aligned tile."""
-    # A run of values is one thread's in every tensor, whatever its dtype.
-    blocks = tl.arange(0, BLOCKS)[:, None, None] * _BLOCKSIZE
-    runs = tl.arange(0, _BLOCKSIZE // RUN)[None, :, None] * RUN
-    index = blocks + runs + tl.arange(0, RUN)[None, None, :]
+    blocks = tl.arange(0, BLOCKS)[:, None] * _BLOCKSIZE
+    # A thread gets the same run of values in every tensor, whatever its dtype.
+    index = blocks + tl.max_contiguous(tl.arange(0, _BLOCKSIZE), RUN)[None, :]
     mask = None if inside is None else index < inside
     block_mask = None if inside is None else blocks < inside
 
@@ -221,10 +220,10 @@ def update(
         if KIND.slots >> slot & 1:
             addresses |= tl.load(column + (_STATES + slot) * tensors)
 
-    if partials is None and (count - start >= VALUES * TILES) & (addresses & 15 == 0):
+    if (count - start >= VALUES * TILES) & (addresses & 15 == 0):
         for tile in range(TILES):
             first = start + tile * VALUES
-            _update_tile(column, tensors, factors, maps, c, None, first, None, KIND, BLOCKS, RUN)
+            _update_tile(column, tensors, factors, maps, c, sums, first, None, KIND, BLOCKS, RUN)
     else:
         for tile in range(TILES):
             first = start + tile * VALUES

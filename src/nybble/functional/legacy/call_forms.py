@@ -1,8 +1,12 @@
 """Older positional orders, told from today's by the types of the arguments."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def split_off_rand(fourth: Any, fifth: Any, sixth: Any) -> tuple[Any, Any, Any, Any]:
@@ -19,3 +23,22 @@ def split_off_rand(fourth: Any, fifth: Any, sixth: Any) -> tuple[Any, Any, Any, 
     return (
         (fourth, fifth, 4096, sixth) if isinstance(sixth, bool) else (fourth, fifth, sixth, False)
     )
+
+
+def with_two_betas(function: Function) -> Function:
+    """Also take the form of `optimizer_update_8bit_blockwise` that had no `beta3` and `alpha`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # The eleventh argument is `step` today, and was `qmap1`.
+        if (
+            isinstance(args[10], Tensor)
+            if len(args) > 10
+            else len(args) == 10 and "lr" not in kwargs
+        ):
+            args = (*args[:7], 0.0, 0.0, *args[7:])
+        elif len(args) <= 7:
+            kwargs = {"beta3": 0.0, "alpha": 0.0} | kwargs
+        return function(*args, **kwargs)
+
+    return cast(Function, wrapper)

@@ -1,0 +1,66 @@
+"""Time an AdamW8bit step beside bitsandbytes' and PyTorch's fused AdamW, in wall microseconds."""
+
+import functools
+from typing import Any
+
+import torch
+
+import nybble
+
+import harness
+
+# Tensors, values in each, and their dtype.
+WORK = {
+    "cuda": [
+        (16, 1 << 24, torch.bfloat16),
+        (16, 1 << 24, torch.float32),
+        (448, 1 << 16, torch.bfloat16),
+    ],
+    "cpu": [
+        (1, 1 << 24, torch.float32),
+        (1, 1 << 24, torch.bfloat16),
+        (448, 1 << 14, torch.float32),
+    ],
+}
+
+
+def step_of(factory: Any, grads: list[torch.Tensor]) -> harness.Call:
+    params = [torch.nn.Parameter(torch.randn_like(grad)) for grad in grads]
+    optimizer = factory(params)
+    # Changing gradients first, so that the state holds the spread of codes that training gives.
+    for shift in range(3, -1, -1):
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.roll(shift) if shift else grad
+        optimizer.step()
+    return optimizer.step
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--paged", action="store_true", help="time the paged optimizer too")
+    options = parser.parse_args()
+    device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
+    harness.describe_machine(device)
+    factories = {
+        "nybble": nybble.optim.AdamW8bit,
+        "fused AdamW": functools.partial(torch.optim.AdamW, fused=True),
+    }
+    if bnb is not None:
+        factories["bitsandbytes"] = bnb.optim.AdamW8bit
+    if options.paged:
+        factories["nybble paged"] = nybble.optim.PagedAdamW8bit
+    for tensors, size, dtype in WORK["cpu" if device.type == "cpu" else "cuda"]:
+        grads = [torch.randn(size, dtype=dtype, device=device) for _ in range(tensors)]
+        steps = {name: step_of(factory, grads) for name, factory in factories.items()}
+        for threads in harness.thread_counts(options):
+            timers = {name: harness.wall_timer([step], 0.01) for name, step in steps.items()}
+            times = harness.take_turns(timers, rounds=7)
+            peers = [name for name in ("fused AdamW", "bitsandbytes") if name in times]
+            ratios = {f"x {name}": times[name] / times["nybble"] for name in peers}
+            work = f"{tensors} x {size >> 10}k {str(dtype).removeprefix('torch.')}"
+            results.add({"work": work, **threads}, times, ratios)
+    results.save(options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Whole tensors of 8-bit optimizer state to and from float32, with any map."""
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nybble import ops
+from nybble.formats.codebooks import CODE_SIZE
+from nybble.formats.optimizer_state import BLOCKSIZE, OLD_BLOCKSIZE, dynamic_map
+from nybble.formats.scales import Scales, block_count, check_sized
+
+# Comparing a map waits for its device, so the answer is kept until the map is written to.
+_compared = WeakIdKeyDictionary()
+
+
+def is_dynamic_map(name: str, qmap: Tensor, signed: bool) -> bool:
+    check_sized(name, qmap, torch.float32, CODE_SIZE, "one for each byte value")
+    question = signed, None if qmap.is_inference() else qmap._version
+    if _compared.get(qmap, (None,))[0] != question:
+        answer = torch.allclose(qmap.cpu().flatten(), dynamic_map(signed), rtol=1e-6, atol=0)
+        _compared[qmap] = question, answer
+    return bool(_compared[qmap][1])
+
+
+def blocksize_of(name: str, scales: Tensor, count: int) -> int:
+    """No checkpoint records the block size, so it is told from the number of scales."""
+    if isinstance(scales, Tensor) and (
+        scales.numel() == block_count(count, OLD_BLOCKSIZE) != block_count(count, BLOCKSIZE)
+    ):
+        blocksize = OLD_BLOCKSIZE
+    else:
+        blocksize = BLOCKSIZE
+    purpose = f"one for each {BLOCKSIZE} of {count} values"
+    check_sized(name, scales, torch.float32, block_count(count, blocksize), purpose)
+    return blocksize
+
+
+def decode_state(codes: Tensor, scales: Tensor, qmap: Tensor, blocksize: int | None) -> Tensor:
+    """Without a `blocksize` there is one scale."""
+    if blocksize is None:
+        return ops.dequantize_unscaled(codes, qmap).mul_(scales.reshape(()))
+    return ops.dequantize_blockwise(codes, Scales(scales, blocksize), qmap, torch.float32)
+
+
+def encode_state(
+    values: Tensor, qmap: Tensor, scaling: int | Tensor, *, signed: bool
+) -> tuple[Tensor, Tensor]:
+    """Return codes and scales. `scaling` is a block size, or the one scale to use.
+
+    As in a step, an unsigned value above 0 stays above 0.
+    """
+    if isinstance(scaling, Tensor):
+        scales = scaling
+        codes = ops.quantize_unscaled(values / scales.masked_fill(scales == 0, 1), qmap)
+    else:
+        codes, scales = ops.quantize_blockwise(values, qmap, scaling, None)
+    return (codes if signed else codes.maximum(values > 0)).view(values.shape), scales

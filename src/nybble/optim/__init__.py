@@ -1,0 +1,74 @@
+"""Optimizers with 32-bit or 8-bit state, under the names of `bitsandbytes.optim`."""
+
+from nybble.optim.adagrad import Adagrad, Adagrad8bit, Adagrad32bit
+from nybble.optim.adam import Adam, Adam8bit, Adam32bit, PagedAdam, PagedAdam8bit, PagedAdam32bit
+from nybble.optim.adamw import (
+    AdamW,
+    AdamW8bit,
+    AdamW32bit,
+    PagedAdamW,
+    PagedAdamW8bit,
+    PagedAdamW32bit,
+)
+from nybble.optim.ademamix import (
+    AdEMAMix,
+    AdEMAMix8bit,
+    AdEMAMix32bit,
+    PagedAdEMAMix,
+    PagedAdEMAMix8bit,
+    PagedAdEMAMix32bit,
+)
+from nybble.optim.analysis import AnalysisAdam
+from nybble.optim.lamb import LAMB, LAMB8bit, LAMB32bit
+from nybble.optim.lars import LARS, LARS8bit, LARS32bit, PytorchLARS
+from nybble.optim.lion import Lion, Lion8bit, Lion32bit, PagedLion, PagedLion8bit, PagedLion32bit
+from nybble.optim.overrides import GlobalOptimManager
+from nybble.optim.rmsprop import RMSprop, RMSprop8bit, RMSprop32bit
+from nybble.optim.sgd import SGD, SGD8bit, SGD32bit
+from nybble.optim.torch_state import to_torch_state_dict
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "AdEMAMix8bit",
+    "AdEMAMix32bit",
+    "Adagrad",
+    "Adagrad8bit",
+    "Adagrad32bit",
+    "Adam",
+    "Adam8bit",
+    "Adam32bit",
+    "AdamW",
+    "AdamW8bit",
+    "AdamW32bit",
+    "AnalysisAdam",
+    "GlobalOptimManager",
+    "LAMB8bit",
+    "LAMB32bit",
+    "LARS8bit",
+    "LARS32bit",
+    "Lion",
+    "Lion8bit",
+    "Lion32bit",
+    "PagedAdEMAMix",
+    "PagedAdEMAMix8bit",
+    "PagedAdEMAMix32bit",
+    "PagedAdam",
+    "PagedAdam8bit",
+    "PagedAdam32bit",
+    "PagedAdamW",
+    "PagedAdamW8bit",
+    "PagedAdamW32bit",
+    "PagedLion",
+    "PagedLion8bit",
+    "PagedLion32bit",
+    "PytorchLARS",
+    "RMSprop",
+    "RMSprop8bit",
+    "RMSprop32bit",
+    "SGD8bit",
+    "SGD32bit",
+    "to_torch_state_dict",
+]

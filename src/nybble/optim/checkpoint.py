@@ -1,0 +1,108 @@
+"""One parameter's state, to and from the form that `state_dict` has."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.formats.optimizer_state import (
+    BLOCKSIZE,
+    BLOCKWISE,
+    NESTING_KEY,
+    SLOTS,
+    VECTOR_SIZES,
+    Slot,
+    storage_of,
+)
+from nybble.formats.scales import check_sized
+from nybble.functional.update_settings import RULES, Settings
+from nybble.optim.saved_slot import SavedSlot, for_runs_of, owned
+from nybble.optim.sharding import local_part, sharding_of
+from nybble.optim.state import Allocator, State, storage_for
+from nybble.optim.torch_state import from_torch
+
+_SLOT_KEYS = {
+    f"{kind}{number}": number
+    for kind in ("state", "qmap", "absmax", "max", "new_max")
+    for number in (1, 2, 3)
+}
+TENSOR_KEYS = {*_SLOT_KEYS, *VECTOR_SIZES}
+
+
+def _keyed_slots(name: str) -> list[Slot]:
+    return [slot for slot in SLOTS[RULES[name]] if not slot.row]
+
+
+def nested(state: State) -> State:
+    """Put the tensors under the key that keeps FSDP from reshaping them as the parameter."""
+    tensors = {key: value for key, value in state.items() if key in TENSOR_KEYS}
+    rest = {key: value for key, value in state.items() if key not in TENSOR_KEYS}
+    return rest | {NESTING_KEY: tensors} if tensors else rest
+
+
+def flattened(saved: object) -> State:
+    if not isinstance(saved, Mapping) or not isinstance(saved.get(NESTING_KEY, {}), Mapping):
+        raise TypeError("it is not a dictionary")
+    rest = {key: value for key, value in saved.items() if key != NESTING_KEY}
+    return rest | dict(saved.get(NESTING_KEY, {}))
+
+
+def distributed(state: State, param: Tensor, name: str) -> State:
+    """Return the state of a shard as DTensors, which distributed checkpoints can reshard."""
+    sharding = sharding_of(param)
+    if sharding is None:
+        return state
+    state, local = dict(state), local_part(param)
+    for slot in _keyed_slots(name):
+        stacked, key = slot.row is not None, slot.scales_key(BLOCKWISE)
+        if slot.values_key in state:
+            state[slot.values_key] = sharding.wrap(state[slot.values_key], param.shape, stacked)
+        if key in state and sharding.is_cut:
+            run, shape = sharding.runs(param.shape)
+            scales = for_runs_of(run, state[key], BLOCKSIZE, local.numel())
+            scales = scales.reshape(*scales.shape[:-1], *local.shape[: len(shape) - 1], shape[-1])
+            state[key] = sharding.wrap(scales, shape, stacked)
+    return state
+
+
+def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocator) -> State:
+    """Return checked state for `param` that shares no tensor with `saved`.
+
+    It stays as it was stored, unless it is PyTorch's: that is stored as `settings` ask.
+    """
+    storage = storage_of(saved)
+    if (converted := from_torch(saved, settings.name)) is not None:
+        saved, storage = converted, storage_for(settings, param)
+    if not saved:
+        return {}
+    state = {
+        key: owned(value) if type(value) is Tensor else value
+        for key, value in saved.items()
+        if key not in TENSOR_KEYS
+    }
+    state["step"] = _step_of(saved.get("step"))
+    slots = _keyed_slots(settings.name)
+    if unused := [key for key in saved if _SLOT_KEYS.get(key, 0) > len(slots)]:
+        raise ValueError(f"it holds {unused[0]}, for which {settings.name} has no use")
+    for slot in slots:
+        if slot.values_key in saved:
+            state |= SavedSlot(saved, slot, param).stored_as(storage, allocator)
+        elif state["step"] and not slot.optional:
+            raise ValueError(f"it lacks {slot.values_key}, which {settings.name} needs")
+    for key, size in VECTOR_SIZES.items():
+        if key in saved:
+            check_sized(key, saved[key], torch.float32, size, "as bitsandbytes stores it")
+            state[key] = owned(saved[key]).view(size)
+    return state
+
+
+def _step_of(step: Any) -> int:
+    if isinstance(step, Tensor) and step.numel() == 1:
+        step = step.item()
+    if not (
+        isinstance(step, numbers.Real | int) and not step < 0 and step < 2**53 and not step % 1
+    ):
+        raise ValueError(f"step must be a whole number of at least 0, got {step!r}")
+    return int(float(step))

@@ -1,0 +1,51 @@
+"""Lion (Chen et al., 2023)."""
+
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from nybble.optim.optimizer import Optimizer1State
+from nybble.optim.options import Options, variant
+
+
+class Lion(Optimizer1State):
+    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            *("lion", params, lr, betas, 0.0, weight_decay, optim_bits, args, min_8bit_size),
+            is_paged=is_paged,
+            **options,
+        )
+
+
+@variant(bits=8)
+class Lion8bit(Lion): ...
+
+
+@variant(bits=32)
+class Lion32bit(Lion): ...
+
+
+@variant(paged=True)
+class PagedLion(Lion): ...
+
+
+@variant(bits=8, paged=True)
+class PagedLion8bit(Lion8bit): ...
+
+
+@variant(bits=32, paged=True)
+class PagedLion32bit(Lion32bit): ...

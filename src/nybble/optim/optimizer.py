@@ -1,0 +1,225 @@
+"""The engine behind every optimizer class, under the names that bitsandbytes gives its bases."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from nybble.functional.update_settings import BETA_NAMES, RULES, Settings, rule_of
+from nybble.optim import checkpoint
+from nybble.optim.base import Group, MockArgs, Optimizer8bit
+from nybble.optim.options import sorted_options
+from nybble.optim.overrides import Config, GlobalOptimManager
+from nybble.optim.state import State, needed_keys
+from nybble.optim.stepping import Entry, take_step
+
+__all__ = [
+    "GlobalOptimManager",
+    "MockArgs",
+    "Optimizer1State",
+    "Optimizer2State",
+    "Optimizer8bit",
+    "RuleOptimizer",
+]
+
+
+class RuleOptimizer(Optimizer8bit):
+    """Runs the rule `optimizer_name` on all parameters, in as few launches as they allow."""
+
+    _PICKLED = (*Optimizer8bit._PICKLED, "optimizer_name", "_last_betas", "_unless_in_args")
+
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        defaults: Group,
+        args: Any,
+        options: dict[str, Any],
+    ) -> None:
+        """`defaults` are those of the rule, and `options` the other arguments by name."""
+        rule_of(optimizer_name)
+        self.optimizer_name = optimizer_name
+        self._last_betas: dict[int, tuple[Any, ...]] = {}
+        is_paged = options.pop("is_paged", False)
+        shared, for_groups = sorted_options(type(self).__name__, optimizer_name, options)
+        self._unless_in_args = shared
+        self.args = MockArgs(shared) if args is None else args
+        super().__init__(params, defaults | for_groups, shared["optim_bits"], is_paged)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            settings = Settings.of(
+                self.optimizer_name, self._config(self.refreshed_groups()[-1], {})
+            )
+            if settings.nesterov and (settings.betas[0] == 0 or settings.betas[1] != 0):
+                raise ValueError("nesterov needs a momentum, and no dampening")
+        except ValueError:
+            self.param_groups.pop()
+            self._last_betas.pop(len(self.param_groups), None)
+            raise
+
+    def refreshed_groups(self) -> list[Group]:
+        """Return the groups, with `betas` and PyTorch's names for them in agreement.
+
+        Schedulers and users write to either, so whichever has changed wins.
+        """
+        if names := BETA_NAMES.get(self.optimizer_name):
+            for index, group in enumerate(self.param_groups):
+                if group.get("betas") != self._last_betas.get(index):
+                    group.update(_by_name(group.get("betas"), names))
+                group["betas"] = self._last_betas[index] = tuple(group[name] for name in names)
+        return self.param_groups
+
+    def get_config(self, gindex: int, pindex: int, group: Group) -> Config:
+        self.refreshed_groups()
+        return super().get_config(gindex, pindex, group)
+
+    def _config(self, group: Group, override: Config) -> Config:
+        shared = self._unless_in_args.items()
+        config = {key: getattr(self.args, key, value) for key, value in shared} | group | override
+        if names := BETA_NAMES.get(self.optimizer_name):
+            config |= _by_name(override.get("betas"), names)
+            config["betas"] = tuple(config[name] for name in names)
+        del config["params"]
+        return config
+
+    def _settings(self, gindex: int, pindex: int, group: Group) -> Settings:
+        return Settings.of(self.optimizer_name, self.get_config(gindex, pindex, group))
+
+    def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        self._allocator.complete(self.state[p], p, self._settings(gindex, pindex, group))
+
+    def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        if p.grad is None:
+            raise ValueError(f"the parameter of shape {tuple(p.shape)} has no gradient")
+        settings = self._settings(gindex, pindex, group)
+        self._allocator.complete(self.state[p], p, settings)
+        take_step({settings: [(gindex, pindex, p, p.grad, self.state[p])]})
+
+    def _update_all(self) -> None:
+        if any(
+            getattr(type(self), name) is not getattr(RuleOptimizer, name)
+            for name in ("init_state", "update_step", "get_config")
+        ):
+            super()._update_all()  # the subclass wants to see each parameter
+        else:
+            take_step(self._work())
+
+    def _work(self) -> dict[Settings, list[Entry]]:
+        overrides = self.mng.overrides_for(self.param_groups)
+        work: dict[Settings, list[Entry]] = {}
+
+        def plan(group: Group, override: Config) -> tuple[Settings, frozenset[str], list[Entry]]:
+            settings = Settings.of(self.optimizer_name, self._config(group, override))
+            return settings, needed_keys(settings), work.setdefault(settings, [])
+
+        for gindex, group in enumerate(self.refreshed_groups()):
+            usual = plan(group, {})
+            for pindex, param in enumerate(group["params"]):
+                if (grad := param.grad) is None:
+                    continue
+                override, state = overrides.get(id(param)), self.state[param]
+                settings, needed, entries = plan(group, override) if override else usual
+                if not needed <= state.keys():
+                    self._allocator.complete(state, param, settings)
+                entries.append((gindex, pindex, param, grad, state))
+        return work
+
+    def state_dict(self) -> dict[str, Any]:
+        self.refreshed_groups()
+        return super().state_dict()
+
+    def _exported(self, state: State, param: Tensor) -> State:
+        return checkpoint.distributed(state, param, self.optimizer_name)
+
+    def _merged(self, own: Group, saved: Group) -> Group:
+        group = super()._merged(own, saved)
+        if names := BETA_NAMES.get(self.optimizer_name):
+            group |= _by_name(saved.get("betas"), names)
+            group["betas"] = tuple(group[name] for name in names)
+        Settings.of(self.optimizer_name, self._config(group, {}))
+        return group
+
+    def _imported(self, state: State, param: Tensor, config: Config) -> State:
+        settings = Settings.of(self.optimizer_name, config)
+        return checkpoint.adopted(state, param, settings, self._allocator)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_last_betas" not in state:  # loaded, and so in agreement
+            self._last_betas = {}
+            self.refreshed_groups()
+
+
+def _by_name(betas: Any, names: tuple[str, ...]) -> Config:
+    if betas is not None and not (isinstance(betas, tuple | list) and len(betas) == len(names)):
+        raise ValueError(f"betas must be ({', '.join(names)}), got {betas!r}")
+    return dict(zip(names, betas or (), strict=False))
+
+
+def _check_states(name: str, allowed: tuple[str, ...], base: str) -> None:
+    if rule_of(name) not in allowed:
+        names = ", ".join(key for key, rule in RULES.items() if rule in allowed)
+        raise ValueError(f"{base} runs {names}, but not {name}")
+
+
+class Optimizer1State(RuleOptimizer):
+    """Runs "momentum", "lars", "rmsprop", "adagrad" or "lion"."""
+
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.0),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_states(optimizer_name, ("momentum", "rmsprop", "lion"), "Optimizer1State")
+        names = BETA_NAMES.get(optimizer_name)
+        defaults: Group = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        # With `betas` among the defaults, a scheduler would cycle RMSprop's alpha as a momentum.
+        defaults |= _by_name(betas, names) if names else {"betas": betas}
+        options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
+        options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
+        super().__init__(optimizer_name, params, defaults, args, options)
+
+
+class Optimizer2State(RuleOptimizer):
+    """Runs "adam", "lamb" or "ademamix"."""
+
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, ...] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+        alpha: float = 0.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        **options: Any,
+    ) -> None:
+        _check_states(optimizer_name, ("adam", "ademamix"), "Optimizer2State")
+        if optimizer_name != "ademamix" and (alpha or t_alpha or t_beta3):
+            raise ValueError(f"alpha, t_alpha and t_beta3 are for ademamix, not {optimizer_name}")
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
+        options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
+        super().__init__(optimizer_name, params, defaults, args, options)

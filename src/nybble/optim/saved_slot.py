@@ -1,0 +1,132 @@
+"""Reading one slot of saved optimizer state.
+
+A checkpoint is not trusted: no tensor is used before its size has been held against the
+parameter's. Codes are kept as they are wherever that is possible.
+"""
+
+import torch
+from torch import Tensor
+
+from nybble.errors import DtypeError
+from nybble.formats.optimizer_state import (
+    BLOCKSIZE,
+    BLOCKWISE,
+    FLOAT,
+    PER_TENSOR,
+    Slot,
+    dynamic_map,
+    storage_of,
+)
+from nybble.formats.scales import block_count, check_sized
+from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
+from nybble.optim.sharding import sharding_of, whole_of
+from nybble.optim.state import Allocator, State
+
+
+def owned(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def for_runs_of(run: int, scales: Tensor, their_run: int, count: int) -> Tensor:
+    """Return a scale for each `run` of `count` values: that of the run's first value."""
+    if their_run < run:
+        return scales[..., :: run // their_run]
+    return scales.repeat_interleave(their_run // run, dim=-1)[..., : block_count(count, run)]
+
+
+class SavedSlot:
+    """The saved tensors of one slot, or of two that are stacked."""
+
+    def __init__(self, saved: State, slot: Slot, param: Tensor) -> None:
+        self._saved, self._slot, self._param = saved, slot, param
+        self._stack = () if slot.row is None else (2,)
+        self._sharding, self._storage = sharding_of(param), storage_of(saved)
+        self._values = values = self._tensor(slot.values_key)
+        if values.shape != (shape := (*self._stack, *param.shape)):
+            raise ValueError(f"{slot.values_key} has shape {tuple(values.shape)}, not {shape}")
+        if self._storage == FLOAT and not values.is_floating_point():
+            raise DtypeError(f"{slot.values_key} is {values.dtype}, but has no scales")
+        if self._storage != FLOAT and values.dtype != torch.uint8:
+            raise DtypeError(f"{slot.values_key} has scales and must be uint8, got {values.dtype}")
+
+    def stored_as(self, storage: str, allocator: Allocator) -> State:
+        slot, parts = self._slot, self._rows(self._local(self._values))
+        if storage == FLOAT:
+            return {slot.values_key: self._joined([values.float() for values in parts])}
+        if self._storage == FLOAT:
+            # The shards of a tensor share its one scale.
+            largest = None if storage == BLOCKWISE else whole_of(self._values.abs().amax())[None]
+            pairs = [self._encoded(values, largest) for values in parts]
+        else:
+            scales, run = self._scales()
+            rows = zip(parts, self._rows(scales.to(parts[0].device)), strict=True)
+            pairs = [self._recoded(codes, scales, run) for codes, scales in rows]
+        key = slot.scales_key(storage)
+        state = {
+            slot.values_key: self._joined([codes for codes, _ in pairs]),
+            slot.map_key: allocator.map_on(slot.signed, self._param.device),
+            key: self._joined([scales for _, scales in pairs]),
+        }
+        if storage == PER_TENSOR:
+            state[f"new_{key}"] = torch.zeros_like(state[key])
+        return state
+
+    def _tensor(self, key: str) -> Tensor:
+        tensor = self._saved.get(key)
+        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_meta:
+            raise ValueError(f"{key} is {'missing' if tensor is None else 'not a dense tensor'}")
+        return tensor.detach()
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        if self._sharding is None:
+            return whole_of(tensor)
+        return self._sharding.part_of(tensor, bool(self._stack))
+
+    def _rows(self, tensor: Tensor) -> list[Tensor]:
+        return list(tensor.unbind()) if self._stack else [tensor]
+
+    def _joined(self, rows: list[Tensor]) -> Tensor:
+        return torch.stack(rows).contiguous() if self._stack else owned(rows[0])
+
+    def _scales(self) -> tuple[Tensor, int | None]:
+        """Return this rank's scales, and how many values each is for; None if for all."""
+        key, lead = self._slot.scales_key(self._storage), len(self._stack)
+        scales, count = self._tensor(key), self._param.numel()
+        if scales.shape[:lead] != self._stack or scales.dim() == lead:
+            raise ValueError(f"{key} cannot have shape {tuple(scales.shape)}")
+        sample = torch.empty(scales.shape[lead:], dtype=scales.dtype, device="meta")
+        if self._storage == PER_TENSOR:
+            check_sized(key, sample, torch.float32, 1, "one for the tensor")
+            return whole_of(scales).flatten(lead), None
+        # Sharded state has a scale for each run that no shard's edge cuts.
+        run = count // max(sample.numel(), 1) if sample.dim() > 1 else 0
+        if run and BLOCKSIZE % run == 0:
+            check_sized(key, sample, torch.float32, count // run, f"one for each {run} values")
+        else:
+            run = blocksize_of(key, sample, count)
+        if self._sharding is None or not self._sharding.is_cut:
+            return whole_of(scales).flatten(lead), run
+        own_run, shape = self._sharding.runs(self._param.shape)
+        if run < own_run:
+            raise ValueError(f"{key} comes from shards that were cut along another dimension")
+        if sample.shape != shape:
+            scales = for_runs_of(own_run, whole_of(scales).flatten(lead), run, count)
+            scales = scales.reshape(*self._stack, *shape)
+        return self._local(scales).flatten(lead), own_run
+
+    def _recoded(self, codes: Tensor, scales: Tensor, run: int | None) -> tuple[Tensor, Tensor]:
+        """Encode anew if the map is another, or if a block now spans what were two."""
+        qmap, count = whole_of(self._tensor(self._slot.map_key)), codes.numel()
+        blocks = scales if run is None else for_runs_of(BLOCKSIZE, scales, run, count)
+        fits = run is None or run >= BLOCKSIZE
+        fits = fits or torch.equal(for_runs_of(run or 0, blocks, BLOCKSIZE, count), scales)
+        if is_dynamic_map(self._slot.map_key, qmap, self._slot.signed) and fits:
+            return codes, blocks
+        factors = scales if run is None else for_runs_of(1, scales, run, count).view(codes.shape)
+        values = decode_state(codes, scales.new_ones(1), qmap.to(codes.device), None) * factors
+        return self._encoded(values.view(codes.shape), scales if run is None else None)
+
+    def _encoded(self, values: Tensor, only_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        qmap = dynamic_map(self._slot.signed).to(values.device)
+        scaling = BLOCKSIZE if only_scale is None else only_scale.to(values.device, torch.float32)
+        return encode_state(values.float(), qmap, scaling, signed=self._slot.signed)
