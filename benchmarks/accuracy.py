@@ -1,4 +1,4 @@
-"""KL divergence from the float32 model, in nats a token, of nybble's and bitsandbytes' layers."""
+"""KL divergence from the float32 model, in nats a token, by each method and in bitsandbytes."""
 
 import copy
 from pathlib import Path
@@ -8,57 +8,78 @@ import torch
 from torch import Tensor
 
 import nybble
-from nybble.models.loading import load_model
+from nybble.models import texts
+from nybble.models.evaluation import log_probabilities
 
 import harness
 
-WINDOW = 512
+VARIANTS: dict[str, dict[str, Any]] = {
+    "absmax": {"method": "absmax"},
+    "search-uncalibrated": {"method": "search", "calibration": False},
+    "search": {"method": "search"},
+    "gptq": {"method": "gptq"},
+    "gptq-signed": {"method": "gptq", "signed_scales": True},
+    "gptq-int8-embeddings": {"method": "gptq", "embeddings": "int8", "head": "int8"},
+}
 
 
 def with_peer_layers(bnb: Any, model: Any, quant: str, names: tuple[str, ...]) -> Any:
     for name in names:
         old = model.get_submodule(name)
-        sizes = old.in_features, old.out_features, old.bias is not None
+        weight = old.weight if isinstance(old, torch.nn.Linear) else old.weight.T
+        sizes = weight.shape[1], weight.shape[0], old.bias is not None
         if quant == "int8":
             new = bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0)
         else:
-            new = bnb.nn.Linear4bit(*sizes, old.weight.dtype, quant_type=quant)
-        new.load_state_dict(old.state_dict())
-        model.set_submodule(name, new.to(old.weight.device))
+            new = bnb.nn.Linear4bit(*sizes, weight.dtype, quant_type=quant)
+        new.load_state_dict(old.state_dict() | {"weight": weight})
+        model.set_submodule(name, new.to(weight.device))
     return model.eval()  # in training mode its CPU layer leaves the input unquantized
 
 
 @torch.no_grad()
-def divergence(model: Any, reference: Any, windows: Tensor) -> float:
-    total = 0.0
-    for window in windows.split(1):
-        ours, exact = (item(window).logits.float().log_softmax(-1) for item in (model, reference))
-        total += float((exact.exp() * (exact - ours)).sum())
-    return total / windows.numel()
+def divergences(models: dict[str, Any], reference: Any, windows: list[Tensor]) -> dict[str, float]:
+    totals, tokens = dict.fromkeys(models, 0.0), 0
+    for window in windows:
+        exact = log_probabilities(reference, window, "the reference")
+        tokens += len(exact)
+        for name, model in models.items():
+            totals[name] += float(
+                exact.exp().mul_(exact - log_probabilities(model, window, name)).sum()
+            )
+    return {name: total / tokens for name, total in totals.items()}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
-    parser.add_argument("--quant", nargs="+", default=["int8", "nf4", "fp4"])
+    parser.add_argument("--text", type=Path, nargs="+", default=[texts.EVALUATION_TEXT])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--quant", nargs="+", default=["nf4"])
+    parser.add_argument(
+        "--variants", nargs="+", choices=[*VARIANTS, "bnb"], default=["bnb", "search", "gptq"]
+    )
     options = parser.parse_args()
-    bnb, results = harness.peer(), harness.Results()
-    reference, tokenizer, _ = load_model(options.model, None, options.device, quiet=True)
-    text = " ".join(options.text.read_text().split())
-    tokens = tokenizer(text, return_tensors="pt")["input_ids"][0, : 8 * WINDOW]
-    windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW).to(options.device)
+    bnb, results = harness.peer() if "bnb" in options.variants else None, harness.Results()
+    reference, tokenizer, _ = nybble.load_model(options.model, None, options.device, quiet=True)
     reference.float()
 
     for quant in options.quant:
-        models = {"nybble": copy.deepcopy(reference)}
-        names = nybble.quantize_model(models["nybble"], quant).quantized
+        models, reports = {}, {}
+        for variant, settings in VARIANTS.items():
+            if variant in ("absmax", *options.variants):
+                models[variant] = copy.deepcopy(reference)
+                reports[variant] = nybble.quantize_model(models[variant], quant, **settings)
         if bnb is not None:
+            names = reports["absmax"].quantized
             models["bnb"] = with_peer_layers(bnb, copy.deepcopy(reference), quant, names)
-        found = {name: divergence(model, reference, windows) for name, model in models.items()}
-        labels = {"quant": quant, "tokens": windows.numel()}
-        labels |= {name: round(value, 4) for name, value in found.items()}
-        results.add(labels, {}, {"nybble / bnb": found["nybble"] / found["bnb"]} if bnb else {})
+        for path in options.text:
+            documents = texts.read_documents(path)
+            windows = texts.leading_windows(documents, tokenizer, reference, options.tokens)
+            found = divergences(models, reference, windows)
+            for variant, value in found.items():
+                labels = {"quant": quant, "text": path.name, "by": variant, "KL": round(value, 4)}
+                results.add(labels, {}, {"/ absmax": value / found["absmax"]})
     results.save(options.json)
 
 

@@ -11,6 +11,13 @@ from nybble.models.loading import load_model
 import harness
 
 PROMPT = "Write a long story about a lighthouse keeper."
+# Of the layers, and of the embeddings and the output head.
+FORMATS = {
+    "unquantized": (None, None),
+    "nf4": ("nf4", None),
+    "nf4, int8 head": ("nf4", "int8"),
+    "int8": ("int8", None),
+}
 
 
 def tokens_per_second(loaded: Any, tokens: int) -> float:
@@ -26,12 +33,12 @@ def main() -> None:
     device, results = torch.device(options.device), harness.Results()
     harness.describe_machine(device)
     timers = {
-        quant or "unquantized": functools.partial(
+        name: functools.partial(
             tokens_per_second,
-            load_model(options.model, quant, options.device, quiet=True),
+            load_model(options.model, quant, options.device, quiet=True, embeddings=embeddings),
             options.tokens,
         )
-        for quant in (None, "nf4", "int8")
+        for name, (quant, embeddings) in FORMATS.items()
     }
     for labels in harness.thread_counts(options):
         rates = harness.take_turns(timers, rounds=5)

@@ -10,9 +10,11 @@ from torch import nn
 
 import nybble
 import nybble.functional as F
+from nybble.cli import main
 from nybble.errors import ModelError
 from nybble.models.generation import encode_prompt, generate
 from nybble.models.loading import load_model
+from nybble.models.weights import Weights
 from nybble.nn import Linear4bit
 
 from support import tiny_models
@@ -188,8 +190,9 @@ def test_a_saved_model_loads_in_transformers_with_bitsandbytes(bnb, build, quant
     folder = tiny_models.save(model, tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
     assert relative_error(loaded(tokens).logits, model(tokens).logits) < 0.01
+    assert_same_bits(load_model(folder, device="cpu").model(tokens).logits, model(tokens).logits)
     with pytest.raises(ModelError, match="quantized already"):
-        load_model(folder, None)
+        load_model(folder, "nf4")
 
 
 def test_a_bare_layer_keeps_its_hooks_and_mode():
@@ -229,22 +232,25 @@ def test_quantizing_while_loading_gives_the_same_model(layer_device, build, quan
         load_model(folder, quant, str(layer_device)),
         load_model(folder, None, str(layer_device)),
     )
-    assert loaded.report == nybble.quantize_model(dense.model, quant)
+    assert loaded.report == nybble.quantize_model(dense.model, quant, method="absmax")
     assert_same_bits(loaded.model(tokens).logits, dense.model(tokens).logits)
 
 
-def test_loading_never_holds_the_float_model(tmp_path, monkeypatch):
-    from nybble.models.quantize import Recipe
+@pytest.mark.parametrize("command", ["generate", "quantize"])
+def test_loading_never_holds_the_float_model(tmp_path, monkeypatch, command):
+    earlier, alive, read = [], [], Weights.values_of
 
-    earlier, alive, quantize = [], [], Recipe.quantize
-
-    def watched(self, values, *args):
+    def watched(self, target):
+        assert target.weight.is_meta
         alive.append(sum(not storage.expired() for storage in earlier))
+        values = read(self, target)
         earlier.append(torch.multiprocessing.reductions.StorageWeakRef(values.untyped_storage()))
-        return quantize(self, values, *args)
+        return values
 
-    monkeypatch.setattr(Recipe, "quantize", watched)
-    load_model(tiny_models.save(tiny_models.llama().bfloat16(), tmp_path), "nf4", "cpu")
+    monkeypatch.setattr(Weights, "values_of", watched)
+    monkeypatch.chdir(tmp_path)
+    folder = tiny_models.save(tiny_models.llama().bfloat16(), tmp_path / "model")
+    assert main([command, folder, "w1", "--device", "cpu"]) == 0
     assert len(alive) == 14
     assert max(alive) <= 1
 
@@ -255,7 +261,7 @@ KEY = "model.layers.0.mlp.up_proj.weight"
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda weights: weights.pop(KEY), "no weight for model.layers.0.mlp.up_proj"),
+        (lambda weights: weights.pop(KEY), "lacks 1 weights: model.layers.0.mlp.up_proj"),
         (lambda weights: weights.pop("model.norm.weight"), "lacks 1 weights: model.norm.weight"),
         (lambda weights: weights[KEY].fill_(torch.inf), "up_proj: it holds NaN or infinite"),
         (lambda weights: weights.update({KEY: torch.ones(3, 3)}), r"has shape \(3, 3\)"),

@@ -12,7 +12,7 @@ from nybble.autograd import (
     matmul_cublas,
     mm_cublas,
 )
-from nybble.models import QuantizationReport, quantize_model
+from nybble.models import MergeReport, QuantizationReport, load_model, merge_lora, quantize_model
 from nybble.ops.selection import use_backend
 
 __version__ = "0.1.0"
@@ -22,13 +22,16 @@ __all__ = [
     "MatMul4Bit",
     "MatMul8bitLt",
     "MatmulLtState",
+    "MergeReport",
     "QuantizationReport",
     "autograd",
     "bmm_cublas",
     "functional",
+    "load_model",
     "matmul",
     "matmul_4bit",
     "matmul_cublas",
+    "merge_lora",
     "mm_cublas",
     "nn",
     "optim",

@@ -5,6 +5,7 @@ import json
 import sys
 from typing import Any
 
+from nybble.cli.tables import table
 from nybble.diagnostics import diagnose
 
 
@@ -43,10 +44,4 @@ def _as_text(report: dict[str, Any]) -> str:
     verdict = (
         ["Every available backend agrees with the reference, and learns."] if report["ok"] else []
     )
-    return "\n\n".join([*map(_table, sections), *verdict])
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(lines)
+    return "\n\n".join([*map(table, sections), *verdict])

@@ -1,41 +1,47 @@
-"""Answer a prompt with a language model, quantized as it loads."""
+"""Answer a prompt with a language model, quantized as it loads unless it is already."""
 
 import argparse
 import sys
 
+from nybble.cli import arguments as shared
 from nybble.models.loading import load_model
-from nybble.models.quantize import QUANTS
+from nybble.models.recipe import QUANTS
 from nybble.models.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
 
 _MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves an explanation
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
+    parser.add_argument("model", metavar="MODEL", help=shared.MODEL_HELP)
     parser.add_argument(
         "prompt", help="the user's message; plain text if there is no chat template"
     )
     parser.add_argument(
-        "--max-new-tokens", type=_positive, default=128, metavar="N", help="default: %(default)s"
+        "--max-new-tokens",
+        type=shared.positive,
+        default=128,
+        metavar="N",
+        help="default: %(default)s",
     )
     parser.add_argument(
-        "--device", metavar="D", help="cpu, cuda, ...; default: a GPU if there is one"
+        "--quant", choices=(*QUANTS, "none"), help="default: nf4, unless it is quantized already"
     )
     parser.add_argument(
-        "--quant", choices=(*QUANTS, "none"), default="nf4", help="default: %(default)s"
+        "--embeddings", choices=QUANTS, help="quantize the embeddings and the output head too"
     )
+    shared.add_loading(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    quant = None if arguments.quant == "none" else arguments.quant
-    model, tokenizer, report = load_model(arguments.model, quant, arguments.device, quiet=True)
+    model, tokenizer, report = load_model(
+        arguments.model,
+        None if arguments.quant == "none" else arguments.quant or "auto",
+        arguments.device,
+        quiet=True,
+        embeddings=arguments.embeddings,
+        trust_remote_code=arguments.trust_remote_code,
+    )
     from nybble.models.generation import generate  # needs transformers, which is there by now
 
     if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
@@ -52,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     memory = f"{format_bytes(model_bytes(model))} on {model.device}"
     if report is not None:
         kernels = backend_for(
-            "int8_linear" if quant == "int8" else "matmul_4bit", model.device.type
+            "int8_linear" if report.quant == "int8" else "matmul_4bit", model.device.type
         )
         memory += (
             f" ({format_bytes(report.bytes_before)} unquantized); {len(report.quantized)} layers "

@@ -8,6 +8,7 @@ import torch
 from transformers import TextStreamer
 
 from nybble.errors import ModelError
+from nybble.models.texts import check_vocabulary
 
 
 class Generation(NamedTuple):
@@ -55,9 +56,7 @@ def generate(
     if length >= context:
         raise ModelError(f"the prompt has {length} tokens, but the model's context is {context}")
 
-    vocabulary = model.get_input_embeddings().num_embeddings
-    if (largest := int(inputs["input_ids"].max())) >= vocabulary:
-        raise ModelError(f"the tokenizer gives token {largest}, but the model has {vocabulary}")
+    check_vocabulary(inputs["input_ids"], model)
 
     streamer = _TimedStreamer(tokenizer, on_text)
     with torch.inference_mode():

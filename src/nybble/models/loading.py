@@ -1,22 +1,26 @@
 """Loading a causal language model from the Hugging Face Hub or a folder."""
 
 import os
-import sys
 from typing import Any, NamedTuple
 
 import torch
 
 from nybble.errors import ModelError
+from nybble.models.prequantized import load_prequantized
+from nybble.models.quantize import Plan
+from nybble.models.recipe import Recipe
 from nybble.models.report import QuantizationReport
+from nybble.models.sources import Source, quantization_of, require_transformers
+from nybble.models.streaming import load_and_quantize
 
 
 class LoadedModel(NamedTuple):
     model: Any
     tokenizer: Any
-    report: QuantizationReport | None  # None if nothing was quantized
+    report: QuantizationReport | None  # None if nothing was quantized while loading
 
 
-def parse_device(name: str | None) -> torch.device:
+def parse_device(name: str | torch.device | None) -> torch.device:
     """Return the device called `name`; by default the accelerator, if there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
@@ -36,65 +40,44 @@ def parse_device(name: str | None) -> torch.device:
 
 
 def load_model(
-    name: str, quant: str | None = "nf4", device: str | None = None, quiet: bool = False
+    name: str | os.PathLike[str],
+    quant: str | None = "auto",
+    device: str | torch.device | None = None,
+    quiet: bool = False,
+    *,
+    embeddings: str | None = None,
+    trust_remote_code: bool = False,
 ) -> LoadedModel:
-    """Load a model and its tokenizer, quantizing each weight as it is read.
+    """Load a causal language model, quantized or not, and its tokenizer.
 
-    What stays unquantized is float32 on the CPU and 16 bits elsewhere. No code that comes with
-    the model is run. `quiet` turns off transformers' advice, and its progress bars unless they
-    go to a terminal.
+    What is not quantized is float32 on the CPU and 16 bits elsewhere.
+
+    Args:
+        name: a Hugging Face Hub name or a folder. It may be in bitsandbytes' format or nybble's.
+        quant: "nf4", "fp4" or "int8" quantizes an unquantized model by absmax, each weight as it
+            is read. None loads any model as it is stored. "auto" is "nf4" unless it is quantized.
+        device: by default the accelerator, if there is one.
+        quiet: turn off transformers' advice, and its progress bars unless they go to a terminal.
+        embeddings: with `quant`, a format for the embeddings and the output head.
+        trust_remote_code: run code that comes with the model.
     """
     place = parse_device(device)
-    try:
-        import accelerate  # noqa: F401 (transformers needs it to load onto a device)
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
-
-        from nybble.models.load_quantizer import QuantizeOnLoad, UnusableWeight
-    except ImportError as error:
-        raise ModelError(f"loading models needs nybble's `hf` extra: {error}") from error
-
-    if quiet:
-        logging.set_verbosity_error()
-        if not sys.stderr.isatty():
-            logging.disable_progress_bar()
-    _check_folder(name)
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise ModelError(f"{name} is quantized already; give the unquantized model")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=_dtype_for(place),
-            device_map={"": place},
-            trust_remote_code=False,
-            output_loading_info=True,
-            **({} if quant is None else {"quantization_config": QuantizeOnLoad(quant)}),
-        )
-    except ModelError:
-        raise
-    # The hub, safetensors, tokenizers and transformers each have exceptions of their own.
-    except (Exception, UnusableWeight) as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"cannot load model {name!r}: {cause}") from error
-    model, info = loaded
-    if any(key.endswith((".SCB", ".absmax")) for key in info["unexpected_keys"]):
-        raise ModelError(f"{name} holds quantized weights; give the unquantized model")
-    if missing := sorted(info["missing_keys"]):
-        raise ModelError(
-            f"the checkpoint of {name} lacks {len(missing)} weights: {missing[0]}, ..."
-        )
-    return LoadedModel(
-        model.eval(), tokenizer, None if quant is None else model.hf_quantizer.report
-    )
-
-
-def _check_folder(name: str) -> None:
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            raise ModelError(f"{name} is not a model folder: it has no config.json")
-    elif os.path.exists(name) or os.path.isabs(name) or name.startswith((".", "~")):
-        raise ModelError(f"there is no model folder {name}")
+    require_transformers(quiet)
+    source, dtype = Source(os.fspath(name), trust_remote_code), _dtype_for(place)
+    if quant is None and embeddings is not None:
+        raise ModelError("the embeddings are quantized only along with the other layers")
+    may_be_quantized = quant in (None, "auto") and embeddings is None
+    config = source.config() if may_be_quantized else source.unquantized_config()
+    if quantization_of(config):
+        model = load_prequantized(source, config, place, dtype)
+        return LoadedModel(model, source.tokenizer(), None)
+    skeleton, tokenizer = source.skeleton(config), source.tokenizer()
+    if quant is None:
+        return LoadedModel(source.model(dtype, {"": place}), tokenizer, None)
+    quant = "nf4" if quant == "auto" else quant
+    plan = Plan(Recipe(quant, "absmax", embeddings=embeddings, head=embeddings))
+    model, report = load_and_quantize(source, skeleton, plan, place, dtype)
+    return LoadedModel(model, tokenizer, report)
 
 
 def _dtype_for(device: torch.device) -> torch.dtype:

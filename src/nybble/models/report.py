@@ -14,7 +14,8 @@ class QuantizationReport:
     """Sizes count every parameter, buffer and scale of the model, shared ones once.
 
     `quantized` names the layers that were replaced. `skipped` gives the reason for each other
-    layer, or parameter of two or more dimensions, that was left as it is.
+    layer, or parameter of two or more dimensions, that was left as it is. `needs_nybble` lists
+    what a saved transformers model holds that bitsandbytes cannot read.
     """
 
     quant: str
@@ -22,19 +23,32 @@ class QuantizationReport:
     bytes_after: int
     quantized: tuple[str, ...]
     skipped: dict[str, str]
+    method: str = "absmax"
+    needs_nybble: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [
             f"{len(self.quantized)} layers in {self.quant}: "
-            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}, "
+            f"by {self.method}",
+            *self.notes,
         ]
         names_by_reason = collections.defaultdict(list)
         for name, reason in self.skipped.items():
             names_by_reason[reason].append(name)
         for reason, names in names_by_reason.items():
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            lines.append(f"skipped {', '.join(names[:3])}{more}: {reason}")
+            lines.append(f"skipped {some_of(names)}: {reason}")
+        if self.needs_nybble:
+            lines.append(
+                f"stock bitsandbytes cannot read this model ({', '.join(self.needs_nybble)}); "
+                "load it with nybble.load_model"
+            )
         return "\n".join(lines)
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def format_bytes(count: int) -> str:

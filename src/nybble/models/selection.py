@@ -1,7 +1,9 @@
-"""Which layers of a model can be quantized, and why the others cannot."""
+"""Which weights of a model can be quantized, and why the others cannot."""
 
 import collections
 import fnmatch
+import inspect
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,19 +11,41 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from nybble.formats.scales import FLOAT_DTYPES
+from nybble.models.recipe import Kind, Recipe
+from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
 
-# Classes whose `forward` is the plain product.
-_PLAIN_LINEARS = (
+# Classes whose `forward` is the plain product or look-up.
+_PLAIN_LAYERS = (
     "torch.nn.modules.linear.Linear",
+    "torch.nn.modules.sparse.Embedding",
     "transformers.pytorch_utils.Conv1D",
     "transformers.models.falcon.modeling_falcon.FalconLinear",
 )
 _READ_DIRECTLY = "its parent reads the weight directly"
+_NOT_ASKED_FOR = {
+    "head": "the output head, where errors cost the most",
+    "experts": "fused experts, which are quantized only on request",
+}
+_SMALLEST_CONVOLUTION = 1024  # weights; below that, the tables of a 4-bit state eat the saving
+
+
+class Target(NamedTuple):
+    """A weight to quantize: the parameter `attribute` of `module`."""
+
+    name: str
+    module: Any
+    attribute: str
+    kind: Kind
+    quant: str
+
+    @property
+    def weight(self) -> nn.Parameter:
+        return self.module._parameters[self.attribute]
 
 
 class Selection(NamedTuple):
-    layers: dict[str, Any]  # a layer that stands in several places appears once
+    targets: dict[str, Target]  # a layer that stands in several places appears once
     skipped: dict[str, str]
 
 
@@ -35,101 +59,198 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` spells whole dotted parts of `name`, anywhere in it."""
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def is_scaled_embedding(module: nn.Module) -> bool:
+    """Whether this is the embedding of Gemma, BART and their kin: a look-up times a constant."""
+    definer = _definer_of_forward(module)
+    return definer.startswith("transformers.") and definer.endswith("ScaledWordEmbedding")
 
 
-def select_layers(model: nn.Module, skip: Iterable[str] | None) -> Selection:
-    names_of: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    owners: dict[int, list[nn.Module]] = collections.defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names_of[module].append(name)
-    for module in names_of:
-        for parameter in module.parameters(recurse=False):
-            owners[id(parameter)].append(module)
-
-    excluded = _excluded(model, names_of, skip)
-    reasons = {
-        module: _obstacle(module) or excluded.get(module)
-        for module in names_of
-        if is_linear(module)
-    }
-    layers: dict[str, Any] = {}
-    skipped: dict[str, str] = {}
-    for module, (name, *_) in names_of.items():
-        if module not in reasons:
-            skipped |= _other_weights(name, module)
-            continue
-        reason = reasons[module]
-        # Quantizing one side of a tie would add a copy and save nothing.
-        for owner in owners.get(id(module._parameters.get("weight")), ()):
-            alike = reasons.get(owner, "") is None and is_conv1d(owner) == is_conv1d(module)
-            if reason is None and not alike:
-                reason = f"its weight is tied to {names_of[owner][0]}"
-        if reason is None:
-            layers[name] = module
-        else:
-            skipped[name] = reason
-    return Selection(layers, skipped)
+def kind_of(module: nn.Module, attribute: str) -> Kind | None:
+    """Return what the parameter `attribute` of `module` is. An output head counts as linear."""
+    if attribute == "weight":
+        if is_linear(module):
+            return "linear"
+        if isinstance(module, nn.Embedding):
+            return "embeddings"
+        if isinstance(module, nn.modules.conv._ConvNd):
+            return "convolutions"
+    is_stack = getattr(module._parameters.get(attribute), "ndim", 0) == 3
+    return "experts" if is_stack and "expert" in type(module).__name__.lower() else None
 
 
-def _obstacle(layer: Any) -> str | None:
-    if isinstance(layer, QuantizedLayer):
-        return "quantized already"
-    definer = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if "forward" in vars(layer) or f"{definer.__module__}.{definer.__name__}" not in _PLAIN_LINEARS:
-        return "it has a forward method of its own"
-    if type(layer._parameters.get("weight")) is not nn.Parameter:
-        return "its weight is not a plain parameter"
-    if layer.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {layer.weight.dtype}"
-    if {*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}:
-        return "it holds more than a weight and a bias"
-    return None
+def name_of(module_name: str, attribute: str) -> str:
+    return module_name if attribute == "weight" else f"{module_name}.{attribute}".lstrip(".")
 
 
-def _excluded(
-    model: nn.Module, names_of: dict[nn.Module, list[str]], skip: Iterable[str] | None
-) -> dict[Any, str]:
-    """Return the modules that could be quantized but should not be."""
+def select_weights(model: nn.Module, skip: Iterable[str] | None, recipe: Recipe) -> Selection:
+    return _Selector(model, skip, recipe).select()
 
-    def matching(pattern: str) -> list[nn.Module]:
-        return [
-            module
-            for module, names in names_of.items()
-            if any(_matches(name, pattern) for name in names)
+
+class _Selector:
+    def __init__(self, model: nn.Module, skip: Iterable[str] | None, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._names: dict[nn.Module, list[str]] = collections.defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._names[module].append(name)
+        self._excluded = self._find_excluded([skip] if isinstance(skip, str) else skip or ())
+        self._heads = self._matching("lm_head") + [
+            module.get_output_embeddings()  # type: ignore[operator]
+            for module in self._names
+            if hasattr(module, "get_output_embeddings")
         ]
 
-    excluded: dict[Any, str] = {}
-    for pattern in [skip] if isinstance(skip, str) else skip or ():
-        if not (modules := matching(pattern)):
-            raise ValueError(f"skip entry {pattern!r} matches no module of the model")
-        excluded |= dict.fromkeys(modules, "in the skip list")
-    excluded |= dict.fromkeys(matching("dt_proj"), _READ_DIRECTLY)  # in Mamba and its kin
-    heads = matching("lm_head")
-    for module in names_of:
-        if isinstance(module, nn.MultiheadAttention):
-            excluded[module.out_proj] = _READ_DIRECTLY
-        for name in getattr(module, "adapter_layer_names", ()):  # peft's
-            adapters = getattr(module, name, None)
-            if isinstance(adapters, nn.Module):
-                excluded |= dict.fromkeys(adapters.modules(), "an adapter, which is to be trained")
-        if hasattr(module, "get_output_embeddings"):
-            heads.append(module.get_output_embeddings())  # type: ignore[operator]
-        for pattern in getattr(module, "_keep_in_fp32_modules", None) or ():
-            excluded |= dict.fromkeys(matching(pattern), "the model asks for full precision here")
-    return dict.fromkeys(heads, "the output head, where errors cost the most") | excluded
+    def select(self) -> Selection:
+        """Decide for all that hold one parameter together, then restore the model's order."""
+        holders: dict[object, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
+        for module in self._names:
+            for attribute in _weight_attributes(module):
+                parameter = module._parameters.get(attribute)
+                key = (module, attribute) if parameter is None else id(parameter)
+                holders[key].append((module, attribute))
+        decisions: dict[tuple[nn.Module, str], Target | str] = {}
+        for group in holders.values():
+            decisions.update(zip(group, self._decide(group), strict=True))
+
+        selection = Selection({}, {})
+        for module, (name, *_) in self._names.items():
+            for attribute in _weight_attributes(module):
+                if isinstance(decision := decisions[module, attribute], Target):
+                    selection.targets[decision.name] = decision
+                else:
+                    selection.skipped[name_of(name, attribute)] = decision
+        return selection
+
+    def _decide(self, group: list[tuple[nn.Module, str]]) -> list[Target | str]:
+        kinds: list[Any] = [kind_of(*holder) for holder in group]
+        is_table = "embeddings" in kinds
+        kinds = [
+            "head" if kind == "linear" and module in self._heads else kind
+            for kind, (module, _) in zip(kinds, group, strict=True)
+        ]
+        quants: list[Any] = [kind and self._recipe.quant_of(kind) for kind in kinds]
+        names = [name_of(self._names[module][0], attribute) for module, attribute in group]
+        if set(kinds) == {"embeddings", "head"}:  # asking for either is asking for both
+            if len(asked := set(filter(None, quants))) > 1:
+                raise ValueError(f"{' and '.join(names)} are tied, so they need the same format")
+            quants = [next(iter(asked), None)] * len(group)
+
+        decisions: list[Target | str] = [
+            self._obstacle(module, attribute, kind, quant)
+            or Target(name, module, attribute, kind, quant)
+            for name, (module, attribute), kind, quant in zip(
+                names, group, kinds, quants, strict=True
+            )
+        ]
+        # Quantizing one side of a tie would add a copy and save nothing.
+        sharing = ("embeddings", "head") if is_table else ("linear", "head")
+        forms = [
+            (decision.quant, is_conv1d(decision.module))
+            if isinstance(decision, Target) and decision.kind in sharing
+            else name
+            for name, decision in zip(names, decisions, strict=True)
+        ]
+        for index, form in enumerate(forms):
+            unlike = [name for name, other in zip(names, forms, strict=True) if other != form]
+            if unlike and isinstance(decisions[index], Target):
+                decisions[index] = f"its weight is tied to {unlike[0]}"
+        return decisions
+
+    def _obstacle(
+        self, module: nn.Module, attribute: str, kind: Kind | None, quant: str | None
+    ) -> str | None:
+        if isinstance(module, QuantizedLayer) or attribute in quantized_attributes(module):
+            return "quantized already"
+        if quant is None and kind != "head":
+            return _NOT_ASKED_FOR.get(kind or "", f"not a linear layer ({type(module).__name__})")
+        is_layer = kind in ("linear", "head", "embeddings")
+        reason = (
+            (is_layer and _layer_obstacle(module))
+            or _parameter_obstacle(module._parameters.get(attribute), kind)
+            or self._excluded.get(module)
+        )
+        if reason or quant is None:
+            return reason or _NOT_ASKED_FOR["head"]
+        if kind in ("head", "embeddings") and self._is_read_directly(module):
+            return _READ_DIRECTLY
+        return None
+
+    def _matching(self, pattern: str) -> list[nn.Module]:
+        """Return the modules of whose names `pattern` spells whole dotted parts."""
+        return [
+            module
+            for module, names in self._names.items()
+            if any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
+        ]
+
+    def _find_excluded(self, skip: Iterable[str]) -> dict[Any, str]:
+        """Return the modules that could be quantized but should not be."""
+        excluded: dict[Any, str] = {}
+        for pattern in skip:
+            if not (modules := self._matching(pattern)):
+                raise ValueError(f"skip entry {pattern!r} matches no module of the model")
+            excluded |= dict.fromkeys(modules, "in the skip list")
+        excluded |= dict.fromkeys(self._matching("dt_proj"), _READ_DIRECTLY)  # Mamba and its kin
+        for module in self._names:
+            if isinstance(module, nn.MultiheadAttention):
+                excluded[module.out_proj] = _READ_DIRECTLY
+            for name in getattr(module, "adapter_layer_names", ()):  # peft's
+                if isinstance(adapters := getattr(module, name, None), nn.Module):
+                    reason = "an adapter, which is to be trained"
+                    excluded |= dict.fromkeys(adapters.modules(), reason)
+            for pattern in getattr(module, "_keep_in_fp32_modules", None) or ():
+                reason = "the model asks for full precision here"
+                excluded |= dict.fromkeys(self._matching(pattern), reason)
+        return excluded
+
+    def _is_read_directly(self, layer: nn.Module) -> bool:
+        """Many models cast to `lm_head.weight.dtype`, or slice a table of positions."""
+        leaves = "|".join(re.escape(name.rpartition(".")[2]) for name in self._names[layer])
+        use = re.compile(rf"\.({leaves})\.weight\b(?!\.device)")
+        parents = {type(module) for module in self._names if module._modules}
+        return any(use.search(_source_of_forward(parent)) for parent in parents)
 
 
-def _other_weights(name: str, module: nn.Module) -> dict[str, str]:
-    if isinstance(module, QuantizedLayer):
-        return {name: "quantized already"}
-    reason = f"not a linear layer ({type(module).__name__})"
-    return {
-        (name if key == "weight" else f"{name}.{key}".lstrip(".")): reason
+def _weight_attributes(module: nn.Module) -> list[str]:
+    if isinstance(module, QuantizedLayer) or is_linear(module):
+        return ["weight"]
+    return quantized_attributes(module) + [
+        key
         for key, parameter in module.named_parameters(recurse=False)
         if parameter.is_floating_point()
         and not nn.parameter.is_lazy(parameter)
         and parameter.dim() > 1
-    }
+    ]
+
+
+def _definer_of_forward(module: nn.Module) -> str:
+    definer = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return f"{definer.__module__}.{definer.__name__}"
+
+
+def _source_of_forward(cls: type[nn.Module]) -> str:
+    try:
+        return inspect.getsource(cls.forward)
+    except (OSError, TypeError):
+        return ""
+
+
+def _layer_obstacle(layer: nn.Module) -> str | None:
+    is_scaled = is_scaled_embedding(layer)
+    if "forward" in vars(layer) or not (is_scaled or _definer_of_forward(layer) in _PLAIN_LAYERS):
+        return "it has a forward method of its own"
+    if getattr(layer, "max_norm", None) is not None:
+        return "max_norm rewrites its rows"
+    held = {*layer._parameters, *layer._buffers, *layer._modules}
+    if "weight" in held and held - {"weight", "embed_scale" if is_scaled else "bias"}:
+        return "it holds more than a weight and a bias"
+    return None
+
+
+def _parameter_obstacle(weight: Any, kind: Kind | None) -> str | None:
+    if type(weight) is not nn.Parameter:
+        return "its weight is not a plain parameter"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if kind == "convolutions" and weight.numel() < _SMALLEST_CONVOLUTION:
+        return "too small to gain from it"
+    return None

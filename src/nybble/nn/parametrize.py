@@ -1,7 +1,8 @@
-"""Storing any parameter of any module in 4 bits, decoded each time it is read.
+"""Storing any parameter of any module in 4 or 8 bits, decoded each time it is read.
 
-This suits weights that no quantized layer can stand in for, such as fused expert weights. The
-checkpoint has the same keys as for a 4-bit layer.
+This suits weights that no quantized layer can stand in for, such as those of convolutions and
+fused experts. In 4 bits the checkpoint has the same keys as for a 4-bit layer. In 8 bits it has
+the codes under the parameter's name, and their scales under `name.SCB`.
 """
 
 import functools
@@ -13,30 +14,105 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.types import Device
 
-from nybble import ops
 from nybble.formats.four_bit import as_bytes
-from nybble.formats.quant_state import QuantState
-from nybble.functional.four_bit import packed_operand
-from nybble.nn import checkpoint4bit
+from nybble.formats.quant_state import QuantState, moved
+from nybble.formats.scales import check_sized
+from nybble.nn import checkpoint4bit, int8params
+from nybble.nn.lazy_weight import Codes4bit, Codes8bit, LazyWeight
 from nybble.nn.params4bit import quantize_weight, read_weight
-from nybble.nn.quantized_layer import probe
+from nybble.nn.quantized_layer import check_shape, probe
 
 
-class Bnb4bitParametrization(nn.Module):
-    """Decodes packed codes under `quant_state`, into the dtype that the module was last cast to."""
+class Decoder(nn.Module):
+    """Decodes into the dtype that the module was last cast to; if `lazy`, gives a `LazyWeight`."""
 
-    def __init__(self, quant_state: QuantState) -> None:
-        super().__init__()
-        self.quant_state = quant_state
-        self.dtype = quant_state.dtype or torch.float32
+    dtype: torch.dtype
+    lazy: bool
 
     def forward(self, quantized_param: Tensor) -> Tensor:
-        return ops.dequantize_4bit(*packed_operand(quantized_param, self.quant_state), self.dtype)
+        stored = self._with_scales(quantized_param)
+        return LazyWeight(stored, self.dtype) if self.lazy else stored.decode(self.dtype)
+
+    def _with_scales(self, codes: Tensor) -> Codes4bit | Codes8bit:
+        raise NotImplementedError
+
+    def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
+        """Take the scales of `stored` out of `state_dict`, and return codes to replace `old`."""
+        raise NotImplementedError
+
+
+class Bnb4bitParametrization(Decoder):
+    """Decodes packed codes under `quant_state`."""
+
+    def __init__(self, quant_state: QuantState, lazy: bool = False) -> None:
+        super().__init__()
+        self.quant_state, self.lazy = quant_state, lazy
+        self.dtype = quant_state.dtype or torch.float32
+
+    def _with_scales(self, codes: Tensor) -> Codes4bit:
+        return Codes4bit(codes, self.quant_state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         sample = probe(fn, self.dtype, self.quant_state.absmax.device)
         self.quant_state, self.dtype = self.quant_state.moved_to(sample.device), sample.dtype
         return self
+
+    def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
+        checkpoint4bit.save_state(self.quant_state, key, state_dict)
+
+    def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
+        state = self.quant_state
+        if entries := checkpoint4bit.pop_entries(state_dict, key):
+            state = checkpoint4bit.load_state(stored, entries, state.shape or (), old.device)
+        else:
+            checkpoint4bit.check_unquantized(stored, state.shape or ())
+            stored, state = quantize_weight(
+                stored.to(old.device),
+                key,
+                blocksize=state.blocksize,
+                compress_statistics=state.nested,
+                quant_type=state.quant_type,
+            )
+        self.quant_state = state
+        return _byte_column(stored, state)
+
+
+class Int8Parametrization(Decoder):
+    """Decodes int8 codes of any shape. `SCB` holds the scales of equal runs of them.
+
+    `threshold` is LLM.int8's, for products with a lazy weight.
+    """
+
+    def __init__(
+        self, SCB: Tensor, dtype: torch.dtype, lazy: bool = False, threshold: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.SCB, self.dtype, self.lazy, self.threshold = SCB, dtype, lazy, threshold
+
+    def _with_scales(self, codes: Tensor) -> Codes8bit:
+        return Codes8bit(codes, self.SCB, self.threshold)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        sample = probe(fn, self.dtype, self.SCB.device)
+        self.SCB, self.dtype = moved(self.SCB, sample.device), sample.dtype
+        return self
+
+    def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
+        state_dict[f"{key}.SCB"] = self.SCB
+
+    def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
+        scales, rows = state_dict.pop(f"{key}.SCB", None), len(self.SCB)
+        check_shape(stored.shape, old.shape)
+        if (stored.dtype == torch.int8) != (scales is not None):
+            raise ValueError("int8 codes and their scales (SCB) must come together")
+        if scales is None:
+            stored, scales = int8params.quantize_weight(stored.reshape(rows, -1), key)
+        check_sized("SCB", scales.float(), torch.float32, rows, "one for each row")
+        self.SCB = scales.detach().to(old.device, torch.float32, copy=True).reshape(-1)
+        return stored.view(old.shape)
 
 
 def replace_parameter_4bit(
@@ -54,7 +130,7 @@ def replace_parameter_4bit(
         compress_statistics=compress_statistics,
         quant_type=quant_type,
     )
-    _register(module, param_name, packed, state)
+    register_codes(module, param_name, packed, Bnb4bitParametrization(state))
 
 
 def replace_parameter_4bit_prequantized(
@@ -63,7 +139,8 @@ def replace_parameter_4bit_prequantized(
     """Decode a parameter that already holds packed codes under the state in `qs_dict`."""
     stored = _parameter(module, param_name).detach()
     state = read_weight(stored, qs_dict, device)
-    _register(module, param_name, _byte_column(stored, state).to(device=device), state)
+    packed = _byte_column(stored, state).to(device=device)
+    register_codes(module, param_name, packed, Bnb4bitParametrization(state))
 
 
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:
@@ -81,24 +158,41 @@ def _byte_column(stored: Tensor, state: QuantState) -> Tensor:
     return as_bytes(stored, state.numel()).reshape(-1, 1)
 
 
-def _register(module: nn.Module, name: str, packed: Tensor, state: QuantState) -> None:
-    setattr(module, name, nn.Parameter(packed, requires_grad=False))
-    parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
+def quantized_attributes(module: nn.Module) -> list[str]:
+    """Return the names of the parameters of `module` that are held as codes."""
+    return [name for name in getattr(module, "parametrizations", ()) if _find(module, name)]
+
+
+def register_codes(module: nn.Module, name: str, codes: Tensor, decoder: Decoder) -> None:
+    """Replace the parameter `name` by `codes`, which are bytes, read through `decoder`."""
+    setattr(module, name, nn.Parameter(codes, requires_grad=False))
+    parametrize.register_parametrization(module, name, decoder, unsafe=True)
     module.register_state_dict_post_hook(functools.partial(_save, name))
     module.register_load_state_dict_pre_hook(functools.partial(_load, name))
     _allow_pickling(module)
 
 
-def _find(module: Any, name: str) -> Bnb4bitParametrization | None:
+def remove_codes(module: Any, name: str, dtype: torch.dtype) -> None:
+    """Undo `register_codes`: `name` becomes a frozen parameter that holds the decoded values."""
+    held = module.parametrizations[name]
+    values = held[0]._with_scales(held.original).decode(dtype)
+    # PyTorch changes the class that it made up for this module, which deep copies share.
+    shared = type(module)
+    module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
+    parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+    module.register_parameter(name, nn.Parameter(values, requires_grad=False))
+
+
+def _find(module: Any, name: str) -> Decoder | None:
     """Return the parametrization of `name`, unless it has been removed since."""
     first = module.parametrizations[name][0] if parametrize.is_parametrized(module, name) else None
-    return first if isinstance(first, Bnb4bitParametrization) else None
+    return first if isinstance(first, Decoder) else None
 
 
 def _save(name: str, module: Any, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
     if (decoder := _find(module, name)) is not None:
         state_dict[prefix + name] = state_dict.pop(f"{prefix}parametrizations.{name}.original")
-        checkpoint4bit.save_state(decoder.quant_state, prefix + name, state_dict)
+        decoder.save_scales(prefix + name, state_dict)
 
 
 def _load(
@@ -115,25 +209,15 @@ def _load(
     key, decoder = prefix + name, _find(module, name)
     if decoder is None or key not in state_dict:
         return
-    stored, entries = state_dict.pop(key), checkpoint4bit.pop_entries(state_dict, key)
-    packed, old = module.parametrizations[name].original, decoder.quant_state
-    device = stored.device if metadata.get("assign_to_params_buffers") else packed.device
+    stored, codes = state_dict.pop(key), module.parametrizations[name].original
+    old = codes
+    if metadata.get("assign_to_params_buffers") and stored.device != codes.device:
+        old = torch.empty_like(codes, device=stored.device)
     try:
-        if entries:
-            state = checkpoint4bit.load_state(stored, entries, old.shape or (), device)
-        else:
-            checkpoint4bit.check_unquantized(stored, old.shape or ())
-            stored, state = quantize_weight(
-                stored.to(device),
-                key,
-                blocksize=old.blocksize,
-                compress_statistics=old.nested,
-                quant_type=old.quant_type,
-            )
-        packed, decoder.quant_state = _byte_column(stored, state), state
+        codes = decoder.load(key, stored, state_dict, old)
     except (TypeError, ValueError) as error:
         error_msgs.append(f'cannot load "{key}": {error}')
-    state_dict[f"{prefix}parametrizations.{name}.original"] = packed
+    state_dict[f"{prefix}parametrizations.{name}.original"] = codes
 
 
 def _allow_pickling(module: nn.Module) -> None:

@@ -1,0 +1,112 @@
+"""Arguments that several subcommands share."""
+
+import argparse
+from typing import Any
+
+from nybble.errors import ModelError
+from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
+from nybble.formats.scales import BLOCKSIZES
+from nybble.models.batches import CALIBRATION_TOKENS
+from nybble.models.recipe import EXTRAS, METHODS, QUANTS, Recipe
+
+MODEL_HELP = "a Hugging Face Hub name, or a folder"
+TEXT_HELP = "plain text or JSON Lines; default: a built-in text"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", metavar="D", help="cpu, cuda, ...; default: a GPU if there is one"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the model"
+    )
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+
+
+def add_quantization(parser: argparse.ArgumentParser, quant: str | None) -> None:
+    """`quant` is the default format."""
+    group = parser.add_argument_group("quantization")
+    group.add_argument("--quant", choices=QUANTS, default=quant, help="default: %(default)s")
+    group.add_argument(
+        "--method",
+        choices=METHODS,
+        help="from the fastest to the most accurate; default: gptq, or absmax for int8",
+    )
+    calibration = group.add_mutually_exclusive_group()
+    calibration.add_argument("--calibration", metavar="FILE", help=TEXT_HELP)
+    calibration.add_argument(
+        "--no-calibration",
+        dest="calibration",
+        action="store_const",
+        const=False,
+        help="search by the weights alone",
+    )
+    group.add_argument(
+        "--calibration-tokens",
+        type=positive,
+        default=CALIBRATION_TOKENS,
+        metavar="N",
+        help="use at most this many; default: %(default)s",
+    )
+    group.add_argument(
+        "--blocksize",
+        "--block-size",
+        type=int,
+        choices=BLOCKSIZES,
+        default=DEFAULT_BLOCKSIZE,
+        metavar="N",
+        help="4-bit weights that share a scale, 32 to 4096; default: %(default)s",
+    )
+    group.add_argument(
+        "--nested",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="store the scales in 8 bits; default: yes",
+    )
+    group.add_argument(
+        "--signed-scales", action="store_true", help="let NF4 scales be negative, for less error"
+    )
+    group.add_argument(
+        "--skip",
+        action="extend",
+        type=lambda text: [entry.strip() for entry in text.split(",")],
+        metavar="NAMES",
+        help="modules to leave alone, such as down_proj,layers.0; may be repeated",
+    )
+    for kind in EXTRAS:
+        group.add_argument(f"--{kind}", choices=QUANTS, help=f"quantize the {kind} too")
+
+
+def recipe_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields of a valid `Recipe`, from the arguments of `add_quantization`."""
+    names = ("quant", "method", "blocksize", "signed_scales", *EXTRAS)
+    options = {name: getattr(arguments, name) for name in names}
+    options["compress_statistics"] = arguments.nested
+    try:
+        Recipe(**options)
+    except ValueError as error:
+        raise ModelError(str(error)) from error
+    return options
+
+
+def run_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the other arguments of `add_quantization`, as `quantize_model` takes them."""
+    names = ("calibration", "calibration_tokens", "skip")
+    return {name: getattr(arguments, name) for name in names} | {"progress": True}
+
+
+def changed_quantization_options(arguments: argparse.Namespace) -> list[str]:
+    parser = argparse.ArgumentParser()
+    add_quantization(parser, None)
+    defaults = vars(parser.parse_args([]))
+    return [name for name, default in defaults.items() if getattr(arguments, name) != default]

@@ -1,0 +1,30 @@
+"""Quantize a language model into a folder that loads wherever bitsandbytes' do."""
+
+import argparse
+
+from nybble.cli import arguments as shared
+from nybble.models.quantize_folder import quantize_to_folder
+from nybble.models.recipe import Recipe
+from nybble.models.sources import Source, require_transformers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=shared.MODEL_HELP)
+    shared.add_output(parser)
+    shared.add_loading(parser)
+    shared.add_quantization(parser, "nf4")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recipe = Recipe(**shared.recipe_options(arguments))
+    require_transformers(quiet=True)
+    report = quantize_to_folder(
+        Source(arguments.model, arguments.trust_remote_code),
+        arguments.out,
+        recipe,
+        device=arguments.device,
+        force=arguments.force,
+        **shared.run_options(arguments),
+    )
+    print(f"{report}\nwrote {arguments.out}")
+    return 0

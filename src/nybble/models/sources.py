@@ -1,0 +1,163 @@
+"""A model on the Hugging Face Hub or in a folder, and clear errors for what is wrong with it."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nybble.errors import ModelError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def require_transformers(quiet: bool = False) -> None:
+    """`quiet` turns off its advice, and its progress bars unless they go to a terminal."""
+    try:
+        import accelerate  # noqa: F401 (transformers needs it to load onto a device)
+        from transformers import logging
+    except ImportError as error:
+        raise ModelError(f"loading models needs nybble's `hf` extra: {error}") from error
+    if quiet:
+        logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """The hub, safetensors, tokenizers and transformers each have exceptions of their own."""
+    try:
+        yield
+    except (ModelError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause, *details = str(error).strip().splitlines() or [type(error).__name__]
+        if cause.endswith(":") and details:
+            cause += f" {details[0].strip()}"
+        if "trust_remote_code" in str(error):
+            cause = "it needs code of its own, which runs only with --trust-remote-code"
+        raise ModelError(f"cannot {action}: {cause}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """No code that comes with the model is run unless `trust_remote_code` says so."""
+
+    name: str
+    trust_remote_code: bool = False
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return explained(f"load model {self.name!r}")
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        if os.path.isdir(self.name):
+            if not os.path.isfile(os.path.join(self.name, "config.json")):
+                raise ModelError(f"{self.name} is not a model folder: it has no config.json")
+        elif is_path(self.name):
+            raise ModelError(f"there is no model folder {self.name}")
+        with self.reading():
+            return AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+
+    def unquantized_config(self) -> Any:
+        if quantization_of(config := self.config()):
+            raise ModelError(f"{self.name} is quantized already; give the unquantized model")
+        return config
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.reading():
+            found = AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=self.trust_remote_code
+            )
+        # For a folder without one, transformers makes up a tokenizer of special tokens only.
+        if len(found) <= len(found.all_special_tokens) + 1:
+            raise ModelError(f"{self.name} has no tokenizer")
+        return found
+
+    def skeleton(self, config: Any) -> Any:
+        """Return the model on the meta device, with its weights tied."""
+        import transformers
+
+        has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        if not has_own_class and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ModelError(f"{self.name} is a {config.model_type}, not a causal language model")
+        with self.reading(), torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), trust_remote_code=self.trust_remote_code
+            )
+
+    def model(self, dtype: Any, device_map: dict[str, Any], **options: Any) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        with self.reading():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype,
+                device_map=device_map,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # to report them better
+                **options,
+            )
+        model, info = loaded
+        self.check_loaded(info)
+        return model.eval()
+
+    def check_loaded(self, info: dict[str, Any]) -> None:
+        if any(key.endswith((".SCB", ".absmax")) for key in info["unexpected_keys"]):
+            raise ModelError(f"{self.name} holds quantized weights; give the unquantized model")
+        if missing := sorted(info["missing_keys"]):
+            raise ModelError(
+                f"the checkpoint of {self.name} lacks {len(missing)} weights: {missing[0]}, ..."
+            )
+        for key, stored, expected in sorted(info["mismatched_keys"]):
+            raise ModelError(shape_mismatch(key, stored, expected))
+
+    def file(self, filename: str) -> Path | None:
+        from transformers.utils import cached_file
+
+        with self.reading():
+            found = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False)
+        return None if found is None else Path(found)
+
+    def weight_files(self) -> list[Path]:
+        for filename in _WEIGHT_FILES:
+            if found := self.file(filename):
+                return [found]
+            if index := self.file(f"{filename}.index.json"):
+                with self.reading():
+                    shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return [self.file(shard) or self._lacks(shard) for shard in shards]
+        return [self._lacks(_WEIGHT_FILES[0])]
+
+    def _lacks(self, filename: str) -> Path:
+        raise ModelError(f"cannot load model {self.name!r}: it has no {filename}")
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` cannot be a name on the Hub."""
+    return os.path.exists(name) or os.path.isabs(name) or name.startswith((".", "~"))
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    holders = config, config.get_text_config(decoder=True)
+    return next(
+        filter(None, (getattr(item, "quantization_config", None) for item in holders)), None
+    )
+
+
+def shape_mismatch(key: str, stored: Any, expected: Any) -> str:
+    return (
+        f"{key} has shape {tuple(stored)} in the checkpoint, "
+        f"but the configuration asks for {tuple(expected)}"
+    )
