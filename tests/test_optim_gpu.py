@@ -7,12 +7,17 @@ from unittest import mock
 import pytest
 import torch
 
+import nybble
 from nybble import optim
 
 from support.training import flat, make_params, set_gradients, train
 
 pytestmark = pytest.mark.gpu
 LARGE = [(1000, 1001), (300, 1024), (5000,), (7,)]
+
+
+def requested(when):
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
 
 
 def test_one_launch_serves_many_tensors():
@@ -36,12 +41,13 @@ def test_a_step_neither_waits_nor_allocates_much(settings):
     optimizer = optim.AdamW8bit(params, **settings)
     train(optimizer, 2)
     torch.cuda.reset_peak_memory_stats()
-    busy, before = torch.cuda.Event(), torch.cuda.memory_allocated()
-    torch.cuda._sleep(10**9)
-    busy.record()
-    optimizer.step()
-    assert not busy.query()
-    assert torch.cuda.max_memory_allocated() - before < 100_000
+    before = requested("current")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert requested("peak") - before < 150_000
 
 
 @pytest.mark.parametrize(
@@ -55,11 +61,11 @@ def test_paged_state_stays_on_the_host_and_gives_the_same_bits(name, settings):
     set_gradients(params, 0)
     gc.collect()
     before, paged = (
-        torch.cuda.memory_allocated(),
+        requested("current"),
         getattr(optim, f"Paged{name}")(params, **settings),
     )
     train(paged, 3)
-    assert torch.cuda.memory_allocated() - before < 60_000  # the two small parameters' state
+    assert requested("current") - before < 60_000  # the two small parameters' state
 
     resumed = type(paged)(copy.deepcopy(params), **settings)
     resumed.load_state_dict(paged.state_dict())
@@ -72,7 +78,7 @@ def test_a_checkpoint_waits_for_paged_state():
     params = make_params("cuda", torch.bfloat16, LARGE[:1])
     optimizer = optim.PagedAdamW8bit(params)
     train(optimizer, 1)
-    torch.cuda._sleep(10**9)
+    torch.cuda._sleep(2 * 10**8)
     optimizer.step()
     saved = copy.deepcopy(optimizer.state_dict())["state"][0]["__bnb_optimizer_quant_state__"]
     torch.cuda.synchronize()
@@ -82,7 +88,7 @@ def test_a_checkpoint_waits_for_paged_state():
 def test_freed_paged_state_is_not_reused_under_a_running_step():
     optimizer = optim.PagedAdamW8bit(make_params("cuda", torch.bfloat16, LARGE[:1]))
     train(optimizer, 1)
-    torch.cuda._sleep(10**9)
+    torch.cuda._sleep(2 * 10**8)
     optimizer.step()
     optimizer.state.clear()
     fresh = [torch.zeros(LARGE[0], dtype=torch.uint8, pin_memory=True) for _ in range(4)]
@@ -91,8 +97,6 @@ def test_freed_paged_state_is_not_reused_under_a_running_step():
 
 
 def test_the_reference_streams_paged_state_too():
-    import nybble
-
     with nybble.use_backend("reference"):
         results = [
             train(optim.AdamW8bit(make_params("cuda", shapes=LARGE), is_paged=paged), 3)

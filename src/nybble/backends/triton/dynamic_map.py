@@ -10,13 +10,13 @@ def dynamic_code(values: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     CELLS: tl.constexpr = 64 if SIGNED else 128  # in the top decade
     size = tl.abs(values)
     # Positive floats order as their bits do, and Hopper finds the least of three integers at once.
-    least = (size * (CELLS / 0.9) + CELLS * 8 / 9).to(tl.int32, bitcast=True)
+    least = tl.fma(size, CELLS / 0.9, CELLS * 8 / 9).to(tl.int32, bitcast=True)
     for below in tl.static_range(1, 7):
-        line = size * (CELLS / 0.9 * 5**below) + (CELLS >> below) * 8 / 9
+        line = tl.fma(size, CELLS / 0.9 * 5**below, (CELLS >> below) * 8 / 9)
         least = tl.minimum(least, line.to(tl.int32, bitcast=True))
     position = least.to(tl.float32, bitcast=True)
     decade_start = (position - 0.2).to(tl.int32, bitcast=True) & 0x7F800000
-    cell = tl.minimum(position, decade_start.to(tl.float32, bitcast=True) * 2 - 1)
+    cell = tl.minimum(position, tl.fma(decade_start.to(tl.float32, bitcast=True), 2.0, -1.0))
     if SIGNED:
         sign = values.to(tl.uint32, bitcast=True) & 0x80000000
         cell = (cell.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)

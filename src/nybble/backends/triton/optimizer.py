@@ -4,7 +4,7 @@ import array
 import dataclasses
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -15,16 +15,9 @@ from nybble.backends.triton import optimizer_kernels as kernels
 from nybble.backends.triton.launch import INTERPRETED, TRITON_DTYPES, Launch, target_of
 from nybble.formats.optimizer_state import BLOCKSIZE, SLOTS, dynamic_map
 
-
-class Tile(NamedTuple):
-    blocks: int
-    warps: int
-    run: int  # neighbouring values of one thread
-    tiles: int  # of one program
-    registers: int | None = None
-
-
-TILE = Tile(64, 4, 8, 1) if INTERPRETED else Tile(8, 4, 8, 1)
+# Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
+# takes as long for a large program as for a small one.
+_BLOCKS, _REGISTERS = 64 if INTERPRETED else 2, 80
 _SUM_PARTIALS = Launch(kernels.sum_partials, {"num_warps": 8}, STEP=2048)
 
 
@@ -45,13 +38,13 @@ class _Kind:
 
 
 @functools.cache
-def _launch(tile: Tile, *choices: Any) -> Launch:
-    kind, options = _Kind(*map(tl.constexpr, choices)), {"num_warps": tile.warps}
-    if tile.registers and kind.ptx:
-        options["maxnreg"] = tile.registers
-    return Launch(
-        kernels.update, options, KIND=kind, BLOCKS=tile.blocks, RUN=tile.run, TILES=tile.tiles
-    )
+def _launch(*choices: Any) -> Launch:
+    kind = _Kind(*map(tl.constexpr, choices))
+    # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
+    options = {"num_warps": 1, "enable_fp_fusion": False}
+    if kind.ptx and kind.slots != 0b111:
+        options["maxnreg"] = _REGISTERS
+    return Launch(kernels.update, options, KIND=kind, BLOCKS=_BLOCKS)
 
 
 @functools.cache
@@ -68,13 +61,12 @@ def _upload(numbers: list[int], device: torch.device) -> Tensor:
 
 def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | None) -> None:
     device, tensors = batch.params[0].device, len(batch.params)
-    tile = TILE if out is None else TILE._replace(tiles=1)
-    values = tile.blocks * tile.tiles * BLOCKSIZE
+    values = _BLOCKS * BLOCKSIZE
     ends = list(itertools.accumulate([-(-count // values) for count in batch.counts]))
     table = _upload(batch.table + ends, device)
     signed = sum(slot.signed << index for index, slot in enumerate(SLOTS[batch.rule]))
     launch = _launch(
-        *(tile, batch.rule, batch.storage, batch.slots, signed),
+        *(batch.rule, batch.storage, batch.slots, signed),
         *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
         *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
     )

@@ -128,12 +128,11 @@ def _update_tile(
     inside: tl.tensor,
     KIND: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     """Step, or measure into `partials`. `inside` is None for a whole, aligned tile."""
     blocks = tl.arange(0, BLOCKS)[:, None] * _BLOCKSIZE
-    # A thread gets the same run of values in every tensor, whatever its dtype.
-    index = blocks + tl.max_contiguous(tl.arange(0, _BLOCKSIZE), RUN)[None, :]
+    # A thread gets the same eight values in every tensor, whatever its dtype.
+    index = blocks + tl.max_contiguous(tl.arange(0, _BLOCKSIZE), 8)[None, :]
     mask = None if inside is None else index < inside
     block_mask = None if inside is None else blocks < inside
 
@@ -150,7 +149,7 @@ def _update_tile(
         lr *= tl.load(controls + _DIRECTION_FACTOR * tensors)
     gradient = gradient_scale * grad
     if KIND.decays_gradient:
-        gradient += c.coupled_decay * param
+        gradient = tl.fma(param, c.coupled_decay, gradient)
     direction, new1, new2, new3 = apply_rule(
         c, gradient, old1, old2, old3, KIND.rule, KIND.slots, KIND.ptx
     )
@@ -173,7 +172,7 @@ def _update_tile(
             largest = tl.max(magnitude_bits(slots[row])).to(tl.float32, bitcast=True)
             tl.store(partials + _MEASURED_MAXIMA + row, largest)
     else:
-        param = tl.where(is_updated, c.shrink * param - lr * direction, param)
+        param = tl.where(is_updated, tl.fma(direction, -lr, c.shrink * param), param)
         if KIND.stochastic:
             stream = tl.load(column + _STREAMS * tensors) + first
             param = round_at_random(param, stream.to(tl.uint32) + index.to(tl.uint32))
@@ -198,8 +197,6 @@ def update(
     partials: tl.tensor,
     KIND: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
-    TILES: tl.constexpr,
 ) -> None:
     """`maps` holds the unsigned dynamic map, then the signed one."""
     program, ends = tl.program_id(0), table + _PROGRAM_ENDS * tensors
@@ -213,22 +210,17 @@ def update(
     factors = None if controls is None else controls + tensor
     sums = None if partials is None else partials + program.to(tl.int64) * _MEASURES
     VALUES: tl.constexpr = BLOCKS * _BLOCKSIZE
-    start = (program - _first_program(ends, tensor)) * (VALUES * TILES)
-    count = tl.load(column + _COUNTS * tensors)
+    first = (program - _first_program(ends, tensor)) * VALUES
+    inside = tl.minimum(tl.load(column + _COUNTS * tensors) - first, VALUES).to(tl.int32)
     addresses = tl.load(column + _PARAMS * tensors) | tl.load(column + _GRADS * tensors)
     for slot in tl.static_range(3):
         if KIND.slots >> slot & 1:
             addresses |= tl.load(column + (_STATES + slot) * tensors)
 
-    if (count - start >= VALUES * TILES) & (addresses & 15 == 0):
-        for tile in range(TILES):
-            first = start + tile * VALUES
-            _update_tile(column, tensors, factors, maps, c, sums, first, None, KIND, BLOCKS, RUN)
+    if (inside == VALUES) & (addresses & 15 == 0):
+        _update_tile(column, tensors, factors, maps, c, sums, first, None, KIND, BLOCKS)
     else:
-        for tile in range(TILES):
-            first = start + tile * VALUES
-            inside = tl.minimum(count - first, VALUES).to(tl.int32)
-            _update_tile(column, tensors, factors, maps, c, sums, first, inside, KIND, BLOCKS, RUN)
+        _update_tile(column, tensors, factors, maps, c, sums, first, inside, KIND, BLOCKS)
 
 
 @triton.jit(do_not_specialize=["tensors"])

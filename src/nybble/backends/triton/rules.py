@@ -5,10 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
+def _mix(keep: tl.tensor, old: tl.tensor, gain: tl.tensor, sample: tl.tensor) -> tl.tensor:
+    return tl.fma(old, keep, gain * sample)
+
+
+@triton.jit
 def _over_root(
     numerator: tl.tensor, square: tl.tensor, weight: tl.tensor, eps: tl.tensor, PTX: tl.constexpr
 ) -> tl.tensor:
-    denominator = weight * tl.sqrt(square) + eps
+    denominator = tl.fma(tl.sqrt(square), weight, eps)
     if PTX:
         # A root lies well inside float32's range, so the general division's scaling is not needed.
         quotient = tl.inline_asm_elementwise(
@@ -37,12 +42,12 @@ def apply_rule(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return the direction and the three new slots. `SLOTS` has a bit for each that is in use."""
     if RULE == "adam" or RULE == "ademamix":
-        first = c.keep1 * first + c.gain1 * gradient
-        second = c.keep2 * second + c.gain2 * gradient * gradient
+        first = _mix(c.keep1, first, c.gain1, gradient)
+        second = _mix(c.keep2, second, c.gain2, gradient * gradient)
         mean, square = c.weight1 * first, second
         if RULE == "ademamix":
-            third = c.keep3 * third + c.gain3 * gradient
-            mean += c.extra_weight * third
+            third = _mix(c.keep3, third, c.gain3, gradient)
+            mean = tl.fma(third, c.extra_weight, mean)
         elif SLOTS & 4:
             third = tl.maximum(third, second, tl.PropagateNan.ALL)
             square = third
@@ -50,23 +55,23 @@ def apply_rule(
     elif RULE == "momentum":
         direction = gradient
         if SLOTS & 1:
-            first = c.keep1 * first + c.gain1 * gradient
-            direction = c.weight1 * first + c.extra_weight * gradient
+            first = _mix(c.keep1, first, c.gain1, gradient)
+            direction = _mix(c.weight1, first, c.extra_weight, gradient)
     elif RULE == "rmsprop":
         if SLOTS & 4:
             deviation = gradient - third
-            first = c.keep1 * (first + c.gain1 * deviation * deviation)
-            third += c.gain1 * deviation
+            first = c.keep1 * tl.fma(c.gain1 * deviation, deviation, first)
+            third = tl.fma(deviation, c.gain1, third)
         else:
-            first = c.keep1 * first + c.gain1 * gradient * gradient
+            first = _mix(c.keep1, first, c.gain1, gradient * gradient)
         direction = _over_root(gradient, first, 1.0, c.eps, PTX)
         if SLOTS & 2:
-            second = c.keep2 * second + direction
+            second = tl.fma(second, c.keep2, direction)
             direction = second
     else:
-        blend = c.keep1 * first + c.gain1 * gradient
+        blend = _mix(c.keep1, first, c.gain1, gradient)
         direction = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
-        first = c.keep2 * first + c.gain2 * gradient
+        first = _mix(c.keep2, first, c.gain2, gradient)
     return direction, first, second, third
 
 
