@@ -1,7 +1,7 @@
 // Optimizer steps. A block of 256 values is decoded, updated and encoded while it is in the cache.
 #include <array>
 
-#include "cpu/blocks.h"
+#include "cpu/runtime.h"
 #include "cpu/state_codes.h"
 
 namespace nybble {
@@ -15,6 +15,11 @@ constexpr int kPrefetchDistance = 2 * kBlock;
 using Measures = std::array<float, NYBBLE_MEASURES>;
 struct alignas(64) Buffer {
     float values[kBlock];
+};
+
+struct Scratch {
+    Buffer floats[2 + kSlots];
+    uint8_t codes[kSlots][kBlock];
 };
 
 // A tensor of any float type. Whole blocks of float32 are used where they lie.
@@ -55,36 +60,10 @@ struct Floats {
 struct State {
     char* data;
     float* scales;
-    NybbleStorage storage;
-    bool is_signed;
     float new_maximum;
 
     Floats floats() const { return {data, NYBBLE_FLOAT32}; }
     uint8_t* codes_at(int64_t index) const { return reinterpret_cast<uint8_t*>(data) + index; }
-
-    float* read(int64_t first, int count, Buffer& buffer) const {
-        if (storage == NYBBLE_STATE_FLOAT) return floats().read(first, count, buffer);
-        uint8_t padded[kBlock];
-        const uint8_t* codes = codes_at(first);
-        if (count < kBlock) {
-            std::fill(std::copy_n(codes, count, padded), padded + kBlock, zero_code(is_signed));
-            codes = padded;
-        }
-        const float scale = scales[storage == NYBBLE_STATE_BLOCKWISE ? first / kBlock : 0];
-        (is_signed ? decode_state<true> : decode_state<false>)(codes, scale, buffer.values);
-        return buffer.values;
-    }
-
-    void write(int64_t first, int count, const float* values) const {
-        if (storage == NYBBLE_STATE_FLOAT) return floats().write(first, count, values);
-        float scale = new_maximum;
-        if (storage == NYBBLE_STATE_BLOCKWISE)
-            scale = scales[first / kBlock] = stored_scale(absmax_of(values, kBlock));
-        uint8_t padded[kBlock];
-        uint8_t* codes = count < kBlock ? padded : codes_at(first);
-        (is_signed ? encode_state<true> : encode_state<false>)(values, scale, codes);
-        if (count < kBlock) std::copy_n(padded, count, codes_at(first));
-    }
 };
 
 // One column of the table and of the controls.
@@ -112,89 +91,155 @@ struct Operands {
         for (int slot = 0; slot < kSlots; ++slot) {
             states[slot] = {address(NYBBLE_STATES + slot),
                             reinterpret_cast<float*>(address(NYBBLE_STATE_SCALES + slot)),
-                            update.storage, is_signed(update.rule, slot),
+
                             control(NYBBLE_NEW_MAXIMA + slot)};
         }
     }
 };
 
-// A block as floats.
-struct Block {
-    Buffer buffers[2 + kSlots];
-    int64_t first;
-    int count;
-    float *param, *grad, *slots[kSlots];
-
-    Block(const Operands& tensor, int64_t first)
-        : first(first), count(int(std::min<int64_t>(kBlock, tensor.count - first))) {
-        param = tensor.param.read(first, count, buffers[0]);
-        grad = tensor.grad.read(first, count, buffers[1]);
-        for (int slot = 0; slot < kSlots; ++slot) {
-            slots[slot] = has_slot(tensor.update, slot)
-                              ? tensor.states[slot].read(first, count, buffers[2 + slot])
-                              : nullptr;
-        }
-    }
-
-    // Calls use(index, old parameter, what `advance` gives, new slots) for each vector.
-    template <NybbleRule kRule, class Use>
-    NYBBLE_INLINE void advance_all(const Operands& tensor, const Use& use) const {
-        const NybbleUpdate update = tensor.update;  // a copy, which no store can alias
-        // Memory would idle while the codes are worked on, so later blocks are asked for now.
-        const int64_t ahead = std::min(first + kPrefetchDistance, tensor.count - count);
-        for (int i = 0; i < count; i += kLanes) {
-            __builtin_prefetch(tensor.param.at(ahead + i));
-            __builtin_prefetch(tensor.grad.at(ahead + i));
-            Float values[kSlots] = {};
-            for (int slot = 0; slot < max_slots(kRule); ++slot)
-                if (slots[slot]) values[slot] = load(slots[slot] + i);
-            const Float old = load(param + i);
-            const Advanced<Float> advanced = advance<kRule>(update, old, load(grad + i), values);
-            use(i, old, advanced, values);
-        }
-    }
-};
-
-template <NybbleRule kRule> void step_block(const Operands& tensor, int64_t first) {
-    const Block block(tensor, first);
-    block.advance_all<kRule>(tensor, [&](int i, Float, Advanced<Float> advanced, Float* values) {
-        store(block.param + i, advanced.param);
-        for (int slot = 0; slot < max_slots(kRule); ++slot)
-            if (block.slots[slot]) store(block.slots[slot] + i, values[slot]);
-    });
-    if (tensor.update.stochastic) {
-        const Unsigned counters = Unsigned(lane_numbers()) + (tensor.stream + uint32_t(first));
-        for (int i = 0; i < block.count; i += kLanes)
-            store(block.param + i, round_at_random(load(block.param + i), counters + uint32_t(i)));
-    }
-    tensor.param.write(first, block.count, block.param);
-    for (int slot = 0; slot < kSlots; ++slot) {
-        if (float* values = block.slots[slot]) {
-            std::fill(values + block.count, values + kBlock, 0.0f);  // with eps 0, padding is NaN
-            tensor.states[slot].write(first, block.count, values);
-        }
-    }
+// Calls body(std::integral_constant<int, slot>{}) for each slot that the rule may have.
+template <NybbleRule kRule, int kSlot = 0, class Body>
+NYBBLE_INLINE void for_slots(const Body& body) {
+    body(std::integral_constant<int, kSlot>{});
+    if constexpr (kSlot + 1 < max_slots(kRule)) for_slots<kRule, kSlot + 1>(body);
 }
 
-template <NybbleRule kRule> Measures measure_chunk(const Operands& tensor, int64_t begin) {
-    Float sums[NYBBLE_MEASURED_MAXIMA] = {};
-    Int maxima[kSlots] = {};
-    for (int64_t first = begin; first < std::min(begin + kChunk, tensor.count); first += kBlock) {
-        const Block block(tensor, first);
-        block.advance_all<kRule>(tensor, [&](int i, Float old, Advanced<Float> to, Float* values) {
-            const Int is_inside = lane_numbers() < block.count - i;
-            const Float terms[] = {to.grad, old, is_inside ? to.direction : Float{}};
-            for (int row = 0; row < NYBBLE_MEASURED_MAXIMA; ++row)
-                sums[row] = fma(terms[row], terms[row], sums[row]);
-            for (int slot = 0; slot < max_slots(kRule); ++slot)
-                maxima[slot] = max(maxima[slot], magnitude_bits(values[slot]) & is_inside);
+// One block of a tensor. A partial one is copied and padded.
+template <NybbleRule kRule, bool kQuantized> class Block {
+public:
+    NYBBLE_INLINE Block(const Operands& tensor, int64_t first, Scratch& scratch)
+        : tensor_(tensor), first_(first),
+          count_(int(std::min<int64_t>(kBlock, tensor.count - first))), buffers_(scratch.floats),
+          padded_(scratch.codes) {
+        param_ = tensor.param.read(first, count_, buffers_[0]);
+        grad_ = tensor.grad.read(first, count_, buffers_[1]);
+        for_slots<kRule>([&](auto slot) {
+            if (!has_slot(tensor.update, slot)) return;
+            const State& state = tensor.states[slot];
+            if constexpr (!kQuantized) {
+                values_[slot] = state.floats().read(first, count_, buffers_[2 + slot]);
+                return;
+            }
+            values_[slot] = buffers_[2 + slot].values;
+            scales_[slot] = state.scales[is_blockwise() ? first / kBlock : 0];
+            codes_[slot] = count_ < kBlock ? padded_[slot] : state.codes_at(first);
+            if (count_ == kBlock) return;
+            std::fill_n(padded_[slot], kBlock, zero_code(is_signed(kRule, slot)));
+            std::copy_n(state.codes_at(first), count_, padded_[slot]);
         });
     }
+
+    // Calls use(index, old parameter, what `advance` gives, new slots) for each vector, and raises
+    // `maxima` to the new slots' magnitudes.
+    template <class Use> NYBBLE_INLINE void advance_all(Int (&maxima)[kSlots], const Use& use) {
+        const NybbleUpdate update = tensor_.update;  // a copy, which no store can alias
+        // Memory would idle while the codes are worked on, so later blocks are asked for now.
+        const int64_t ahead = std::min(first_ + kPrefetchDistance, tensor_.count - count_);
+        const Floats params = tensor_.param, grads = tensor_.grad;
+        for (int i = 0; i < count_; i += kLanes) {
+            __builtin_prefetch(params.at(ahead + i));
+            __builtin_prefetch(grads.at(ahead + i));
+            Float slots[kSlots] = {};
+            for_slots<kRule>([&](auto slot) {
+                if (!has_slot(update, slot)) return;
+                if constexpr (kQuantized)
+                    slots[slot] =
+                        dynamic_entry<is_signed(kRule, slot)>(load_bytes(codes_[slot] + i)) *
+                        scales_[slot];
+                else
+                    slots[slot] = load(values_[slot] + i);
+            });
+            const Float old = load(param_ + i);
+            Advanced<Float> advanced = advance<kRule>(update, old, load(grad_ + i), slots);
+            if (i + kLanes > count_) {  // with an eps of 0, the padding has become NaN
+                const Int is_inside = lane_numbers() < count_ - i;
+                advanced.direction = is_inside ? advanced.direction : Float{};
+                for_slots<kRule>(
+                    [&](auto slot) { slots[slot] = is_inside ? slots[slot] : Float{}; });
+            }
+            for_slots<kRule>([&](auto slot) {
+                if (has_slot(update, slot))
+                    maxima[slot] = max(maxima[slot], magnitude_bits(slots[slot]));
+            });
+            use(i, old, advanced, slots);
+        }
+    }
+
+    NYBBLE_INLINE void step() {
+        Int maxima[kSlots] = {};
+        advance_all(maxima, [&](int i, Float, const Advanced<Float>& advanced, const Float* slots) {
+            store(param_ + i, advanced.param);
+            for_slots<kRule>([&](auto slot) {
+                if (values_[slot]) store(values_[slot] + i, slots[slot]);
+            });
+        });
+        // All scales first, so that their divisions overlap.
+        for_slots<kRule>([&](auto slot) {
+            if (!kQuantized || !values_[slot]) return;
+            const State& state = tensor_.states[slot];
+            const float largest = stored_scale(bit_cast<float>(reduce_max(maxima[slot])));
+            if (is_blockwise()) state.scales[first_ / kBlock] = largest;
+            scales_[slot] = reciprocal_of(is_blockwise() ? largest : state.new_maximum);
+        });
+        if (tensor_.update.stochastic) {
+            const Unsigned counters = Unsigned(lane_numbers()) + uint32_t(tensor_.stream + first_);
+            for (int i = 0; i < count_; i += kLanes)
+                store(param_ + i, round_at_random(load(param_ + i), counters + uint32_t(i)));
+        }
+        tensor_.param.write(first_, count_, param_);
+        for_slots<kRule>([&](auto slot) {
+            if (!values_[slot]) return;
+            const State& state = tensor_.states[slot];
+            if constexpr (!kQuantized) return state.floats().write(first_, count_, values_[slot]);
+            if (count_ < kBlock) std::fill(values_[slot] + count_, values_[slot] + kBlock, 0.0f);
+            encode_state<is_signed(kRule, slot)>(values_[slot], scales_[slot], codes_[slot]);
+            if (count_ < kBlock) std::copy_n(padded_[slot], count_, state.codes_at(first_));
+        });
+    }
+
+private:
+    bool is_blockwise() const { return tensor_.update.storage == NYBBLE_STATE_BLOCKWISE; }
+
+    const Operands& tensor_;
+    const int64_t first_;
+    const int count_;
+    float *param_, *grad_, *values_[kSlots] = {}, scales_[kSlots] = {};
+    uint8_t* codes_[kSlots] = {};
+    Buffer* const buffers_;
+    uint8_t (*const padded_)[kBlock];
+};
+
+template <class Block> void step_chunk(const Operands& tensor, int64_t begin) {
+    Scratch scratch;
+    for (int64_t first = begin; first < std::min(begin + kChunk, tensor.count); first += kBlock)
+        Block(tensor, first, scratch).step();
+}
+
+template <class Block> Measures measure_chunk(const Operands& tensor, int64_t begin) {
+    Scratch scratch;
+    Float sums[NYBBLE_MEASURED_MAXIMA] = {};
+    Int maxima[kSlots] = {};
+    const auto add = [&](int, Float old, const Advanced<Float>& advanced, const Float*) {
+        const Float terms[] = {advanced.grad, old, advanced.direction};
+        for (int row = 0; row < NYBBLE_MEASURED_MAXIMA; ++row)
+            sums[row] = fma(terms[row], terms[row], sums[row]);
+    };
+    for (int64_t first = begin; first < std::min(begin + kChunk, tensor.count); first += kBlock)
+        Block(tensor, first, scratch).advance_all(maxima, add);
     Measures measures;
     for (int row = 0; row < NYBBLE_MEASURED_MAXIMA; ++row) measures[row] = reduce_add(sums[row]);
     for (int slot = 0; slot < kSlots; ++slot)
         measures[NYBBLE_MEASURED_MAXIMA + slot] = bit_cast<float>(reduce_max(maxima[slot]));
     return measures;
+}
+
+// Calls `body` with a null pointer to the kind of Block that `update` needs.
+template <class Body> void with_block_type(const NybbleUpdate& update, const Body& body) {
+    with_rule(update.rule, [&](auto rule) {
+        if (update.storage == NYBBLE_STATE_FLOAT)
+            return body(static_cast<Block<rule(), false>*>(nullptr));
+        body(static_cast<Block<rule(), true>*>(nullptr));
+    });
 }
 
 // The chunks of all tensors, numbered in order.
@@ -247,10 +292,8 @@ int nybble_optimizer_step(int64_t context, const NybbleUpdate* update, const int
     return guarded([&] {
         Chunks(table, tensors).for_each(context, [&](int64_t, int64_t index, int64_t begin) {
             const Operands tensor(*update, table, tensors, controls, index);
-            const int64_t end = std::min(begin + kChunk, tensor.count);
-            with_rule(update->rule, [&](auto rule) {
-                for (int64_t first = begin; first < end; first += kBlock)
-                    step_block<rule()>(tensor, first);
+            with_block_type(*update, [&](auto* block) {
+                step_chunk<std::remove_pointer_t<decltype(block)>>(tensor, begin);
             });
         });
     });
@@ -264,8 +307,9 @@ int nybble_optimizer_measure(int64_t context, const NybbleUpdate* update, const 
         std::vector<Measures> parts(chunks.start(tensors));
         chunks.for_each(context, [&](int64_t chunk, int64_t index, int64_t begin) {
             const Operands tensor(*update, table, tensors, controls, index);
-            with_rule(update->rule,
-                      [&](auto rule) { parts[chunk] = measure_chunk<rule()>(tensor, begin); });
+            with_block_type(*update, [&](auto* block) {
+                parts[chunk] = measure_chunk<std::remove_pointer_t<decltype(block)>>(tensor, begin);
+            });
         });
         for (int64_t tensor = 0; tensor < tensors; ++tensor) {
             gather_measures(parts.data() + chunks.start(tensor),

@@ -1,4 +1,4 @@
-// Decoding and encoding a block of 8-bit optimizer state. See math/dynamic_map.h.
+// Decoding and encoding 8-bit optimizer state. See math/dynamic_map.h.
 #pragma once
 
 #include "cpu/simd.h"
@@ -25,7 +25,7 @@ template <bool kSigned> struct DecadeLines {
     }
 };
 
-template <bool kSigned> inline Float dynamic_entry(Int codes) {
+template <bool kSigned> NYBBLE_INLINE Float dynamic_entry(Int codes) {
     static constexpr DecadeLines<kSigned> lines;
     const Float cell = __builtin_convertvector(kSigned ? codes - 127 : codes, Float);
     const Float centre = kSigned ? abs_of(cell) + 0.5f : cell + 1.5f;
@@ -35,13 +35,7 @@ template <bool kSigned> inline Float dynamic_entry(Int codes) {
     return kSigned ? with_sign_of(size, cell) : min_of(size, broadcast(1));
 }
 
-template <bool kSigned> void decode_state(const uint8_t* codes, float scale, float* values) {
-    for (int i = 0; i < kStateBlocksize; i += kLanes)
-        store(values + i, dynamic_entry<kSigned>(load_bytes(codes + i)) * scale);
-}
-
-template <bool kSigned> void encode_state(const float* values, float scale, uint8_t* codes) {
-    const float reciprocal = reciprocal_of(scale);
+template <bool kSigned> void encode_state(const float* values, float reciprocal, uint8_t* codes) {
     for (int i = 0; i < kStateBlocksize; i += 4 * kLanes) {
         Int quartet[4];
         for (int part = 0; part < 4; ++part)

@@ -14,7 +14,7 @@ from nybble.errors import DtypeError
 from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, STORAGES
 from nybble.ops.checks import check_float
 
-_dtype_of, _device_of = attrgetter("dtype"), attrgetter("device")
+_dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 def check_batch(batch: Batch) -> None:
@@ -49,7 +49,7 @@ def check_memory(batch: Batch) -> None:
     """Raise if a tensor has values but no address."""
     size = len(batch.params)
     for row, tensors in enumerate(batch.columns, PARAMS):
-        if tensors and 0 in batch.table[row * size : (row + 1) * size]:
+        if tensors and not all(batch.table[row * size : (row + 1) * size]):
             for param, tensor in zip(batch.params, tensors, strict=True):
                 if tensor.numel() and not tensor.data_ptr():
                     raise ValueError(
@@ -75,6 +75,12 @@ def _check_structure(batch: Batch) -> None:
             )
 
 
+def _are_on(device: torch.device, tensors: list[Tensor]) -> bool:
+    if device.type == "cpu":
+        return all(map(_is_cpu, tensors))
+    return set(map(Tensor.get_device, tensors)) == {device.index}  # a process has one kind of GPU
+
+
 def _check_column(
     batch: Batch, name: str, tensors: list[Tensor], dtype: torch.dtype, counts: list[int] | None
 ) -> None:
@@ -82,7 +88,7 @@ def _check_column(
     if (
         set(map(_dtype_of, tensors)) != {dtype}
         or (counts is not None and list(map(Tensor.numel, tensors)) != counts)
-        or list(map(_device_of, tensors)).count(device) != len(tensors)
+        or not _are_on(device, tensors)
     ):
         is_state = tensors is not batch.params and tensors is not batch.grads
         for index, tensor in enumerate(tensors):

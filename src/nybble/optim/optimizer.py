@@ -11,7 +11,7 @@ from nybble.optim.base import Group, MockArgs, Optimizer8bit
 from nybble.optim.options import sorted_options
 from nybble.optim.overrides import Config, GlobalOptimManager
 from nybble.optim.state import State, needed_keys
-from nybble.optim.stepping import Entry, take_step
+from nybble.optim.stepping import Members, take_step
 
 __all__ = [
     "GlobalOptimManager",
@@ -95,7 +95,8 @@ class RuleOptimizer(Optimizer8bit):
             raise ValueError(f"the parameter of shape {tuple(p.shape)} has no gradient")
         settings = self._settings(gindex, pindex, group)
         self._allocator.complete(self.state[p], p, settings)
-        take_step({settings: [(gindex, pindex, p, p.grad, self.state[p])]})
+        place = Members.place_of(gindex, pindex)
+        take_step({settings: Members([place], [p], [p.grad], [self.state[p]])})
 
     def _update_all(self) -> None:
         if any(
@@ -106,25 +107,29 @@ class RuleOptimizer(Optimizer8bit):
         else:
             take_step(self._work())
 
-    def _work(self) -> dict[Settings, list[Entry]]:
+    def _work(self) -> dict[Settings, Members]:
         overrides = self.mng.overrides_for(self.param_groups)
-        work: dict[Settings, list[Entry]] = {}
-
-        def plan(group: Group, override: Config) -> tuple[Settings, frozenset[str], list[Entry]]:
-            settings = Settings.of(self.optimizer_name, self._config(group, override))
-            return settings, needed_keys(settings), work.setdefault(settings, [])
-
+        work: dict[Settings, Members] = {}
         for gindex, group in enumerate(self.refreshed_groups()):
-            usual = plan(group, {})
-            for pindex, param in enumerate(group["params"]):
-                if (grad := param.grad) is None:
-                    continue
-                override, state = overrides.get(id(param)), self.state[param]
-                settings, needed, entries = plan(group, override) if override else usual
-                if not needed <= state.keys():
-                    self._allocator.complete(state, param, settings)
-                entries.append((gindex, pindex, param, grad, state))
+            members = self._members(gindex, group["params"])
+            keys = [key if key in overrides else 0 for key in map(id, members.params)]
+            for key, alike in members.split(keys).items():
+                config = self._config(group, overrides.get(key, {}))
+                settings = Settings.of(self.optimizer_name, config)
+                needed = needed_keys(settings)
+                for param, state in zip(alike.params, alike.states, strict=True):
+                    if not needed <= state.keys():
+                        self._allocator.complete(state, param, settings)
+                work.setdefault(settings, Members([], [], [], [])).extend(alike)
         return work
+
+    def _members(self, gindex: int, params: list[Tensor]) -> Members:
+        grads, first = [param.grad for param in params], Members.place_of(gindex, 0)
+        chosen = [index for index, grad in enumerate(grads) if grad is not None]
+        if len(chosen) < len(params):
+            params, grads = [params[at] for at in chosen], [grads[at] for at in chosen]
+        states = list(map(self.state.__getitem__, params))
+        return Members([first + index for index in chosen], params, grads, states)
 
     def state_dict(self) -> dict[str, Any]:
         self.refreshed_groups()

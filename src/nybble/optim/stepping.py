@@ -1,8 +1,11 @@
 """Sorting parameters into batches that one launch serves, and running those."""
 
+import collections
 import hashlib
+import itertools
 from collections.abc import Iterable
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,40 +28,71 @@ from nybble.ops.op import is_traced
 from nybble.optim.sharding import Sharding, local_part, sharding_of
 from nybble.optim.state import State
 
-# The group's index, the index in the group, the parameter, its gradient, and its state.
-Entry = tuple[int, int, Tensor, Tensor, State]
-
 # Steps of this size keep neighbouring parameters' random draws far apart.
 _GOLDEN_RATIO = 0x9E3779B9
+_GROUP_STRIDE = 1_000_003
+
+
+class Members(NamedTuple):
+    """Parameters to update, as lists: a step's host time goes by its calls for each tensor."""
+
+    places: list[int]
+    params: list[Tensor]
+    grads: list[Any]
+    states: list[State]
+
+    @staticmethod
+    def place_of(gindex: int, pindex: int) -> int:
+        return gindex * _GROUP_STRIDE + pindex
+
+    def extend(self, others: "Members") -> None:
+        for own, more in zip(self, others, strict=True):
+            own += more
+
+    def split(self, keys: list[Any]) -> dict[Any, "Members"]:
+        """Gather the members that have the same key."""
+        if keys and keys.count(keys[0]) == len(keys):
+            return {keys[0]: self}
+        chosen = collections.defaultdict(list)
+        for index, key in enumerate(keys):
+            chosen[key].append(index)
+        return {
+            key: Members._make(list(map(column.__getitem__, indices)) for column in self)
+            for key, indices in chosen.items()
+        }
 
 
 @torch.no_grad()
-def take_step(work: dict[Settings, list[Entry]]) -> None:
+def take_step(work: dict[Settings, Members]) -> None:
     """Update the parameters, but only once all of them have passed their checks."""
     jobs = [
-        _Job(settings, entries) for settings, alike in work.items() for entries in _batches(alike)
+        _Job(settings, alike) for settings, members in work.items() for alike in _batches(members)
     ]
     for job in jobs:
         job.run()
 
 
-def _batches(entries: list[Entry]) -> Iterable[list[Entry]]:
-    batches: dict[Any, list[Entry]] = {}
-    for entry in entries:
-        _, _, param, grad, state = entry
-        check_dense_gradient(grad)
-        kinds = param.dtype, grad.dtype, param.device, storage_of(state), sharding_of(param)
-        batches.setdefault((state["step"], kinds), []).append(entry)
-    return batches.values()
+def _batches(members: Members) -> Iterable[Members]:
+    _, params, grads, states = members
+    if set(map(attrgetter("layout"), grads)) != {torch.strided}:
+        for grad in grads:
+            check_dense_gradient(grad)
+    traits: list[Iterable[Any]] = [
+        [(state["step"], "absmax1" in state, "max1" in state) for state in states],
+        *(map(attrgetter("dtype"), tensors) for tensors in (params, grads)),
+        map(Tensor.get_device, params),
+    ]
+    if set(map(type, params)) != {torch.nn.Parameter}:
+        traits.append(map(sharding_of, params))
+    return members.split(list(zip(*traits, strict=True))).values()
 
 
 class _Job:
     """A checked batch, and what its step needs besides."""
 
-    def __init__(self, settings: Settings, entries: list[Entry]) -> None:
-        self.settings, self.entries = settings, entries
-        self.params, grads = [entry[2] for entry in entries], [entry[3] for entry in entries]
-        self.states = [entry[4] for entry in entries]
+    def __init__(self, settings: Settings, members: Members) -> None:
+        self.settings = settings
+        self.places, self.params, grads, self.states = members
         self.step = int(self.states[0]["step"]) + 1
         if self.step < 1:
             raise ValueError(f"a state's step must not be negative, got {self.step - 1}")
@@ -90,7 +124,7 @@ class _Job:
         return batch
 
     def _column(self, key: str, row: int | None = None) -> list[Tensor]:
-        tensors: list[Any] = [state.get(key) for state in self.states]
+        tensors: list[Any] = list(map(dict.get, self.states, itertools.repeat(key)))
         if row is None and set(map(type, tensors)) == {Tensor}:
             return tensors
         for param, tensor in zip(self.params, tensors, strict=True):
@@ -117,10 +151,7 @@ class _Job:
             return []
         digest = hashlib.blake2s(f"{self.settings.seed} {self.step}".encode(), digest_size=4)
         start = int.from_bytes(digest.digest(), "little")
-        return [
-            (start + (gindex * 1_000_003 + pindex) * _GOLDEN_RATIO) % 2**32
-            for gindex, pindex, *_ in self.entries
-        ]
+        return [(start + place * _GOLDEN_RATIO) % 2**32 for place in self.places]
 
     def run(self) -> None:
         apply_update(

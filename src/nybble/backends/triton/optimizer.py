@@ -1,9 +1,9 @@
 """Optimizer steps: one launch serves a whole batch, from a table of its addresses."""
 
-import array
 import dataclasses
 import functools
 import itertools
+import struct
 from typing import Any
 
 import torch
@@ -53,7 +53,9 @@ def _maps(device: torch.device) -> Tensor:
 
 
 def _upload(numbers: list[int], device: torch.device) -> Tensor:
-    table = torch.frombuffer(array.array("q", numbers), dtype=torch.int64)
+    table = torch.frombuffer(
+        bytearray(struct.pack(f"{len(numbers)}q", *numbers)), dtype=torch.int64
+    )
     if device.type in ("cpu", "meta"):
         return table
     return table.pin_memory().to(device, non_blocking=True)
