@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.18)
 project(nybble LANGUAGES NONE)
 
+option(NYBBLE_SYCL "Build the SYCL backend" OFF)
+set(SYCL_TARGET INTEL CACHE STRING "INTEL, NVIDIA or CPU; or several, with commas between them")
+if(NYBBLE_SYCL)
+  add_subdirectory(csrc/sycl)
+endif()
+
 # Without a compiler the package still installs, and runs on its reference backend.
 include(CheckLanguage)
 check_language(CXX)

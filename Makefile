@@ -10,13 +10,31 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France, and what is it known for?
 
-.PHONY: demo test lint format bench clean
+# Without oneAPI or the CUDA toolkit, the SYCL targets install them here. They take 4 GB.
+TOOLS ?= $(CURDIR)/build/tools
+SYCL_COMPILER ?= $(or $(shell command -v icpx),$(TOOLS)/oneapi/bin/icpx)
+CUDA_HOME ?= $(or $(wildcard /usr/local/cuda),$(TOOLS)/nvidia/cu13)
+CONDA ?= $(firstword $(shell command -v micromamba || command -v mamba || command -v conda))
+SYCL_TARGET ?= CPU,INTEL,NVIDIA
+SYCL_TOOLS := $(SYCL_COMPILER) $(if $(findstring NVIDIA,$(SYCL_TARGET)),$(CUDA_HOME)/bin/ptxas)
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test sycl test-sycl lint format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/nybble generate "$(MODEL)" "$(PROMPT)" --device cpu --max-new-tokens 64
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+sycl: $(VENV)/.tools | $(SYCL_TOOLS)
+	$(PIP) --no-deps --editable . -Cbuild-dir=build/sycl -Ccmake.define.NYBBLE_SYCL=ON \
+		-Ccmake.define.SYCL_TARGET=$(SYCL_TARGET) -Ccmake.define.SYCL_COMPILER=$(SYCL_COMPILER) \
+		-Ccmake.define.CUDAToolkit_ROOT=$(CUDA_HOME)
+
+# With the cache, the workers share the kernels that the runtime compiles from SPIR-V.
+test-sycl: sycl
+	NYBBLE_BACKEND=sycl SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl/cache $(PYTEST)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -45,3 +63,14 @@ $(VENV)/.installed: $(BUILD_INPUTS) constraints.txt | $(BIN)/python
 $(VENV)/.tools: requirements-dev.txt constraints.txt | $(VENV)/.installed
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
+
+# conda-forge's TBB needs a newer libstdc++ than Debian 12 has; Intel's own build does not.
+$(TOOLS)/oneapi/bin/icpx: | $(BIN)/python
+	$(if $(CONDA),,$(error There is no icpx: source oneAPI's setvars.sh, or install micromamba))
+	$(CONDA) create --yes --quiet --prefix $(TOOLS)/oneapi --override-channels --channel conda-forge \
+		dpcpp_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
+	$(PIP) --no-deps --ignore-installed --prefix $(TOOLS)/oneapi tbb==2022.3.1 || { rm $@; false; }
+
+$(TOOLS)/nvidia/cu13/bin/ptxas: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target $(TOOLS) nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 \
+		nvidia-cuda-runtime==13.0.96

@@ -23,7 +23,8 @@ WORKING_SET = 200 << 20
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [kind for kind in ("cuda", "xpu") if torch.get_device_module(kind).is_available()]
+    options.add_argument("--device", default=[*gpus, "cpu"][0])
     options.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
     options.add_argument("--json", type=Path, help="also write the rows to this file")
     return options
@@ -60,7 +61,8 @@ def thread_counts(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def describe_machine(device: torch.device) -> None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    module = torch.get_device_module(device)
+    name = platform.machine() if device.type == "cpu" else module.get_device_name(device)
     kernels = load_backend(backend_for("matmul_4bit", device.type)).description
     print(f"{name}; PyTorch {torch.__version__}; {kernels}")
 
@@ -70,8 +72,8 @@ def measure(
 ) -> dict[str, float]:
     """Return each contender's median microseconds for one call.
 
-    The contenders take turns, so that a drift in clock speed reaches all of them. On a GPU their
-    calls are replayed as CUDA graphs, which leaves out the host's time, unless they are `eager`.
+    The contenders take turns, so that a drift in clock speed reaches all of them. On CUDA their
+    calls are replayed as graphs, which leaves out the host's time, unless they are `eager`.
     """
     return take_turns(
         {
@@ -90,7 +92,8 @@ def take_turns(timers: dict[str, Callable[[], float]], rounds: int = 9) -> dict[
 
 def wall_timer(calls: Sequence[Call], budget: float) -> Callable[[], float]:
     """Time calls in rotation for about `budget` seconds, waiting for the GPU at the ends."""
-    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    has_gpu = torch.cuda.is_initialized() or torch.xpu.is_initialized()
+    synchronize = torch.accelerator.synchronize if has_gpu else lambda: None
     for call in calls:
         call()
     position = 0

@@ -2,14 +2,15 @@
 //
 // The ops in Python have checked every argument: buffers are contiguous, their sizes agree, and
 // block sizes are powers of two from 32 to 4096. A function returns 0 on success; otherwise
-// nybble_last_error() describes the failure. `context` is the number of threads to use.
+// nybble_last_error() describes the failure. For the CPU libraries `context` is the number of
+// threads to use; for the others see nybble_sycl.h.
 #pragma once
 
 #include <stdint.h>
 
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
 
-// Raise this with any change below, and the loader's copy with it.
+// Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
 enum { NYBBLE_ABI_VERSION = 2 };
 
 enum NybbleDtype : int32_t { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 };

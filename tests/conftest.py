@@ -1,8 +1,13 @@
-"""The `device` fixture runs a test once on each backend, so that all share one list of cases."""
+"""The `device` fixture runs a test once on each backend, so that all share one list of cases.
+
+Under NYBBLE_BACKEND=sycl that list runs on the SYCL backend alone, with the tests marked `sycl`: on
+the GPU if there is a build for it, and otherwise with each build in turn on the SYCL CPU device.
+"""
 
 import contextlib
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -13,13 +18,42 @@ if not torch.cuda.is_available():
 
 import nybble
 from nybble.backends.cpu import builds
+from nybble.backends.sycl import builds as sycl_builds
+from nybble.errors import BackendError
+from nybble.ops import selection
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 CPU_BUILDS = [f"cpu-{isa}" for isa in builds.ISAS]
 
 
-def pytest_collection_modifyitems(items):
+def sycl_setups():
+    try:
+        gpus = [name for name in selection.load_backend("sycl").device_types if name != "cpu"]
+    except BackendError as error:
+        raise pytest.UsageError(str(error)) from None
+    return [f"sycl-{name}" for name in gpus or sycl_builds.built_targets()]
+
+
+SYCL = sycl_setups() if os.environ.get("NYBBLE_BACKEND") == "sycl" else []
+SYCL_GPUS = [kind for kind in sycl_builds.GPU_TARGETS if f"sycl-{kind}" in SYCL]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sycl: runs under NYBBLE_BACKEND=sycl only")
+
+
+def belongs_to_this_run(item):
+    if item.get_closest_marker("sycl"):
+        return bool(SYCL)
+    if SYCL and item.get_closest_marker("gpu"):
+        return "cuda" in SYCL_GPUS and "triton_device" not in item.fixturenames
+    return not SYCL or bool({"device", "fast_device", "layer_device"} & set(item.fixturenames))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not belongs_to_this_run(item)])
+    items[:] = filter(belongs_to_this_run, items)
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(needs_gpu)
@@ -37,6 +71,16 @@ def _share_the_cores():
     torch.set_num_threads(2)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _sycl_for_gpu_tensors_only():
+    # Tests also make CPU tensors, and beside a GPU there need be no SYCL CPU device.
+    with contextlib.ExitStack() as stack:
+        for kind in SYCL_GPUS:
+            stack.enter_context(mock.patch.dict(selection._FASTEST_FIRST, {kind: ("sycl",)}))
+            stack.enter_context(nybble.use_backend(None))
+        yield
+
+
 @contextlib.contextmanager
 def running_on(name):
     if name == "gpu":
@@ -45,35 +89,41 @@ def running_on(name):
         return
     if name == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton's interpreter is off")
-    backend, _, isa = name.partition("-")
-    if isa and isa not in builds.supported_isas():
-        pytest.skip(f"this CPU has no {isa}")
+    backend, _, build = name.partition("-")
+    if build in SYCL_GPUS:
+        with nybble.use_backend("sycl"):
+            yield torch.device(build, 0)
+        return
+    if backend == "cpu" and build not in builds.supported_isas():
+        pytest.skip(f"this CPU has no {build}")
+    chosen = sycl_builds.library_on if backend == "sycl" else builds.library
     with pytest.MonkeyPatch.context() as patch, nybble.use_backend(backend):
-        if isa:
-            patch.setenv("NYBBLE_CPU_ISA", isa)
-        builds.library.cache_clear()
+        if build:
+            patch.setenv("NYBBLE_SYCL_TARGET" if backend == "sycl" else "NYBBLE_CPU_ISA", build)
+        chosen.cache_clear()
         yield torch.device("cpu")
-    builds.library.cache_clear()
+    chosen.cache_clear()
 
 
-@pytest.fixture(params=["reference", *CPU_BUILDS, "triton", GPU])
+@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, "triton", GPU])
 def device(request):
     """Force each backend in turn, and give the device for its tensors."""
     with running_on(request.param) as found:
         yield found
 
 
-@pytest.fixture(params=["reference", *CPU_BUILDS, GPU])
+@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, GPU])
 def fast_device(request):
     """Like `device`, for work that is too large for Triton's interpreter."""
     with running_on(request.param) as found:
         yield found
 
 
-@pytest.fixture(params=["cpu", GPU])
+@pytest.fixture(params=SYCL[:1] or ["cpu", GPU])
 def layer_device(request):
     """The backends that users get by default, for what sits above the ops."""
-    return torch.device("cuda", 0) if request.param == "gpu" else torch.device("cpu")
+    kind = {"gpu": "cuda", "sycl-cuda": "cuda", "sycl-xpu": "xpu"}.get(request.param)
+    return torch.device(kind, 0) if kind else torch.device("cpu")
 
 
 @pytest.fixture(params=["triton", GPU])

@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from nybble.backends.cpu import four_bit as cpu_four_bit
+from nybble.backends.native import four_bit as cpu_four_bit
+from nybble.backends.sycl import builds as sycl_builds
 from nybble.cli import main
 from nybble.ops import OPS
 
@@ -57,7 +58,9 @@ def test_a_token_count_must_be_positive(capsys):
 def test_doctor_checks_every_backend(capsys, triton_device):
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["ops"] == {op: {"reference": "ok", "cpu": "ok", "triton": "ok"} for op in OPS}
+    sycl = "ok" if sycl_builds.built_targets() else "unavailable"
+    statuses = {"reference": "ok", "cpu": "ok", "triton": "ok", "sycl": sycl}
+    assert report["ops"] == dict.fromkeys(OPS, statuses)
     assert str(triton_device) in report["devices"]
 
 

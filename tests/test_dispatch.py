@@ -7,8 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import nybble
 import nybble.functional as F
+from nybble.backends import Backend
 from nybble.diagnostics.probes import probes
-from nybble.errors import BackendError
+from nybble.errors import BackendError, BackendMissing
 from nybble.ops import OPS, selection
 
 from support.numerics import assert_same_bits, relative_error
@@ -24,6 +25,21 @@ def test_the_default_is_the_fastest_and_use_backend_nests():
             raise KeyError(selection.backend_for("matmul_4bit", "cpu"))
         assert selection.backend_for("matmul_4bit", "cpu") == "reference"
     assert selection.backend_for("matmul_4bit", "cpu") == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("sycl", "chosen", "warning"),
+    [
+        (Backend("", ("xpu",), {"op": print}), "sycl", None),
+        (BackendMissing("not built"), "triton", None),
+        (BackendError("broken"), "triton", "triton backend in place of the sycl backend: broken"),
+    ],
+)
+def test_intel_gpus_take_sycl_and_otherwise_triton(monkeypatch, recwarn, sycl, chosen, warning):
+    backends = {"sycl": sycl, "triton": Backend("", ("xpu",), {"op": print})}
+    monkeypatch.setattr(selection, "try_backend", backends.get)
+    assert selection._fastest("op", "xpu") == chosen
+    assert [warning in str(item.message) for item in recwarn] == ([True] if warning else [])
 
 
 def test_a_forced_backend_never_falls_back():

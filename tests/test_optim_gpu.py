@@ -26,7 +26,8 @@ def test_one_launch_serves_many_tensors():
     params = make_params("cuda", torch.bfloat16, [(4096 + 7 * index,) for index in range(300)])
     optimizer = optim.AdamW8bit([{"params": params[:100]}, {"params": params[100:]}], lr=0.1)
     start = flat(params)
-    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as spy:
+    spying = mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
+    with nybble.use_backend("triton"), spying as spy:
         moved = train(optimizer, 1) - start
     assert spy.call_count == 1
     assert (moved.abs() - 0.1).abs().max() < 0.04

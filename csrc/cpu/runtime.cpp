@@ -1,18 +1,8 @@
 #include "cpu/runtime.h"
 
-#include <cstdio>
-
-namespace {
-thread_local char last_error[256];
-}
-
-void nybble::set_last_error(const char* message) {
-    std::snprintf(last_error, sizeof last_error, "%s", message);
-}
-
 int nybble_abi_version() { return NYBBLE_ABI_VERSION; }
 
-const char* nybble_last_error() { return last_error; }
+const char* nybble_last_error() { return nybble::last_error().c_str(); }
 
 // The best build that this CPU and its operating system can run. Ask the portable one.
 NYBBLE_API const char* nybble_best_isa() {

@@ -1,18 +1,16 @@
-// Threads, scratch memory, dtypes and errors.
+// Threads and scratch memory.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <exception>
 #include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
-#include "math/floats.h"
+#include "interface.h"
 #include "math/scales.h"
-#include "nybble.h"
 
 namespace nybble {
 
@@ -48,30 +46,6 @@ template <class T, class Slot> T* scratch(int64_t count) {
     const size_t needed = size_t(ceil_div(count * int64_t{sizeof(T)}, sizeof(Line)));
     if (lines.size() < needed) lines = std::vector<Line>(needed);
     return reinterpret_cast<T*>(lines.data());
-}
-
-// Calls body(T{}) for the type that `dtype` names.
-template <class Body> auto with_dtype(NybbleDtype dtype, const Body& body) {
-    if (dtype == NYBBLE_FLOAT16) return body(Half{});
-    if (dtype == NYBBLE_BFLOAT16) return body(BFloat16{});
-    return body(float{});
-}
-
-void set_last_error(const char* message);
-
-// No exception may cross the C interface.
-template <class Body> int guarded(const Body& body) {
-    try {
-        body();
-        return 0;
-    } catch (const std::exception& error) {
-        set_last_error(error.what());
-        return 1;
-    }
-}
-
-template <class Body> int guarded_with_dtype(NybbleDtype dtype, const Body& body) {
-    return guarded([&] { with_dtype(dtype, body); });
 }
 
 }  // namespace nybble

@@ -14,7 +14,12 @@ constexpr int kDecades = 7;
 // Smaller state becomes zero, so that none of it decays into subnormals.
 constexpr float kSmallestScale = 0x1p-100f;
 
-constexpr double decade_top(int decade) { return decade == 6 ? 1 : decade_top(decade + 1) / 10; }
+constexpr double decade_top(int decade) {
+    double top = 1;
+    for (int above = kDecades - 1; above > decade; --above) top /= 10;
+    return top;
+}
+
 constexpr int decade_cells(bool is_signed, int decade) { return (is_signed ? 1 : 2) << decade; }
 constexpr int zero_code(bool is_signed) { return is_signed ? 127 : 0; }
 
@@ -44,6 +49,31 @@ template <bool kSigned, class V> NYBBLE_INLINE typename Lanes<V>::Integer dynami
     const auto is_one = value > 1 - 0.225f / cells;
     cell = kSigned ? with_sign_of(cell, value) : value > 0 ? max_of(cell, L::of(2)) : L::of(1);
     return L::truncate(is_one ? L::of(2 * cells) : cell) + (kSigned ? 127 : -1);
+}
+
+// From the centre of a cell to its entry: a line for each decade, found by the centre's exponent.
+// 0 and 1 lie eight binades apart, so they share the place that is left, and a line through both.
+template <bool kSigned> struct DecadeLines {
+    float slopes[8] = {}, offsets[8] = {};
+
+    constexpr DecadeLines() {
+        constexpr int first = kSigned ? 127 : 128;  // the biased exponent of decade 0
+        for (int decade = 0; decade < kDecades; ++decade) {
+            const double top = decade_top(decade);
+            slopes[(first + decade) % 8] = float(0.9 * top / decade_cells(kSigned, decade));
+            offsets[(first + decade) % 8] = float(-0.8 * top);
+        }
+        // The slope is a power of two, so that 0 comes out exactly.
+        slopes[(first + kDecades) % 8] = 1.0f / 128;
+        offsets[(first + kDecades) % 8] = (kSigned ? -0.5f : -1.5f) / 128;
+    }
+};
+
+// The entry whose code is `cell` above that of zero. on_its_line(centre) applies the DecadeLines.
+template <bool kSigned, class V, class Line>
+NYBBLE_INLINE V dynamic_entry(V cell, const Line& on_its_line) {
+    const V size = on_its_line(kSigned ? abs_of(cell) + 0.5f : cell + 1.5f);
+    return kSigned ? with_sign_of(size, cell) : min_of(size, Lanes<V>::of(1));
 }
 
 }  // namespace nybble

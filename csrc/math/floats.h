@@ -23,6 +23,16 @@ template <class To, class From> inline To bit_cast(const From& from) {
 constexpr int32_t kMagnitudeBits = 0x7fffffff;
 constexpr int32_t kInfinityBits = 0x7f800000;
 
+// Integers that order as the floats do, with -0 below +0.
+inline int32_t ordered_bits(float value) {
+    const int32_t bits = bit_cast<int32_t>(value);
+    return bits ^ (bits >> 31 & kMagnitudeBits);
+}
+
+inline float from_ordered_bits(int32_t key) {
+    return bit_cast<float>(key ^ (key >> 31 & kMagnitudeBits));
+}
+
 inline float to_float(float value) { return value; }
 
 inline float to_float(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }

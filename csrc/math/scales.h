@@ -40,8 +40,11 @@ struct Scales {
 
     bool nested() const { return nested_absmax != nullptr; }
 
-    float of_block(int64_t block) const {
-        if (!nested()) return static_cast<const float*>(absmax)[block];
+    float of_block(int64_t block) const { return nested() ? decoded(block) : plain(block); }
+
+    float plain(int64_t block) const { return static_cast<const float*>(absmax)[block]; }
+
+    float decoded(int64_t block) const {
         const float unit = nested_code[static_cast<const uint8_t*>(absmax)[block]];
         return unit * nested_absmax[block >> group_shift] + *nested_offset;
     }

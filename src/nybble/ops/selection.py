@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterator
 
 from nybble.backends import Backend, Kernel
-from nybble.errors import BackendError
+from nybble.errors import BackendError, BackendMissing
 
-BACKEND_NAMES = ("reference", "cpu", "triton")
-_FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",), "xpu": ("triton",)}
+BACKEND_NAMES = ("reference", "cpu", "triton", "sycl")
+_FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",), "xpu": ("sycl", "triton")}
 
 _forced = os.environ.get("NYBBLE_BACKEND") or None
 
@@ -36,7 +36,7 @@ def load_backend(name: str) -> Backend:
 
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """Force every op onto "reference", "cpu" or "triton"; None restores the automatic choice.
+    """Force every op onto "reference", "cpu", "triton" or "sycl"; None makes it automatic.
 
     An op that the backend lacks, or cannot run on its tensors' device, then raises. The choice
     holds for the whole process, so that it reaches autograd's threads too.
@@ -76,16 +76,23 @@ def _choose(op_name: str, device_type: str, forced: str | None) -> tuple[str, Ke
 
 
 def _fastest(op_name: str, device_type: str) -> str:
+    chosen, failures = "reference", {}
     for name in _FASTEST_FIRST.get(device_type, ()):
         backend = try_backend(name)
         if isinstance(backend, BackendError):
-            _warn_once(name, str(backend))
+            failures[name] = backend
         elif op_name in backend.kernels and backend.runs_on(device_type):
-            return name
-    return "reference"
+            chosen = name
+            break
+    for name, error in failures.items():
+        # With one fast backend at work, another that was never built is no news.
+        if chosen == "reference" or not isinstance(error, BackendMissing):
+            _warn_once(chosen, name, str(error))
+    return chosen
 
 
 @functools.cache
-def _warn_once(name: str, cause: str) -> None:
-    message = f"nybble is using its slow reference backend in place of the {name} backend: {cause}"
+def _warn_once(chosen: str, name: str, cause: str) -> None:
+    used = "slow reference" if chosen == "reference" else chosen
+    message = f"nybble is using its {used} backend in place of the {name} backend: {cause}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from nybble.backends.native import Library, find_library
+from nybble.backends.native.library import Library, find_library
 from nybble.errors import BackendError, BackendMissing
 
 ISAS = ("portable", "avx2", "avx512")

@@ -6,12 +6,17 @@ from torch import Tensor
 _CHUNK = 4096
 
 
-def estimate_quantiles(values: Tensor, offset: float, out: Tensor) -> None:
+def chunks_and_ranks(values: Tensor, offset: float, quantiles: int) -> tuple[Tensor, Tensor]:
+    """Return the chunks as rows, and on the CPU the place of each quantile in a sorted chunk."""
     length = min(_CHUNK, values.numel())
     chunks = values.detach().view(-1)[: values.numel() // length * length].view(-1, length)
-    levels = torch.linspace(offset, 1 - offset, out.numel(), dtype=torch.float64, device="cpu")
-    ranks = (levels * (length - 1) + 0.5).long().to(values.device)
-    out.copy_(chunks.sort(dim=1).values[:, ranks].float().mean(dim=0))
+    levels = torch.linspace(offset, 1 - offset, quantiles, dtype=torch.float64, device="cpu")
+    return chunks, (levels * (length - 1) + 0.5).long()
+
+
+def estimate_quantiles(values: Tensor, offset: float, out: Tensor) -> None:
+    chunks, ranks = chunks_and_ranks(values, offset, out.numel())
+    out.copy_(chunks.sort(dim=1).values[:, ranks.to(values.device)].float().mean(dim=0))
 
 
 def histogram_2d(

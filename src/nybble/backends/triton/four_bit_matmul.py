@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nybble.backends.dequantized import matmul_dequantized
 from nybble.backends.triton import split_sum
 from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
@@ -122,16 +123,7 @@ def matmul_4bit(
             x = x.clone() if x.data_ptr() % 16 else x
             fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
             return
-
-    weight = x.new_empty(shape)
-    if weight.numel():
-        dequantize_4bit(packed, scales, quant_type, shape, x.dtype, weight)
-    operands = x.detach().view(batch, x.shape[-1]), weight.T if transpose else weight
-    # Autocast leaves calls with `out` alone.
-    if bias is None:
-        torch.mm(*operands, out=out.view(batch, -1))
-    else:
-        torch.addmm(bias.detach().to(x.dtype), *operands, out=out.view(batch, -1))
+    matmul_dequantized(dequantize_4bit, x, packed, scales, quant_type, shape, bias, transpose, out)
 
 
 KERNELS = (matmul_4bit,)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu.builds import library
-from nybble.backends.native import DTYPES, pointer, scale_arguments
+from nybble.backends.native.arguments import DTYPES, pointer, scale_arguments
+from nybble.backends.native.library import LibraryFor
 from nybble.formats.scales import Scales
 
 
 def quantize_blockwise(
+    library_for: LibraryFor,
     values: Tensor,
     code: Tensor,
     blocksize: int,
@@ -16,7 +17,7 @@ def quantize_blockwise(
     codes: Tensor,
     absmax: Tensor,
 ) -> None:
-    library().call(
+    library_for(values).call(
         "quantize_blockwise",
         *(values.data_ptr(), DTYPES[values.dtype], values.numel(), code.data_ptr(), blocksize),
         *(pointer(noise), 0 if noise is None else noise.numel()),
@@ -25,13 +26,18 @@ def quantize_blockwise(
 
 
 def dequantize_blockwise(
-    codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
+    library_for: LibraryFor,
+    codes: Tensor,
+    scales: Scales,
+    code: Tensor,
+    dtype: torch.dtype,
+    out: Tensor,
 ) -> None:
-    library().call(
+    library_for(codes).call(
         "dequantize_blockwise",
         *(codes.data_ptr(), codes.numel(), *scale_arguments(scales), code.data_ptr()),
         *(out.data_ptr(), DTYPES[dtype]),
     )
 
 
-KERNELS = (quantize_blockwise, dequantize_blockwise)
+BINDINGS = (quantize_blockwise, dequantize_blockwise)

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu.builds import library
-from nybble.backends.native import DTYPES, bias_arguments, scale_arguments, table_argument
+from nybble.backends.native.arguments import DTYPES, bias_arguments, scale_arguments, table_argument
+from nybble.backends.native.library import LibraryFor
 from nybble.formats.scales import Scales
 
 
 def quantize_4bit(
-    values: Tensor, quant_type: str, blocksize: int, packed: Tensor, absmax: Tensor
+    library_for: LibraryFor,
+    values: Tensor,
+    quant_type: str,
+    blocksize: int,
+    packed: Tensor,
+    absmax: Tensor,
 ) -> None:
-    library().call(
+    library_for(values).call(
         "quantize_4bit",
         *(values.data_ptr(), DTYPES[values.dtype], values.numel()),
         *(table_argument(quant_type), blocksize, packed.data_ptr(), absmax.data_ptr()),
@@ -21,6 +26,7 @@ def quantize_4bit(
 
 
 def dequantize_4bit(
+    library_for: LibraryFor,
     packed: Tensor,
     scales: Scales,
     quant_type: str,
@@ -28,7 +34,7 @@ def dequantize_4bit(
     dtype: torch.dtype,
     out: Tensor,
 ) -> None:
-    library().call(
+    library_for(packed).call(
         "dequantize_4bit",
         *(packed.data_ptr(), out.numel(), *scale_arguments(scales), table_argument(quant_type)),
         *(out.data_ptr(), DTYPES[dtype]),
@@ -36,6 +42,7 @@ def dequantize_4bit(
 
 
 def matmul_4bit(
+    library_for: LibraryFor,
     x: Tensor,
     packed: Tensor,
     scales: Scales,
@@ -46,7 +53,7 @@ def matmul_4bit(
     out: Tensor,
 ) -> None:
     outputs, inputs = shape if transpose else reversed(shape)
-    library().call(
+    library_for(x).call(
         "matmul_4bit",
         *(x.data_ptr(), DTYPES[x.dtype], out.numel() // outputs, inputs, outputs),
         *(packed.data_ptr(), *scale_arguments(scales), table_argument(quant_type), transpose),
@@ -55,4 +62,4 @@ def matmul_4bit(
     )
 
 
-KERNELS = (quantize_4bit, dequantize_4bit, matmul_4bit)
+BINDINGS = (quantize_4bit, dequantize_4bit, matmul_4bit)

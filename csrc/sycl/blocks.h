@@ -1,0 +1,128 @@
+// What 4 and 8 bits share: a sub-group walks a stretch of whole blocks, a run of values a lane.
+#pragma once
+
+#include "sycl/launch.h"
+#include "sycl/packs.h"
+
+namespace nybble {
+
+constexpr int kMinBlocksize = 32;
+
+using Run = Pack<float, kRun>;
+template <int kBits> using Codes = Pack<uint8_t, kRun * kBits / 8>;
+
+inline int64_t stretch_for(int64_t blocksize) {
+    return std::max<int64_t>(blocksize, Shape::kStretch);
+}
+
+// A value in the same block as the lane's kValues, where the sub-group's begin at `start`. If all
+// lanes share a block they get the same one, which on a CPU saves a gather.
+template <int kValues> int64_t within_block(int64_t start, int lane) {
+    return kValues * kLanes <= kMinBlocksize ? start : start + lane * kValues;
+}
+
+// The scales of the values at place(0) to place(N - 1). With one branch for all, their loads
+// overlap.
+template <int N, class Place> Pack<float, N> scales_at(const Scales& scales, const Place& place) {
+    Pack<float, N> found;
+    if (scales.nested()) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) found[i] = scales.decoded(place(i) >> scales.block_shift);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) found[i] = scales.plain(place(i) >> scales.block_shift);
+    }
+    return found;
+}
+
+inline int32_t largest_magnitude(const Run& values, int32_t largest = 0) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) largest = sycl::max(largest, magnitude_bits(values[i]));
+    return largest;
+}
+
+// The absmax of a block, from what each of the lanes that share it has found.
+inline float absmax_of_block(const Worker& worker, int32_t largest, int64_t blocksize) {
+    if constexpr (kStep <= kMinBlocksize) {
+        largest = sycl::reduce_over_group(worker.sub_group(), largest, sycl::maximum<>());
+    } else {
+#pragma unroll
+        for (int distance = 1; distance < kLanes; distance *= 2) {
+            if (distance * kRun >= blocksize) break;
+            largest = sycl::max(largest,
+                                sycl::permute_group_by_xor(worker.sub_group(), largest, distance));
+        }
+    }
+    return bit_cast<float>(largest);
+}
+
+// Writes each block's absmax, and the Codes that encode(scaled run, index of its first value)
+// returns. A partial last block is padded with zeros. Blocks are read twice, once from the cache.
+template <int kBits, class T, class Encode>
+void quantize_stretch(const Worker& worker, const T* values, int64_t count, int block_shift,
+                      uint8_t* codes, float* absmax, const Encode& encode) {
+    const int blocksize = 1 << block_shift, span = std::max(blocksize, kStep);
+    const int64_t stretch = stretch_for(blocksize), first = worker.global_sub_group() * stretch;
+    const bool aligned = is_aligned<kRun>(values) && is_aligned<sizeof(Codes<kBits>)>(codes);
+    with_access(aligned && first + stretch <= count, [&](auto access) {
+        for (int64_t start = first; start < std::min(first + stretch, count); start += span) {
+            const int64_t mine = start + worker.lane() * kRun;
+            const auto load = [&](int offset) {
+                return widen(access.template load<kRun>(values, mine + offset, count));
+            };
+            int32_t largest = 0;
+            for (int offset = 0; offset < span; offset += kStep)
+                largest = largest_magnitude(load(offset), largest);
+            const float scale = absmax_of_block(worker, largest, blocksize);
+            const int64_t place = within_block<kRun>(start, worker.lane());
+            if ((worker.lane() * kRun & (blocksize - 1)) == 0 && access.holds(place, count))
+                absmax[place >> block_shift] = scale;
+
+            const Normalizer normalize(scale);
+            for (int offset = 0; offset < span; offset += kStep) {
+                Run scaled = load(offset);
+#pragma unroll
+                for (int i = 0; i < kRun; ++i) scaled[i] = normalize(scaled[i]);
+                const int64_t at = (start + offset) / (8 / kBits);
+                access.store(codes, at + worker.lane() * int{sizeof(Codes<kBits>)},
+                             encode(scaled, mine + offset), ceil_div(count, 8 / kBits));
+            }
+        }
+    });
+}
+
+// Writes decode(Codes) times the scale of their block.
+template <int kBits, class T, class Decode>
+void dequantize_stretch(const Worker& worker, const uint8_t* codes, int64_t count,
+                        const Scales& scales, T* out, const Decode& decode) {
+    constexpr int kBytes = sizeof(Codes<kBits>);
+    const int64_t first = worker.global_sub_group() * Shape::kStretch,
+                  end = first + Shape::kStretch;
+    const bool aligned = is_aligned<kRun>(out) && is_aligned<kBytes>(codes);
+    with_access(aligned && end <= count, [&](auto access) {
+        // The loads of several steps are in flight together.
+        constexpr int kSteps = std::is_same_v<decltype(access), Whole> ? 4 : 1;
+        for (int64_t start = first; start < std::min(end, count); start += kSteps * kStep) {
+            Codes<kBits> loaded[kSteps];
+#pragma unroll
+            for (int step = 0; step < kSteps; ++step) {
+                const int64_t at = start / (8 / kBits) + (step * kLanes + worker.lane()) * kBytes;
+                loaded[step] = access.template load<kBytes>(codes, at, ceil_div(count, 8 / kBits));
+            }
+            const auto scale = scales_at<kSteps>(scales, [&](int step) {
+                const int64_t place = within_block<kRun>(start + step * kStep, worker.lane());
+                return access.holds(place, count) ? place : 0;
+            });
+#pragma unroll
+            for (int step = 0; step < kSteps; ++step) {
+                Run values = decode(loaded[step]);
+#pragma unroll
+                for (int i = 0; i < kRun; ++i) values[i] *= scale[step];
+                access.store(out, start + step * kStep + worker.lane() * kRun, narrow<T>(values),
+                             count);
+            }
+        }
+    });
+}
+
+}  // namespace nybble

@@ -1,0 +1,12 @@
+// The exact int8 product, which the layer's kernels build on.
+#pragma once
+
+#include "sycl/narrow.h"
+
+namespace nybble {
+
+// out[g, batch, outputs] = a[g, batch, inputs] * transposed b[g, outputs, inputs]
+void int8_matmul(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
+                 const ProductSizes& sizes, int32_t* out);
+
+}  // namespace nybble

@@ -1,0 +1,133 @@
+// The tensors of an optimizer step as its kernels see them. A sub-group takes one chunk of one.
+#pragma once
+
+#include <vector>
+
+#include "math/dynamic_map.h"
+#include "math/rules.h"
+#include "sycl/blocks.h"
+#include "sycl/lane_table.h"
+
+namespace nybble {
+
+constexpr int kOptimizerChunk = Shape::kStretch;
+
+// A column of the table, with the numbers of its chunks among those of all tensors.
+struct TensorEntry {
+    int64_t rows[NYBBLE_TABLE_ROWS], first_chunk, end_chunk;
+    bool aligned;
+
+    // Told that an address is global, a GPU need not find that out at each access.
+    template <class T> T* address(int row) const {
+        return reinterpret_cast<typename sycl::decorated_global_ptr<T>::pointer>(rows[row]);
+    }
+};
+
+// The table in the device's memory.
+struct TensorTable {
+    const TensorEntry* entries;
+    int64_t tensors, chunks = 0;
+
+    TensorTable(const int64_t* table, int64_t tensors) : tensors(tensors) {
+        std::vector<TensorEntry> columns(tensors);
+        for (int64_t tensor = 0; tensor < tensors; ++tensor) {
+            TensorEntry& entry = columns[tensor];
+            for (int row = 0; row < NYBBLE_TABLE_ROWS; ++row)
+                entry.rows[row] = table[row * tensors + tensor];
+            entry.first_chunk = chunks;
+            entry.end_chunk = chunks += ceil_div(entry.rows[NYBBLE_COUNTS], kOptimizerChunk);
+            entry.aligned =
+                std::all_of(entry.rows + NYBBLE_PARAMS, entry.rows + NYBBLE_STATE_SCALES,
+                            [](int64_t address) { return address % sizeof(Quad) == 0; });
+        }
+        entries =
+            static_cast<TensorEntry*>(allocate(tensors * sizeof(TensorEntry), columns.data()));
+    }
+
+    int64_t tensor_of(int64_t chunk) const {
+        int64_t low = 0, high = tensors - 1;
+        while (low < high) {
+            const int64_t middle = (low + high) / 2;
+            if (entries[middle].end_chunk <= chunk)
+                low = middle + 1;
+            else
+                high = middle;
+        }
+        return low;
+    }
+};
+
+// Where a lane's run lies in a tensor. Dtypes and edges are told apart at each access, so that one
+// kernel serves them all.
+struct RunPlace {
+    int64_t at, count;
+    bool whole;
+
+    bool holds(int item) const { return whole || at + item < count; }
+
+    template <class T> Pack<T, kRun> load(const T* data) const {
+        return whole ? Whole::load<kRun>(data, at) : Partial::load<kRun>(data, at, count);
+    }
+
+    template <class T> void store(T* data, const Pack<T, kRun>& pack) const {
+        with_access(whole, [&](auto access) { access.store(data, at, pack, count); });
+    }
+
+    Run load(const TensorEntry& entry, int row, NybbleDtype dtype) const {
+        return with_dtype(
+            dtype, [&](auto type) { return widen(load(entry.address<decltype(type)>(row))); });
+    }
+
+    void store(const TensorEntry& entry, int row, NybbleDtype dtype, const Run& values) const {
+        with_dtype(dtype, [&](auto type) {
+            store(entry.address<decltype(type)>(row), narrow<decltype(type)>(values));
+        });
+    }
+};
+
+// Decodes both dynamic maps. All lanes of the sub-group must call it together.
+class StateDecoder {
+public:
+    explicit StateDecoder(const Worker& worker)
+        : slopes_(worker, join(DecadeLines<false>().slopes, DecadeLines<true>().slopes)),
+          offsets_(worker, join(DecadeLines<false>().offsets, DecadeLines<true>().offsets)) {}
+
+    Run operator()(const Codes<8>& codes, bool is_signed, float scale) const {
+        return is_signed ? decode<true>(codes, scale) : decode<false>(codes, scale);
+    }
+
+private:
+    static constexpr Pack<float, 16> join(const float (&first)[8], const float (&second)[8]) {
+        Pack<float, 16> both{};
+        for (int i = 0; i < 8; ++i) both.items[i] = first[i], both.items[8 + i] = second[i];
+        return both;
+    }
+
+    template <bool kSigned> Run decode(const Codes<8>& codes, float scale) const {
+        const auto on_its_line = [&](float centre) {
+            const uint32_t line = (bit_cast<uint32_t>(centre) >> 23 & 7) + 8 * kSigned;
+            return sycl::fma(centre, slopes_[line], offsets_[line]);
+        };
+        Run values;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+            values[i] =
+                dynamic_entry<kSigned>(float(codes[i] - zero_code(kSigned)), on_its_line) * scale;
+        return values;
+    }
+
+    LaneTable<float> slopes_, offsets_;
+};
+
+inline Codes<8> encode_state(const Run& values, bool is_signed, float reciprocal) {
+    const auto encode = [&](auto signed_map) {
+        Codes<8> codes;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+            codes[i] = uint8_t(dynamic_code<signed_map>(values[i] * reciprocal));
+        return codes;
+    };
+    return is_signed ? encode(std::true_type{}) : encode(std::false_type{});
+}
+
+}  // namespace nybble
