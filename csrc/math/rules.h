@@ -91,8 +91,12 @@ NYBBLE_INLINE Advanced<V> advance(const NybbleUpdate& c, V param, V grad, V (&sl
     const auto unless = [&](auto is_updated, const V(&otherwise)[kSlots]) {
         result = {is_updated ? result.param : param, is_updated ? result.direction : V{},
                   is_updated ? result.grad : V{}};
-        for (int slot = 0; slot < max_slots(kRule); ++slot)
+        // With a loop here, SYCL's compiler would keep the slots in memory.
+        const auto choose = [&](int slot) {
             slots[slot] = is_updated ? slots[slot] : otherwise[slot];
+        };
+        choose(0);
+        if constexpr (max_slots(kRule) == kSlots) choose(1), choose(2);
     };
     if (c.storage != NYBBLE_STATE_FLOAT) unless(abs_of(gradient) < kGradientLimit, {});
     if (c.skip_zeros) unless(grad != 0, before);

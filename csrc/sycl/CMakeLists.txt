@@ -21,6 +21,8 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/sycl_runtime.txt DESTINATION nybble/li
 set(flags -fsycl -std=c++17 -O3 -DNDEBUG -Wall -fPIC -shared -fvisibility=hidden -ffp-model=precise
     -ffp-contract=off -Wno-overriding-option -foffload-fp32-prec-div -foffload-fp32-prec-sqrt -fno-math-errno
     -fno-sycl-id-queries-fit-in-int -I${PROJECT_SOURCE_DIR}/csrc)
+# What a kernel passes to a function that is not inlined leaves the registers.
+list(APPEND flags -Xarch_device -mllvm=-inline-threshold=1000000)
 if(compiler MATCHES "icpx$")
   list(APPEND flags -static-intel)
 endif()

@@ -26,18 +26,15 @@ template <int kValues> int64_t within_block(int64_t start, int lane) {
 template <int N, class Place> Pack<float, N> scales_at(const Scales& scales, const Place& place) {
     Pack<float, N> found;
     if (scales.nested()) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) found[i] = scales.decoded(place(i) >> scales.block_shift);
+        unroll<N>([&](int i) { found[i] = scales.decoded(place(i) >> scales.block_shift); });
     } else {
-#pragma unroll
-        for (int i = 0; i < N; ++i) found[i] = scales.plain(place(i) >> scales.block_shift);
+        unroll<N>([&](int i) { found[i] = scales.plain(place(i) >> scales.block_shift); });
     }
     return found;
 }
 
 inline int32_t largest_magnitude(const Run& values, int32_t largest = 0) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) largest = sycl::max(largest, magnitude_bits(values[i]));
+    unroll<kRun>([&](int i) { largest = sycl::max(largest, magnitude_bits(values[i])); });
     return largest;
 }
 
@@ -81,8 +78,7 @@ void quantize_stretch(const Worker& worker, const T* values, int64_t count, int 
             const Normalizer normalize(scale);
             for (int offset = 0; offset < span; offset += kStep) {
                 Run scaled = load(offset);
-#pragma unroll
-                for (int i = 0; i < kRun; ++i) scaled[i] = normalize(scaled[i]);
+                unroll<kRun>([&](int i) { scaled[i] = normalize(scaled[i]); });
                 const int64_t at = (start + offset) / (8 / kBits);
                 access.store(codes, at + worker.lane() * int{sizeof(Codes<kBits>)},
                              encode(scaled, mine + offset), ceil_div(count, 8 / kBits));
@@ -104,23 +100,20 @@ void dequantize_stretch(const Worker& worker, const uint8_t* codes, int64_t coun
         constexpr int kSteps = std::is_same_v<decltype(access), Whole> ? 4 : 1;
         for (int64_t start = first; start < std::min(end, count); start += kSteps * kStep) {
             Codes<kBits> loaded[kSteps];
-#pragma unroll
-            for (int step = 0; step < kSteps; ++step) {
+            unroll<kSteps>([&](int step) {
                 const int64_t at = start / (8 / kBits) + (step * kLanes + worker.lane()) * kBytes;
                 loaded[step] = access.template load<kBytes>(codes, at, ceil_div(count, 8 / kBits));
-            }
+            });
             const auto scale = scales_at<kSteps>(scales, [&](int step) {
                 const int64_t place = within_block<kRun>(start + step * kStep, worker.lane());
                 return access.holds(place, count) ? place : 0;
             });
-#pragma unroll
-            for (int step = 0; step < kSteps; ++step) {
+            unroll<kSteps>([&](int step) {
                 Run values = decode(loaded[step]);
-#pragma unroll
-                for (int i = 0; i < kRun; ++i) values[i] *= scale[step];
+                unroll<kRun>([&](int i) { values[i] *= scale[step]; });
                 access.store(out, start + step * kStep + worker.lane() * kRun, narrow<T>(values),
                              count);
-            }
+            });
         }
     });
 }

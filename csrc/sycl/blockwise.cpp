@@ -14,8 +14,7 @@ void quantize_bytes(sycl::queue& queue, const T* values, int64_t count, const fl
         encoder.build(worker, code);
         const auto encode = [&](const Run& scaled, int64_t) {
             Codes<8> found;
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) found[i] = encoder.nearest(scaled[i]);
+            unroll<kRun>([&](int i) { found[i] = encoder.nearest(scaled[i]); });
             return found;
         };
         quantize_stretch<8>(worker, values, count, block_shift, codes, absmax, encode);
@@ -33,11 +32,10 @@ void quantize_bytes_stochastically(sycl::queue& queue, const T* values, int64_t 
         const auto encode = [&](const Run& scaled, int64_t first) {
             Codes<8> found;
             int64_t draw = first % noise_count;
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) {
+            unroll<kRun>([&](int i) {
                 found[i] = encoder.sorted.stochastic(scaled[i], noise[draw]);
                 if (++draw == noise_count) draw = 0;
-            }
+            });
             return found;
         };
         quantize_stretch<8>(worker, values, count, block_shift, codes, absmax, encode);
@@ -52,8 +50,7 @@ void dequantize_bytes(sycl::queue& queue, const uint8_t* codes, int64_t count, c
         copy_code(worker, code, entries.items);
         dequantize_stretch<8>(worker, codes, count, scales, out, [&](const Codes<8>& loaded) {
             Run values;
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) values[i] = entries[loaded[i]];
+            unroll<kRun>([&](int i) { values[i] = entries[loaded[i]]; });
             return values;
         });
     });

@@ -32,8 +32,7 @@ struct ByteEncoder {
     // Ties go to the lower entry.
     uint8_t nearest(float value) const {
         int node = 1;
-#pragma unroll
-        for (int level = 0; level < 8; ++level) node = 2 * node + (tree[node] < value);
+        unroll<8>([&](int) { node = 2 * node + (tree[node] < value); });
         return sorted.code_of_rank[node - kCodeSize];
     }
 

@@ -17,8 +17,7 @@ void quantize_nibbles(sycl::queue& queue, const T* values, int64_t count, const 
         const LaneTable code_of_rank(worker, all_codes);
         const auto encode = [&](const Run& scaled, int64_t) {
             uint32_t bytes = 0;
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) {
+            unroll<kRun>([&](int i) {
                 // A binary search, whose first two steps need no other lane.
                 const bool upper = all_thresholds[7] < scaled[i];
                 const float quartile = upper ? all_thresholds[11] : all_thresholds[3];
@@ -26,7 +25,7 @@ void quantize_nibbles(sycl::queue& queue, const T* values, int64_t count, const 
                 rank += thresholds[rank + 1] < scaled[i] ? 2 : 0;
                 rank += thresholds[rank] < scaled[i];
                 bytes |= uint32_t(code_of_rank[rank]) << 4 * (i ^ 1);
-            }
+            });
             return bit_cast<Codes<4>>(WordOf<kRun / 2>(bytes));
         };
         quantize_stretch<4>(worker, values, count, block_shift, packed, absmax, encode);

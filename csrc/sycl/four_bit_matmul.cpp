@@ -35,41 +35,36 @@ void narrow_4bit(sycl::queue& queue, const T* x, const PackedProduct& product) {
                 kDepth <= kMinBlocksize || start + lane * kLaneWeights < int(product.sizes.inputs);
             const int slot = active ? lane : 0;
             Pack<Word, kWords> words[kNarrowRows];
-#pragma unroll
-            for (int r = 0; r < kNarrowRows; ++r) {
+            unroll<kNarrowRows>([&](int r) {
                 const uint8_t* bytes = product.packed + (tile.weight_rows[r] >> 1) + (start >> 1);
                 words[r] = Whole::load<kWords>(reinterpret_cast<const Word*>(bytes), slot * kWords);
-            }
+            });
             const auto scale = scales_at<kNarrowRows>(product.scales, [&](int r) {
                 return within_block<kLaneWeights>(tile.weight_rows[r] + start, slot);
             });
 
             float unscaled[kNarrowRows][kBatch];
-#pragma unroll
-            for (int word = 0; word < kWords; ++word) {
+            unroll<kWords>([&](int word) {
                 Run inputs[kBatch];
-#pragma unroll
-                for (int b = 0; b < kBatch; ++b)
+                unroll<kBatch>([&](int b) {
                     inputs[b] = widen(Whole::load<kRun>(x + tile.x_rows[b] + start,
                                                         slot * kLaneWeights + word * kRun));
-#pragma unroll
-                for (int r = 0; r < kNarrowRows; ++r) {
+                });
+                unroll<kNarrowRows>([&](int r) {
                     const Run weights = decode_nibbles<kRun / 2>(table, words[r][word]);
-#pragma unroll
-                    for (int i = 0; i < kRun * kBatch; ++i) {
+                    unroll<kRun * kBatch>([&](int i) {
                         const float weight = weights[i / kBatch];
                         const float input = inputs[i % kBatch][i / kBatch];
                         float& sum = unscaled[r][i % kBatch];
                         sum = word == 0 && i < kBatch ? weight * input
                                                       : sycl::fma(weight, input, sum);
-                    }
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < kNarrowRows * kBatch; ++i) {
+                    });
+                });
+            });
+            unroll<kNarrowRows * kBatch>([&](int i) {
                 const int r = i / kBatch, b = i % kBatch;
                 tile.sums[r][b] = sycl::fma(unscaled[r][b], active ? scale[r] : 0, tile.sums[r][b]);
-            }
+            });
         };
     };
     launch_narrow<float, kBatch, kDepth>(
@@ -94,9 +89,9 @@ void tiled_4bit(sycl::queue& queue, Floats x, const PackedProduct& product, bool
         const int item = worker.local_index(), down = item / kSide, across = item % kSide;
         const int64_t first_x = worker.group_index() % batch_tiles * kTile;
         const int64_t first_output = worker.group_index() / batch_tiles * kTile;
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
+        unroll<16>([&](int i) {
             if (item == i) panels.table[i] = product.values[i];
+        });
 
         const auto weight_at = [&](int64_t input, int64_t output) {
             if (input >= inputs || output >= outputs) return 0.0f;
@@ -119,21 +114,19 @@ void tiled_4bit(sycl::queue& queue, Floats x, const PackedProduct& product, bool
             worker.barrier();
 #pragma unroll 4
             for (int depth = 0; depth < kDepth; ++depth) {
-#pragma unroll
-                for (int i = 0; i < kEach * kEach; ++i) {
+                unroll<kEach * kEach>([&](int i) {
                     const int m = i / kEach, n = i % kEach;
                     sums[m][n] = sycl::fma(panels.x[down + m * kSide][depth],
                                            panels.weights[depth][across + n * kSide], sums[m][n]);
-                }
+                });
             }
         }
-#pragma unroll
-        for (int i = 0; i < kEach * kEach; ++i) {
+        unroll<kEach * kEach>([&](int i) {
             const int m = i / kEach, n = i % kEach;
             const int64_t x_row = first_x + down + m * kSide;
             const int64_t output = first_output + across + n * kSide;
             if (x_row < batch && output < outputs) product.store(x_row, output, sums[m][n]);
-        }
+        });
     });
 }
 

@@ -45,11 +45,10 @@ void scan_rows(sycl::queue& queue, const T* values, int64_t rows, int64_t column
         };
         int32_t largest = 0;
         for_each_run([&](auto, int64_t at, const Run& run) {
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) {
+            unroll<kRun>([&](int i) {
                 largest = sycl::max(largest, magnitude_bits(outliers.removed_from(run[i])));
                 if (marks && outliers.contain(run[i])) marks[at + i] = 1;
-            }
+            });
         });
         const float scale =
             bit_cast<float>(sycl::reduce_over_group(worker.team(), largest, sycl::maximum<>()));
@@ -59,9 +58,8 @@ void scan_rows(sycl::queue& queue, const T* values, int64_t rows, int64_t column
         const Normalizer normalize(scale, 127.0f);
         for_each_run([&](auto access, int64_t at, const Run& run) {
             Pack<int8_t, kRun> found;
-#pragma unroll
-            for (int i = 0; i < kRun; ++i)
-                found[i] = encode_int8(outliers.removed_from(run[i]), normalize);
+            unroll<kRun>(
+                [&](int i) { found[i] = encode_int8(outliers.removed_from(run[i]), normalize); });
             access.store(codes + first, at, found, columns);
         });
     });
@@ -126,23 +124,21 @@ void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInp
         for (int64_t outlier = 1; outlier <= listed; ++outlier) {
             const int64_t column = x.outlier_list[outlier];
             const int32_t weight = layer.weight[output * inputs + column];
-#pragma unroll
-            for (int i = 0; i < kBand; ++i) {
-                if (first + i >= batch) continue;
+            unroll<kBand>([&](int i) {
+                if (first + i >= batch) return;
                 const int64_t at = (first + i) * inputs + column;
                 in_integers[i] += x.codes[at] * weight;
                 in_floats[i] = sycl::fma(x.values[at], float(weight), in_floats[i]);
-            }
+            });
         }
         const float scale = layer.row_scales[output] / 127;
         const float bias = layer.bias ? layer.bias[output] : 0.0f;
-#pragma unroll
-        for (int i = 0; i < kBand; ++i) {
-            if (first + i >= batch) continue;
+        unroll<kBand>([&](int i) {
+            if (first + i >= batch) return;
             const int64_t at = (first + i) * outputs + output;
             const float inliers = float(product[at] - in_integers[i]) * (x.absmax[first + i] / 127);
             out.set(at, (inliers + in_floats[i]) * scale + bias);
-        }
+        });
     });
 }
 

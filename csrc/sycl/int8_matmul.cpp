@@ -17,15 +17,14 @@ void narrow_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, const Pro
                 return Whole::load<kLaneWords>(reinterpret_cast<const uint32_t*>(row + start),
                                                lane * kLaneWords);
             };
-#pragma unroll
-            for (int i = 0; i < kNarrowRows * kBatch; ++i) {
+            unroll<kNarrowRows * kBatch>([&](int i) {
                 const int r = i / kBatch, x_row = i % kBatch;
                 const auto weights = load(b + tile.weight_rows[r]);
                 const auto inputs = load(a + tile.x_rows[x_row]);
-#pragma unroll
-                for (int word = 0; word < kLaneWords; ++word)
+                unroll<kLaneWords>([&](int word) {
                     tile.sums[r][x_row] = dot4(weights[word], inputs[word], tile.sums[r][x_row]);
-            }
+                });
+            });
         };
     };
     launch_narrow<int32_t, kBatch, kLaneBytes * kLanes>(
@@ -39,29 +38,26 @@ public:
     // Rows past the last repeat it.
     PanelShare(const int8_t* matrix, int64_t first_row, int64_t rows, int64_t inputs, int item)
         : row_(item / kPiecesInRow), word_(item % kPiecesInRow * 4) {
-#pragma unroll
-        for (int i = 0; i < kPieces; ++i)
+        unroll<kPieces>([&](int i) {
             sources_[i] = matrix + std::min(first_row + row_ + i * kRowsAtOnce, rows - 1) * inputs;
+        });
     }
 
     void fetch(int64_t start, int64_t inputs, bool aligned) {
         const int64_t at = start + 4 * word_;
         const int bytes = int(std::clamp<int64_t>(inputs - at, 0, sizeof(Piece)));
         if (aligned) {
-#pragma unroll
-            for (int i = 0; i < kPieces; ++i) {
+            unroll<kPieces>([&](int i) {
                 const auto* words = reinterpret_cast<const uint32_t*>(sources_[i] + at);
                 pieces_[i] = bytes ? Whole::load<4>(words, 0) : Piece{};
-            }
+            });
         } else {
-#pragma unroll
-            for (int i = 0; i < kPieces; ++i) pieces_[i] = gather(sources_[i] + at, bytes);
+            unroll<kPieces>([&](int i) { pieces_[i] = gather(sources_[i] + at, bytes); });
         }
     }
 
     template <class Operand> void deliver(Operand& panel) const {
-#pragma unroll
-        for (int i = 0; i < kPieces; ++i) panel.store(row_ + i * kRowsAtOnce, word_, pieces_[i]);
+        unroll<kPieces>([&](int i) { panel.store(row_ + i * kRowsAtOnce, word_, pieces_[i]); });
     }
 
 private:

@@ -14,8 +14,7 @@ inline int32_t dot4(uint32_t a, uint32_t b, int32_t sum) {
 #if defined(__SYCL_DEVICE_ONLY__) && defined(__NVPTX__)
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
 #else
-#pragma unroll
-    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+    unroll<4>([&](int i) { sum += int8_t(a >> 8 * i) * int8_t(b >> 8 * i); });
 #endif
     return sum;
 }
@@ -39,8 +38,7 @@ template <int kPanelRows, int kSlabWords> struct alignas(32) Panel {
         if constexpr (kSlabWords % 4 == 0) {
             Whole::store(words, place(row, word), four);
         } else {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) words[place(row, word + i)] = four[i];
+            unroll<4>([&](int i) { words[place(row, word + i)] = four[i]; });
         }
     }
 };
@@ -78,20 +76,18 @@ public:
     void multiply(const typename Tile::Panels& panels, int row, int column) {
 #pragma nounroll
         for (int word = 0; word < kPanelWords; ++word) {
-#pragma unroll
-            for (int i = 0; i < Tile::kPatchRows * kEach; ++i) {
+            unroll<Tile::kPatchRows * kEach>([&](int i) {
                 const int m = i / kEach, n = i % kEach * Tile::kWidth + lane_;
                 sums_[i] = dot4(panels.a.words[panels.a.place(row + m, word)],
                                 panels.b.words[panels.b.place(column + n, word)], sums_[i]);
-            }
+            });
         }
     }
 
     // Calls store(row, column, sum) for each result of the patch.
     template <class Store> void finish(int32_t*, const Store& store) {
-#pragma unroll
-        for (int i = 0; i < Tile::kPatchRows * kEach; ++i)
-            store(i / kEach, i % kEach * Tile::kWidth + lane_, sums_[i]);
+        unroll<Tile::kPatchRows * kEach>(
+            [&](int i) { store(i / kEach, i % kEach * Tile::kWidth + lane_, sums_[i]); });
     }
 
 private:
@@ -108,8 +104,7 @@ public:
     using Shape = Tile;
 
     explicit MatrixUnit(sycl::sub_group sub_group) : sub_group_(sub_group) {
-#pragma unroll
-        for (int i = 0; i < kFragments; ++i) matrix::joint_matrix_fill(sub_group_, sums_[i], 0);
+        unroll<kFragments>([&](int i) { matrix::joint_matrix_fill(sub_group_, sums_[i], 0); });
     }
 
     void multiply(const typename Tile::Panels& panels, int row, int column) {
@@ -117,27 +112,23 @@ public:
 #pragma unroll
         for (int word = 0; word < kPanelWords; word += Tile::kK / 4) {
             FragmentOfB b[Tile::kAcross];
-#pragma unroll
-            for (int n = 0; n < Tile::kAcross; ++n)
-                load<kStrideOfB>(b[n], panels.b, column + n * Tile::kN, word);
-#pragma unroll
-            for (int m = 0; m < Tile::kDown; ++m) {
+            unroll<Tile::kAcross>(
+                [&](int n) { load<kStrideOfB>(b[n], panels.b, column + n * Tile::kN, word); });
+            unroll<Tile::kDown>([&](int m) {
                 FragmentOfA a;
                 load<Tile::kK>(a, panels.a, row + m * Tile::kM, word);
-#pragma unroll
-                for (int n = 0; n < Tile::kAcross; ++n) {
+                unroll<Tile::kAcross>([&](int n) {
                     Sums& sums = sums_[m * Tile::kAcross + n];
                     matrix::joint_matrix_mad(sub_group_, sums, a, b[n], sums);
-                }
-            }
+                });
+            });
         }
     }
 
     // Which lane holds which result is unspecified, so they pass through `staging`: local memory
     // of this sub-group's own for one fragment.
     template <class Store> void finish(int32_t* staging, const Store& store) {
-#pragma unroll
-        for (int i = 0; i < kFragments; ++i) {
+        unroll<kFragments>([&](int i) {
             matrix::joint_matrix_store(sub_group_, sums_[i], in_local_memory(staging), Tile::kN,
                                        matrix::layout::row_major);
             sycl::group_barrier(sub_group_);
@@ -148,7 +139,7 @@ public:
                       i % Tile::kAcross * Tile::kN + at % Tile::kN, staging[at]);
             }
             sycl::group_barrier(sub_group_);
-        }
+        });
     }
 
 private:

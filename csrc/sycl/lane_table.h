@@ -13,8 +13,7 @@ public:
         : sub_group_(worker.sub_group()), entry_(entries[0]) {
         static_assert(kLanes % 16 == 0);
         // An index that differs among lanes would make a GPU copy the kernel's arguments to memory.
-#pragma unroll
-        for (int i = 1; i < 16; ++i) entry_ = (worker.lane() & 15) == i ? entries[i] : entry_;
+        unroll<16>([&](int i) { entry_ = (worker.lane() & 15) == i ? T{entries[i]} : entry_; });
     }
 
     // Only the low four bits of `index` count.

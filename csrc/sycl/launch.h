@@ -3,6 +3,7 @@
 
 #include "sycl/runtime.h"
 #include "sycl/shapes.h"
+#include "sycl/unroll.h"
 
 namespace nybble {
 

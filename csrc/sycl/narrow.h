@@ -54,12 +54,11 @@ void launch_narrow(sycl::queue& queue, const ProductSizes& sizes, const MakeStep
             kNarrowRows;
 
         NarrowTile<Sum, kBatch> tile{};
-#pragma unroll
-        for (int r = 0; r < kNarrowRows; ++r)
+        unroll<kNarrowRows>([&](int r) {
             tile.weight_rows[r] = int64_t{std::min(first_row + r, outputs - 1)} * inputs;
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b)
-            tile.x_rows[b] = int64_t{std::min(first_x + b, batch - 1)} * inputs;
+        });
+        unroll<kBatch>(
+            [&](int b) { tile.x_rows[b] = int64_t{std::min(first_x + b, batch - 1)} * inputs; });
         const auto step = make_step(worker);
 #pragma nounroll
         for (int start = split * kDepth; start < inputs; start += splits * kDepth)
@@ -68,11 +67,10 @@ void launch_narrow(sycl::queue& queue, const ProductSizes& sizes, const MakeStep
         // Each of the first lanes takes one of the results.
         const int lane = worker.lane();
         Sum total = 0;
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) {
+        unroll<kSums>([&](int i) {
             const Sum sum = worker.sum_of_lanes(tile.sums[i % kNarrowRows][i / kNarrowRows]);
             total = lane == i ? sum : total;
-        }
+        });
         if constexpr (Shape::kSubGroups > 1) {
             auto& totals = worker.local<Pack<Sum, kGroupSize>>();
             totals[worker.local_index()] = total;

@@ -13,8 +13,7 @@ inline Pack<float, 16> values_of(const NybbleTable4& table) {
 template <int kBytes>
 Pack<float, 2 * kBytes> decode_nibbles(const LaneTable<float>& table, uint32_t bytes) {
     Pack<float, 2 * kBytes> values;
-#pragma unroll
-    for (int i = 0; i < 2 * kBytes; ++i) values[i] = table[bytes >> 4 * (i ^ 1)];
+    unroll<2 * kBytes>([&](int i) { values[i] = table[bytes >> 4 * (i ^ 1)]; });
     return values;
 }
 

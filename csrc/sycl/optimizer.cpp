@@ -5,8 +5,14 @@ namespace nybble {
 namespace {
 
 constexpr int kRunsInBlock = kStateBlocksize / kStep;
-// A GPU keeps an array in registers only if the loops over it are unrolled. A CPU has too few.
-constexpr int kRunsUnrolled = kRunsInBlock <= 2 ? kRunsInBlock : 1;
+
+// A GPU holds a block in registers, which takes an unrolled loop. A CPU has too few.
+template <class Body> void for_each_run(const Body& body) {
+    if constexpr (kRunsInBlock <= 2)
+        unroll<kRunsInBlock>(body);
+    else
+        for (int run = 0; run < kRunsInBlock; ++run) body(run);
+}
 
 struct StepArguments {
     NybbleUpdate update;
@@ -36,8 +42,7 @@ public:
         for (int64_t block = begin_; block < end_; block += kStateBlocksize) {
             Run slots[kSlots][kRunsInBlock];
             int32_t maxima[kSlots] = {};
-#pragma unroll kRunsUnrolled
-            for (int run = 0; run < kRunsInBlock; ++run) {
+            for_each_run([&](int run) {
                 const RunPlace place = place_of(block, run);
                 const AdvancedRun advanced = advance_run(block, place);
                 store_param(place, advanced.param);
@@ -49,7 +54,7 @@ public:
                         place.store(state<float>(slot), advanced.slots[slot]);
                     }
                 });
-            }
+            });
             if constexpr (kQuantized)
                 for_each_slot(
                     [&](int slot) { store_codes(block, slot, slots[slot], maxima[slot]); });
@@ -64,8 +69,7 @@ public:
             const int64_t block = start & -kStateBlocksize;
             const AdvancedRun to = advance_run(block, place_of(block, int(start - block) / kStep));
             const auto add_squares = [&](int row, const Run& terms) {
-#pragma unroll
-                for (int i = 0; i < kRun; ++i) sums[row] = sycl::fma(terms[i], terms[i], sums[row]);
+                unroll<kRun>([&](int i) { sums[row] = sycl::fma(terms[i], terms[i], sums[row]); });
             };
             add_squares(NYBBLE_GRADIENT_SQUARES, to.grad);
             add_squares(NYBBLE_PARAM_SQUARES, to.old_param);
@@ -74,12 +78,11 @@ public:
                 [&](int slot) { maxima[slot] = largest_magnitude(to.slots[slot], maxima[slot]); });
         }
         static_assert(NYBBLE_MEASURED_MAXIMA == kSlots);
-#pragma unroll
-        for (int row = 0; row < kSlots; ++row) {
+        unroll<kSlots>([&](int row) {
             const float sum = worker_.sum_of_lanes(sums[row]);
             const float largest = absmax_of_block(worker_, maxima[row], kStateBlocksize);
             if (worker_.lane() == 0) measures[row] = sum, measures[kSlots + row] = largest;
-        }
+        });
     }
 
 private:
@@ -96,10 +99,10 @@ private:
                                      slot)[blockwise ? block / kStateBlocksize : 0];
     }
 
-    template <class Body> NYBBLE_INLINE void for_each_slot(const Body& body) const {
-#pragma unroll
-        for (int slot = 0; slot < kSlots; ++slot)
+    template <class Body> void for_each_slot(const Body& body) const {
+        unroll<kSlots>([&](int slot) {
             if (has_slot(update_, slot)) body(slot);
+        });
     }
 
     RunPlace place_of(int64_t block, int run) const {
@@ -107,7 +110,7 @@ private:
         return {block + run * kStep + worker_.lane() * kRun, end_, whole};
     }
 
-    NYBBLE_INLINE AdvancedRun advance_run(int64_t block, const RunPlace& place) const {
+    AdvancedRun advance_run(int64_t block, const RunPlace& place) const {
         AdvancedRun run{};
         run.old_param = place.load(entry_, NYBBLE_PARAMS, update_.param_dtype);
         run.grad = place.load(entry_, NYBBLE_GRADS, update_.grad_dtype);
@@ -119,34 +122,32 @@ private:
                 run.slots[slot] = place.load(state<float>(slot));
         });
         with_rule(update_.rule, [&](auto rule) {
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) {
+            unroll<kRun>([&](int i) {
                 float slots[kSlots] = {run.slots[0][i], run.slots[1][i], run.slots[2][i]};
                 const auto to = advance<rule()>(update_, run.old_param[i], run.grad[i], slots);
                 run.param[i] = to.param, run.grad[i] = to.grad, run.direction[i] = to.direction;
                 run.slots[0][i] = slots[0], run.slots[1][i] = slots[1], run.slots[2][i] = slots[2];
-            }
+            });
         });
         if (!place.whole) {
-#pragma unroll
-            for (int i = 0; i < kRun; ++i)
+            unroll<kRun>([&](int i) {
                 if (!place.holds(i))
                     run.direction[i] = run.slots[0][i] = run.slots[1][i] = run.slots[2][i] = 0;
+            });
         }
         return run;
     }
 
-    NYBBLE_INLINE void store_param(const RunPlace& place, Run values) const {
+    void store_param(const RunPlace& place, Run values) const {
         if (update_.stochastic) {
             const uint32_t counter = uint32_t(entry_.rows[NYBBLE_STREAMS]) + uint32_t(place.at);
-#pragma unroll
-            for (int i = 0; i < kRun; ++i) values[i] = round_at_random(values[i], counter + i);
+            unroll<kRun>([&](int i) { values[i] = round_at_random(values[i], counter + i); });
         }
         place.store(entry_, NYBBLE_PARAMS, update_.param_dtype, values);
     }
 
-    NYBBLE_INLINE void store_codes(int64_t block, int slot, const Run (&values)[kRunsInBlock],
-                                   int32_t largest) const {
+    void store_codes(int64_t block, int slot, const Run (&values)[kRunsInBlock],
+                     int32_t largest) const {
         float scale;
         if (update_.storage == NYBBLE_STATE_BLOCKWISE) {
             // Every lane has used the old scale by the time that it gives its maximum.
@@ -156,11 +157,11 @@ private:
             scale = control(NYBBLE_NEW_MAXIMA + slot);
         }
         const float reciprocal = reciprocal_of(scale);
-#pragma unroll kRunsUnrolled
-        for (int run = 0; run < kRunsInBlock; ++run)
+        for_each_run([&](int run) {
             place_of(block, run)
                 .store(state<uint8_t>(slot),
                        encode_state(values[run], is_signed(update_.rule, slot), reciprocal));
+        });
     }
 
     const Worker& worker_;

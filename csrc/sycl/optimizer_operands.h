@@ -85,34 +85,36 @@ struct RunPlace {
     }
 };
 
+// The lines of the unsigned map, followed by those of the signed one.
+constexpr Pack<float, 16> join(const float (&first)[8], const float (&second)[8]) {
+    Pack<float, 16> both{};
+    for (int i = 0; i < 8; ++i) both.items[i] = first[i], both.items[8 + i] = second[i];
+    return both;
+}
+constexpr auto kSlopes = join(DecadeLines<false>().slopes, DecadeLines<true>().slopes);
+constexpr auto kOffsets = join(DecadeLines<false>().offsets, DecadeLines<true>().offsets);
+
 // Decodes both dynamic maps. All lanes of the sub-group must call it together.
 class StateDecoder {
 public:
     explicit StateDecoder(const Worker& worker)
-        : slopes_(worker, join(DecadeLines<false>().slopes, DecadeLines<true>().slopes)),
-          offsets_(worker, join(DecadeLines<false>().offsets, DecadeLines<true>().offsets)) {}
+        : slopes_(worker, kSlopes), offsets_(worker, kOffsets) {}
 
     Run operator()(const Codes<8>& codes, bool is_signed, float scale) const {
         return is_signed ? decode<true>(codes, scale) : decode<false>(codes, scale);
     }
 
 private:
-    static constexpr Pack<float, 16> join(const float (&first)[8], const float (&second)[8]) {
-        Pack<float, 16> both{};
-        for (int i = 0; i < 8; ++i) both.items[i] = first[i], both.items[8 + i] = second[i];
-        return both;
-    }
-
     template <bool kSigned> Run decode(const Codes<8>& codes, float scale) const {
         const auto on_its_line = [&](float centre) {
             const uint32_t line = (bit_cast<uint32_t>(centre) >> 23 & 7) + 8 * kSigned;
             return sycl::fma(centre, slopes_[line], offsets_[line]);
         };
         Run values;
-#pragma unroll
-        for (int i = 0; i < kRun; ++i)
+        unroll<kRun>([&](int i) {
             values[i] =
                 dynamic_entry<kSigned>(float(codes[i] - zero_code(kSigned)), on_its_line) * scale;
+        });
         return values;
     }
 
@@ -122,9 +124,8 @@ private:
 inline Codes<8> encode_state(const Run& values, bool is_signed, float reciprocal) {
     const auto encode = [&](auto signed_map) {
         Codes<8> codes;
-#pragma unroll
-        for (int i = 0; i < kRun; ++i)
-            codes[i] = uint8_t(dynamic_code<signed_map>(values[i] * reciprocal));
+        unroll<kRun>(
+            [&](int i) { codes[i] = uint8_t(dynamic_code<signed_map>(values[i] * reciprocal)); });
         return codes;
     };
     return is_signed ? encode(std::true_type{}) : encode(std::false_type{});

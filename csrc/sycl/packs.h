@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "sycl/runtime.h"
+#include "sycl/unroll.h"
 
 namespace nybble {
 
@@ -33,8 +34,7 @@ struct Whole {
         using Word = WordOf<N * sizeof(T)>;
         constexpr int kWords = N * sizeof(T) / sizeof(Word);
         Pack<Word, kWords> words;
-#pragma unroll
-        for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const Word*>(data + at)[i];
+        unroll<kWords>([&](int i) { words[i] = reinterpret_cast<const Word*>(data + at)[i]; });
         return __builtin_bit_cast(Pack<T, N>, words);
     }
 
@@ -43,8 +43,7 @@ struct Whole {
         using Word = WordOf<N * sizeof(T)>;
         constexpr int kWords = N * sizeof(T) / sizeof(Word);
         const auto words = __builtin_bit_cast(Pack<Word, kWords>, pack);
-#pragma unroll
-        for (int i = 0; i < kWords; ++i) reinterpret_cast<Word*>(data + at)[i] = words[i];
+        unroll<kWords>([&](int i) { reinterpret_cast<Word*>(data + at)[i] = words[i]; });
     }
 
     static constexpr bool holds(int64_t, int64_t) { return true; }
@@ -54,16 +53,15 @@ struct Whole {
 struct Partial {
     template <int N, class T> static Pack<T, N> load(const T* data, int64_t at, int64_t count) {
         Pack<T, N> pack;
-#pragma unroll
-        for (int i = 0; i < N; ++i) pack[i] = at + i < count ? data[at + i] : T{};
+        unroll<N>([&](int i) { pack[i] = at + i < count ? data[at + i] : T{}; });
         return pack;
     }
 
     template <int N, class T>
     static void store(T* data, int64_t at, const Pack<T, N>& pack, int64_t count) {
-#pragma unroll
-        for (int i = 0; i < N; ++i)
+        unroll<N>([&](int i) {
             if (at + i < count) data[at + i] = pack[i];
+        });
     }
 
     static bool holds(int64_t at, int64_t count) { return at < count; }
@@ -105,15 +103,13 @@ template <class T> Pack<T, 2> narrow_pair(float first, float second) {
 
 template <class T, int N> Pack<float, N> widen(const Pack<T, N>& pack) {
     Pack<float, N> values;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = widen(pack[i]);
+    unroll<N>([&](int i) { values[i] = widen(pack[i]); });
     return values;
 }
 
 template <class T, int N> Pack<T, N> narrow(const Pack<float, N>& values) {
     Pack<Pack<T, 2>, N / 2> pairs;
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    unroll<N / 2>([&](int i) { pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]); });
     return __builtin_bit_cast(Pack<T, N>, pairs);
 }
 
