@@ -1,6 +1,6 @@
 """Low-bit tensors, layers and optimizers for PyTorch."""
 
-from nybble import autograd, functional, nn, optim, research, utils
+from nybble import autograd, compat, functional, nn, optim, research, utils
 from nybble.autograd import (
     GlobalOutlierPooler,
     MatMul4Bit,
@@ -13,9 +13,15 @@ from nybble.autograd import (
     mm_cublas,
 )
 from nybble.models import MergeReport, QuantizationReport, load_model, merge_lora, quantize_model
+from nybble.nn import modules
 from nybble.ops.selection import use_backend
+from nybble.optim import adam
 
 __version__ = "0.1.0"
+
+# What libraries ask of bitsandbytes. The reference backend runs wherever PyTorch does.
+features = {"multi_backend"}
+supported_torch_devices = {"cpu", "cuda", "xpu", "hpu", "npu", "mps"}
 
 __all__ = [
     "GlobalOutlierPooler",
@@ -24,8 +30,11 @@ __all__ = [
     "MatmulLtState",
     "MergeReport",
     "QuantizationReport",
+    "adam",
     "autograd",
     "bmm_cublas",
+    "compat",
+    "features",
     "functional",
     "load_model",
     "matmul",
@@ -33,10 +42,12 @@ __all__ = [
     "matmul_cublas",
     "merge_lora",
     "mm_cublas",
+    "modules",
     "nn",
     "optim",
     "quantize_model",
     "research",
+    "supported_torch_devices",
     "use_backend",
     "utils",
 ]

@@ -1,7 +1,7 @@
 """Differentiable products with quantized weights."""
 
 from nybble.autograd.four_bit import MatMul4Bit, matmul_4bit
-from nybble.autograd.int8 import MatMul8bitLt, MatmulLtState, matmul
+from nybble.autograd.int8 import MatMul8bitFp, MatMul8bitLt, MatmulLtState, matmul
 from nybble.autograd.outlier_pool import GlobalOutlierPooler
 from nybble.autograd.vectorwise import (
     MatMul8bit,
@@ -20,6 +20,7 @@ __all__ = [
     "GlobalOutlierPooler",
     "MatMul4Bit",
     "MatMul8bit",
+    "MatMul8bitFp",
     "MatMul8bitLt",
     "MatmulLtState",
     "bmm_cublas",

@@ -26,22 +26,22 @@ class MatmulLtState:
     listing the outlier columns would wait for the device.
     """
 
+    force_no_igemmlt: bool = False
     CB: Tensor | None = None
+    SB: Any = None
     SCB: Tensor | None = None
+    SBt: Any = None
+    CBt: Tensor | None = None
+    subB: Tensor | None = None
+    outlier_pool: Any = None
+    idx: Tensor | None = None
     threshold: float = 0.0
     has_fp16_weights: bool = True
     is_training: bool = True
-    SB: Any = None
-    CBt: Tensor | None = None
-    SBt: Any = None
     CxB: Tensor | None = None
     CxBt: Tensor | None = None
     formatB: str | None = None
-    subB: Tensor | None = None
-    idx: Tensor | None = None
-    outlier_pool: Any = None
     use_pool: bool = False
-    force_no_igemmlt: bool = False
     has_accumulated_gradients: bool = False
     memory_efficient_backward: bool = False
 
@@ -152,6 +152,28 @@ class MatMul8bitLt(torch.autograd.Function):
         needed = ctx.needs_input_grad
         grad_input, grad_weight, grad_bias = _backward(ctx, grad, needed[0], any(needed[3:4]))
         return (grad_input, grad_weight, None, grad_bias, None)[: len(needed)]
+
+
+class MatMul8bitFp(MatMul8bitLt):
+    """Like `MatMul8bitLt`, but only the weight is quantized: the product is in floating point."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any,
+        A: Tensor,
+        B: Tensor,
+        out: Tensor | None = None,
+        bias: Tensor | None = None,
+        state: MatmulLtState | None = None,
+    ) -> Tensor:
+        codes, scales = (state or MatmulLtState()).quantized(B)
+        _save(ctx, A, B, bias, codes, scales)
+        weight = dequantize_rows(codes, scales, A.dtype)
+        result = torch.nn.functional.linear(A, weight, None if bias is None else bias.to(A.dtype))
+        if out is None:
+            return result
+        ctx.mark_dirty(out)
+        return out.copy_(result)
 
 
 def matmul(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import nybble
-from nybble.cli import doctor, eval, generate, merge, quantize
+from nybble.cli import doctor, eval, generate, merge, quantize, run
 from nybble.errors import BackendError, ModelError
 
 _INTERRUPTED = 130
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nybble", description=nybble.__doc__)
     parser.add_argument("--version", action="version", version=f"nybble {nybble.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (generate, quantize, eval, merge, doctor):
+    for command in (generate, quantize, eval, merge, run, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 from torch.types import Device
 
 from nybble.formats.four_bit import QUANT_TYPES, check_quant_type, get_4bit_type
 from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
 from nybble.formats.scales import FLOAT_DTYPES, Scales, check_sized
 
+_LONGEST_FLOAT = 24  # characters of a repr
 _BLOB_PREFIX = "bitsandbytes__"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 # Admits a table that was saved in 16 bits; any other table differs by more.
@@ -132,7 +134,13 @@ class QuantState:
         return settings
 
     def _blob(self) -> Tensor:
-        return pack_dict_to_tensor(self._settings())
+        blob = pack_dict_to_tensor(self._settings())
+        if self.state2 is None or not (dist.is_available() and dist.is_initialized()):
+            return blob
+        # A distributed checkpoint loads into tensors of the saved size, so the offset's digits
+        # must not show in the length.
+        spaces = _LONGEST_FLOAT - len(repr(self._settings()["nested_offset"]))
+        return torch.nn.functional.pad(blob, (0, spaces), value=ord(" "))
 
     # FSDP resolves state_dict keys, such as `weight.quant_state.bitsandbytes__nf4`, by getattr.
     @property

@@ -7,6 +7,7 @@ from nybble.formats.codebooks import (
     create_normal_map,
 )
 from nybble.formats.four_bit import get_4bit_type
+from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
 from nybble.formats.quant_state import QuantState
 from nybble.formats.sparse import COOSparseTensor, CSCSparseTensor, CSRSparseTensor
 from nybble.functional.blockwise import dequantize_blockwise, quantize_blockwise
@@ -27,6 +28,7 @@ from nybble.functional.int8 import (
     int8_vectorwise_dequant,
     int8_vectorwise_quant,
 )
+from nybble.functional.legacy.constants import C, dtype2bytes, name2qmap, prod
 from nybble.functional.legacy.double_quant import double_quant, get_colrow_absmax
 from nybble.functional.legacy.histogram import histogram_scatter_add_2d
 from nybble.functional.legacy.igemm import batched_igemm, check_matmul, igemm
@@ -75,6 +77,7 @@ from nybble.functional.paging import (
 
 __all__ = [
     "FIRST_CUDA_DEVICE",
+    "C",
     "COOSparseTensor",
     "CSCSparseTensor",
     "CSRSparseTensor",
@@ -100,6 +103,7 @@ __all__ = [
     "dequantize_nf4",
     "dequantize_no_absmax",
     "double_quant",
+    "dtype2bytes",
     "elementwise_func",
     "estimate_quantiles",
     "extract_outliers",
@@ -122,14 +126,17 @@ __all__ = [
     "int8_vectorwise_quant",
     "is_on_gpu",
     "mm_dequant",
+    "name2qmap",
     "nvidia_transform",
     "optimizer_update_8bit",
     "optimizer_update_8bit_blockwise",
     "optimizer_update_32bit",
+    "pack_dict_to_tensor",
     "percentile_clipping",
     "post_call",
     "pre_call",
     "prefetch_tensor",
+    "prod",
     "quantize",
     "quantize_4bit",
     "quantize_blockwise",
@@ -139,6 +146,7 @@ __all__ = [
     "spmm_coo",
     "spmm_coo_very_sparse",
     "transform",
+    "unpack_tensor_to_dict",
     "vectorwise_dequant",
     "vectorwise_mm_dequant",
     "vectorwise_quant",

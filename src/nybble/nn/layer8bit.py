@@ -20,6 +20,15 @@ class Layer8bit(QuantizedLayer):
     def _row_scales(self) -> Tensor | None:
         return getattr(self.weight, "SCB", None)
 
+    # Distributed checkpoints follow `state_dict` keys by getattr.
+    @property
+    def SCB(self) -> Tensor | None:
+        return self._row_scales()
+
+    @property
+    def weight_format(self) -> Tensor:
+        return torch.tensor(0, dtype=torch.uint8, device="cpu")
+
     def _scales_for_forward(self, weight: Tensor) -> Tensor:
         if weight.dtype != torch.int8 and isinstance(weight, Int8Params):
             weight.quantize_in_place()
@@ -37,7 +46,13 @@ class Layer8bit(QuantizedLayer):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.weight.dtype == torch.int8 and (scales := self._row_scales()) is not None:
             destination[f"{prefix}SCB"] = scales if keep_vars else scales.detach()
-            destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8, device="cpu")
+            destination[f"{prefix}weight_format"] = self.weight_format
+
+    def _load_beside_shards(self, state_dict: dict[str, Any], prefix: str, stored: Tensor) -> None:
+        if torch.int8 in (stored.dtype, self.weight.dtype):
+            raise ValueError(
+                "int8 codes cannot be sharded; use a 4-bit layer, or leave this one whole"
+            )
 
     def _pop_weight(
         self, state_dict: dict[str, Any], prefix: str, stored: Tensor, assigns: bool

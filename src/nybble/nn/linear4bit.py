@@ -40,7 +40,6 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
             check_float("compute_dtype", compute_dtype)
         super().__init__(input_features, output_features, bias, device)
         self.compute_dtype = compute_dtype
-        self.quant_storage = quant_storage
         self._hold_weight(
             blocksize=blocksize,
             compress_statistics=compress_statistics,

@@ -1,5 +1,6 @@
 """The 4-bit parameter."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,17 @@ def read_weight(packed: Tensor, entries: Mapping[str, Any], device: Device) -> Q
     return state
 
 
+def _of_state(path: str) -> Any:
+    """A property that reads the parameter's state, and is absent where the state lacks it."""
+
+    def read(self: "Params4bit") -> Any:
+        if (value := operator.attrgetter(f"quant_state.{path}")(self)) is None:
+            raise AttributeError(f"the quantization state has no {path}")
+        return value
+
+    return property(read)
+
+
 class Params4bit(QuantizedParameter):
     """A frozen weight in NF4 or FP4.
 
@@ -44,6 +56,13 @@ class Params4bit(QuantizedParameter):
     quant_storage: torch.dtype
     bnb_quantized: bool
     module: Any
+
+    # FSDP and distributed checkpoints follow saved keys, such as `weight.absmax`, by getattr.
+    absmax, offset, state2 = _of_state("absmax"), _of_state("offset"), _of_state("state2")
+    code = quant_map = _of_state("code")
+    nested_absmax, nested_quant_map = _of_state("state2.absmax"), _of_state("state2.code")
+    nested_blocksize, nested_dtype = _of_state("state2.blocksize"), _of_state("state2.dtype")
+    nested_offset = offset
 
     def __new__(
         cls,
@@ -139,7 +158,10 @@ class Params4bit(QuantizedParameter):
 
     def _tell_module(self) -> None:
         if self.module is not None:
-            self.module.quant_state = self.quant_state
+            self.module.quant_state, self.module.quant_storage = (
+                self.quant_state,
+                self.quant_storage,
+            )
 
     def _portable_attributes(self) -> dict[str, Any]:
         return vars(self) | {"module": None}  # a copied layer claims its weight again

@@ -27,6 +27,10 @@ class QuantizedLayer(torch.nn.Module):
         """Return the parameter for `stored`, taking what goes with it out of `state_dict`."""
         raise NotImplementedError
 
+    def _load_beside_shards(self, state_dict: dict[str, Any], prefix: str, stored: Tensor) -> None:
+        """Take the scales of `stored` out of `state_dict`; PyTorch will load the codes."""
+        raise NotImplementedError
+
     def __copy__(self) -> "QuantizedLayer":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))  # it shares the weight, which stays this layer's
@@ -57,7 +61,7 @@ class QuantizedLayer(torch.nn.Module):
             if key not in state_dict:
                 super()._load_from_state_dict(*rest)
             elif self._load_weight(state_dict, prefix, local_metadata, error_msgs):
-                with self._weight_hidden():
+                with contextlib.nullcontext() if key in state_dict else self._weight_hidden():
                     super()._load_from_state_dict(*rest)
         finally:
             self._load_state_dict_pre_hooks = hooks
@@ -71,6 +75,10 @@ class QuantizedLayer(torch.nn.Module):
         try:
             if not isinstance(stored, Tensor):
                 raise TypeError(f"it must be a tensor, got {type(stored).__name__}")
+            if is_sharded(self.weight):
+                self._load_beside_shards(state_dict, prefix, stored)
+                state_dict[key] = stored
+                return True
             assigns = metadata.get("assign_to_params_buffers", False)
             weight = self._pop_weight(state_dict, prefix, stored.detach(), assigns)
         except (TypeError, ValueError) as error:
@@ -134,6 +142,11 @@ class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.dtype = probe(fn, self.dtype, self.weight.device).dtype
         return super()._apply(fn, recurse)
+
+
+def is_sharded(weight: Tensor) -> bool:
+    """FSDP2 replaces a parameter by a DTensor of its bytes. Each rank keeps all the scales."""
+    return hasattr(weight, "device_mesh")
 
 
 def check_shape(stored: Sequence[int], expected: Sequence[int]) -> None:

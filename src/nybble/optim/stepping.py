@@ -47,7 +47,7 @@ class Members(NamedTuple):
 
     def extend(self, others: "Members") -> None:
         for own, more in zip(self, others, strict=True):
-            own += more
+            own.extend(more)  # type: ignore[attr-defined]
 
     def split(self, keys: list[Any]) -> dict[Any, "Members"]:
         """Gather the members that have the same key."""

@@ -1,0 +1,9 @@
+"""nybble, standing in for bitsandbytes. See `nybble.compat`."""
+
+from nybble import *  # noqa: F403
+from nybble.compat.submodules import alias_submodules as _alias_submodules
+
+# The release whose API nybble has; libraries compare it with the least that they need.
+__version__ = "0.50.2"
+
+_alias_submodules()

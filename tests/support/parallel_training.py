@@ -1,0 +1,78 @@
+"""One training run, for a single process or for each rank of DDP or FSDP2."""
+
+import peft
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoints
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import nybble
+
+from support import tiny_models
+
+
+def dense(dtype=torch.float32):
+    """Its rows split evenly, unevenly and across blocks; the last layer leaves a rank nothing."""
+    sizes = [(32, 256), (256, 67), (67, 101), (101, 1)]
+    layers = [part for size in sizes for part in (torch.nn.Linear(*size), torch.nn.Tanh())]
+    model = torch.nn.Sequential(*layers[:-1]).to(dtype)
+    x = torch.randn(12, 32, generator=torch.Generator().manual_seed(1)).to(dtype)
+    target = x[:, :1].sin()
+    return model, layers[::2], lambda run, rows: (run(x[rows]) - target[rows]).square().mean()
+
+
+def qlora(storage=torch.float32):
+    model = tiny_models.llama().train()
+    nybble.quantize_model(model, "nf4", method="absmax", quant_storage=storage)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
+    tokens = torch.randint(96, (12, 10), generator=torch.Generator().manual_seed(1))
+    return model, model.model.layers, lambda run, rows: run(tokens[rows], labels=tokens[rows]).loss
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+def train(engine, build, optimizer, steps, *, seed=0, save=None, load=None, param_dtype=None):
+    """Return the losses, the trained parameters, and how many frozen bytes this rank holds."""
+    torch.manual_seed(seed)
+    model, blocks, loss_of = build()
+    rank, size = (dist.get_rank(), dist.get_world_size()) if engine else (0, 1)
+    if engine == "fsdp":
+        mesh, policy = init_device_mesh("cpu", (size,)), MixedPrecisionPolicy(param_dtype)
+        for part in (*blocks, model):
+            fully_shard(part, mesh=mesh, mp_policy=policy)
+    elif engine == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(seed + rank)  # as training scripts do
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = optimizer(trained)
+
+    def states():
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    if load is not None:
+        checkpoints.load(loaded := states(), checkpoint_id=load)
+        set_state_dict(
+            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+        )
+    losses = []
+    for _ in range(steps):
+        loss = loss_of(model, slice(rank, None, size))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach().float() / size)
+        if engine:
+            dist.all_reduce(losses[-1])
+    if save is not None:
+        checkpoints.save(states(), checkpoint_id=save)
+    frozen = [param for name, param in model.named_parameters() if "base_layer" in name]
+    held = sum(getattr(param, "_local_tensor", param).nbytes for param in frozen)
+    return (
+        torch.stack(losses).numpy(),
+        torch.cat([whole(item).float().flatten() for item in trained]).numpy(),
+        held,
+    )
