@@ -179,6 +179,7 @@ def test_an_existing_folder_is_replaced_only_by_force(here, capsys):
     assert os.listdir("out") == ["notes"]
     assert quantize("--method", "absmax", "--force") == 0
     assert "notes" not in os.listdir("out")
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
     assert sorted(os.listdir()) == ["model", "out", "text"]
 
 

@@ -114,3 +114,5 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
         model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # which safetensors lets only their owner read
+        shutil.copymode(folder / "config.json", file)

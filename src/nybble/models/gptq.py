@@ -6,6 +6,9 @@ the last to the first, each is one scalar problem a row. This is GPTQ (Frantar e
 form that needs no inverse. The columns with the largest inputs are rounded first.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -19,6 +22,7 @@ _ROUNDING_SHARE = 0.03
 _REFITTING_SHARE = 1.0
 _PANEL = 64  # columns whose errors are passed on in one product
 _GRAM_PANEL = 256
+_SHORT_COLUMN = 4096
 
 
 def damping_of(diagonal: Tensor, share_of_mean: float = _ROUNDING_SHARE) -> Tensor:
@@ -43,13 +47,13 @@ class InputStatistics:
         self._order = torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
         self._restore = self._order.argsort()
         hessian = gram(inputs)[self._order[:, None], self._order]
-        diagonal = hessian.diagonal().clone()
-        hessian.diagonal().copy_(diagonal + damping_of(diagonal))
-        self._factor = torch.linalg.cholesky(hessian)
         if refits:
-            ridge = damping_of(diagonal, _REFITTING_SHARE)
-            hessian.diagonal().copy_(diagonal + ridge)
-            self._ridge, self._ridge_factor = ridge[self._restore], torch.linalg.cholesky(hessian)
+            ridge = damping_of(hessian.diagonal(), _REFITTING_SHARE)
+            self._ridge, self._ridge_factor = (
+                ridge[self._restore],
+                _factored(hessian.clone(), ridge),
+            )
+        self._factor = _factored(hessian, damping_of(hessian.diagonal()))
 
     def importance(self) -> Tensor:
         """Return what an error in each column costs, once later columns have made up for it."""
@@ -58,7 +62,10 @@ class InputStatistics:
     def refit(self, weight: Tensor, correlation: Tensor) -> Tensor:
         """Return the weight near `weight` that best maps the inputs X to outputs Y, given Y'X."""
         right = torch.addcmul(correlation, weight, self._ridge).T[self._order]
-        return torch.cholesky_solve(right, self._ridge_factor)[self._restore].T
+        # `cholesky_solve` would copy the factor.
+        right = torch.linalg.solve_triangular(self._ridge_factor, right, upper=False)
+        right = torch.linalg.solve_triangular(self._ridge_factor.T, right, upper=True)
+        return right[self._restore].T
 
     def round(self, matrix: Tensor, grid: Grid) -> Tensor:
         """Return the uint8 ranks for `matrix` on `grid`."""
@@ -73,11 +80,39 @@ class InputStatistics:
             within, beyond = feedback.split([end - start, len(errors) - end], dim=1)
             panel, panel_scales = errors[start:end], scales[start:end]
             wanted = torch.addmm(panel, beyond, errors[end:])
-            divisors, chosen = as_divisor(panel_scales), []
-            for column in reversed(range(end - start)):
-                done = slice(column + 1, None)
-                value = torch.addmv(wanted[column], panel[done].T, within[column, done])
-                chosen.append(grid.nearest(value.div_(divisors[column])))
-                panel[column].addcmul_(grid.levels.take(chosen[-1]), panel_scales[column], value=-1)
-            ranks[start:end] = torch.stack(chosen[::-1])
+            with _threads_for_steps_on(wanted[0]):
+                ranks[start:end] = _round_panel(panel, wanted, within, panel_scales, grid)
         return ranks[self._restore].T.contiguous()
+
+
+def _factored(symmetric: Tensor, damping: Tensor) -> Tensor:
+    """Return the Cholesky factor in the memory of `symmetric`: these are the largest tensors."""
+    symmetric.diagonal().add_(damping)
+    return torch.linalg.cholesky(symmetric.T, out=symmetric.T)  # LAPACK's order
+
+
+def _round_panel(
+    panel: Tensor, wanted: Tensor, feedback: Tensor, scales: Tensor, grid: Grid
+) -> Tensor:
+    """Return the ranks of the columns of `panel`, and leave their errors in it."""
+    divisors, ranks = as_divisor(scales), []
+    for column in reversed(range(len(panel))):
+        done = slice(column + 1, None)
+        value = torch.addmv(wanted[column], panel[done].T, feedback[column, done])
+        ranks.append(grid.nearest(value.div_(divisors[column])))
+        panel[column].addcmul_(grid.levels.take(ranks[-1]), scales[column], value=-1)
+    return torch.stack(ranks[::-1])
+
+
+@contextlib.contextmanager
+def _threads_for_steps_on(column: Tensor) -> Iterator[None]:
+    """Threads gain nothing in short steps, and on a busy machine wait for each other at each."""
+    if not column.is_cpu or len(column) > _SHORT_COLUMN:
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -26,8 +26,8 @@ _MARKS_OF_QUANTIZATION = (
 
 
 def is_transformers_model(model: nn.Module) -> bool:
-    transformers = sys.modules.get("transformers")
-    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """Quantizing a model while its weights are read, so that it is never in memory as a whole."""
 
+import contextlib
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -37,13 +39,24 @@ def load_and_quantize(
     }
     with explained(f"quantize {source.name}"), tempfile.TemporaryDirectory(dir=scratch) as folder:
         device_map = dict(_places(skeleton, "", large))
-        model = source.model(dtype, device_map, offload_folder=folder, offload_buffers=False)
+        with _without_offload_warning():
+            model = source.model(dtype, device_map, offload_folder=folder)
         on_disk = _take_over_from_accelerate(model)
         selection = select_weights(model, skip, plan.recipe)
         weights = Weights(on_disk, device)
         staying = {id(target.weight) for target in selection.targets.values()}
         _bring_in(model, weights, device, staying)
         return model, quantize_selection(model, selection, plan, weights, progress)
+
+
+@contextlib.contextmanager
+def _without_offload_warning() -> Iterator[None]:
+    logger = logging.getLogger("accelerate.big_modeling")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _places(module: nn.Module, name: str, large: set[nn.Module]) -> Iterator[tuple[str, str]]:
