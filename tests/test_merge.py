@@ -98,7 +98,7 @@ def test_a_small_adapter_vanishes_by_absmax_and_the_report_says_so(layer_device)
     base = tiny_models.trained_looking(tiny_models.llama())
     nybble.quantize_model(base, method="absmax")
     adapted = tuned(base, strength=0.001).to(layer_device)
-    seen, unseen = torch.randint(4, 96, (48, 64), device=layer_device).split([40, 8])
+    seen, unseen = torch.randint(4, 96, (48, 64)).to(layer_device).split([40, 8])
     after = adapted(unseen).logits
     with adapted.disable_adapter():
         before = adapted(unseen).logits

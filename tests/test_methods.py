@@ -174,6 +174,20 @@ def test_the_default_is_the_best_method_that_can_run(tmp_path):
     assert "640 tokens of the built-in text; that is few" in str(report)
 
 
+def test_a_model_that_text_alone_cannot_run_is_searched_unless_more_was_asked(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.CLIPConfig(
+        text_config=sizes | {"vocab_size": 96}, vision_config=sizes | {"num_attention_heads": 4}
+    )
+    folder = tiny_models.save(transformers.CLIPModel(config), tmp_path)
+    model = transformers.CLIPModel.from_pretrained(folder)
+    with pytest.raises((AttributeError, ValueError)):
+        nybble.quantize_model(model, method="gptq")
+    with pytest.warns(RuntimeWarning, match="not calibrated"):
+        report = nybble.quantize_model(model)
+    assert (report.method, len(report.quantized)) == ("search", 14)
+
+
 def test_all_forms_of_calibration_agree(tmp_path):
     dense, tokens = tiny_models.llama(), torch.randint(4, 96, (4, 64))
     text = " ".join(tiny_models.WORDS[token] for token in tokens.view(-1))
@@ -259,7 +273,7 @@ def test_a_failed_calibration_changes_nothing(failure):
     ("options", "cause"),
     [
         ({"method": "awq"}, "method must be one of"),
-        ({"method": "gptq"}, "gptq needs `calibration`"),
+        ({"method": "gptq"}, "gptq needs calibration"),
         ({"method": "absmax", "calibration": torch.ones(1, 8)}, "uses no calibration"),
         ({"method": "absmax", "signed_scales": True}, "either sign"),
         ({"calibration": ["some text"]}, "needs a tokenizer"),

@@ -84,8 +84,8 @@ def test_a_tied_head_is_stored_once_and_stays_tied(layer_device, quant):
     others_logits = other(tokens).logits
     other.load_state_dict(model.state_dict())
     for twin in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        twin.tie_weights()
         assert twin.lm_head.weight is twin.model.embed_tokens.weight
+        twin.tie_weights()
         assert_same_bits(twin(tokens).logits, model(tokens).logits)
     model.load_state_dict(other_floats)
     assert relative_error(model(tokens).logits, others_logits) < 0.01
@@ -123,7 +123,7 @@ def test_weights_that_the_model_reads_itself_are_left_alone():
 
 @pytest.mark.parametrize("quant", ["nf4", "int8"])
 def test_convolutions(layer_device, quant):
-    model, images = resnet().to(layer_device), torch.randn(2, 3, 32, 32, device=layer_device)
+    model, images = resnet().to(layer_device), torch.randn(2, 3, 32, 32).to(layer_device)
     expected, other = model(images).logits, resnet().to(layer_device)
     for item in model, other:
         report = nybble.quantize_model(item, quant, convolutions=True)
@@ -187,7 +187,7 @@ def test_any_use_of_a_stack_gives_its_values_and_gradients(layer_device, quant, 
 
     module = Experts().to(layer_device)
     nybble.quantize_model(module, experts=quant)
-    x = torch.randn(shape[0], 5, shape[1], device=layer_device, requires_grad=True)
+    x = torch.randn(shape[0], 5, shape[1]).to(layer_device).requires_grad_()
     uses = [
         lambda stack: x[0] @ stack[-1],
         lambda stack: nn.functional.linear(x[0] @ stack[0], stack[torch.tensor(1)]),

@@ -62,7 +62,7 @@ def stock(folder, device):
 def test_stock_transformers_loads_the_folder(here, capsys, bnb, layer_device, options, keywords):
     assert quantize(*options.split(), device=layer_device) == 0
     text, progress = capsys.readouterr()
-    ours, tokens = stock("model", layer_device), tiny_models.tokens(layer_device)
+    ours, tokens = stock("model", "cpu").to(layer_device), tiny_models.tokens(layer_device)
     report = nybble.quantize_model(ours, **keywords)
     assert text == f"{report}\nwrote out\n"
     assert "100%" in progress

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.models import texts
+from nybble.models.sources import Source
 
 CALIBRATION_TOKENS = 8192
 
@@ -80,12 +81,12 @@ def own_tokenizer(model: Any) -> Any:
     name = getattr(model, "name_or_path", None)
     if not name or getattr(model, "main_input_name", None) != "input_ids":
         return None
-    from nybble.models.sources import Source
-
     try:
-        return Source(name).tokenizer()
+        tokenizer = Source(name).tokenizer()
+        texts.check_vocabulary(torch.tensor(tokenizer.vocab_size - 1), model)
     except ModelError:
         return None
+    return tokenizer
 
 
 def make_batch(model: nn.Module, samples: Samples, tokenizer: Any, tokens: int) -> Batch:

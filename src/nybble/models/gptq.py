@@ -88,7 +88,8 @@ class InputStatistics:
 def _factored(symmetric: Tensor, damping: Tensor) -> Tensor:
     """Return the Cholesky factor in the memory of `symmetric`: these are the largest tensors."""
     symmetric.diagonal().add_(damping)
-    return torch.linalg.cholesky(symmetric.T, out=symmetric.T)  # LAPACK's order
+    by_columns = symmetric.T  # LAPACK's order
+    return torch.linalg.cholesky(by_columns, out=by_columns)
 
 
 def _round_panel(

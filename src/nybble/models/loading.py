@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from nybble.errors import ModelError
+from nybble.models.plan import Plan
 from nybble.models.prequantized import load_prequantized
-from nybble.models.quantize import Plan
 from nybble.models.recipe import Recipe
 from nybble.models.report import QuantizationReport
 from nybble.models.sources import Source, quantization_of, require_transformers

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from nybble.models import stored_config
 from nybble.models.batches import CALIBRATION_TOKENS, Batch, Samples, make_batch, own_tokenizer
 from nybble.models.dequantize import dequantize_model, float_layer, float_weight, is_quantized
-from nybble.models.quantize import plan_for, quantize_model, quantize_selection
+from nybble.models.plan import plan_for
+from nybble.models.quantize import quantize_model, quantize_selection
 from nybble.models.recipe import Recipe
 from nybble.models.report import QuantizationReport
 from nybble.models.selection import is_conv1d, is_linear, select_weights

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,16 +13,15 @@ from torch import nn
 
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.models import methods, stored_config
-from nybble.models.batches import CALIBRATION_TOKENS, Batch, Samples, make_batch, own_tokenizer
+from nybble.models.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.calibration import Calibration
+from nybble.models.plan import Plan, plan_for
 from nybble.models.recipe import Recipe
 from nybble.models.replacement import LayerReplacer
 from nybble.models.report import QuantizationReport, model_bytes, some_of
 from nybble.models.selection import Selection, Target, select_weights
-from nybble.models.texts import CALIBRATION_TEXT
+from nybble.models.sources import first_line
 from nybble.models.weights import Weights
-
-_FEW_TOKENS = 1000
 
 
 def quantize_model(
@@ -88,62 +88,19 @@ def quantize_model(
     return quantize_selection(model, selection, plan, Weights(), progress)
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    recipe: Recipe  # its method is settled
-    batch: Batch | None = None
-    notes: tuple[str, ...] = ()
-
-
-def plan_for(
-    model: nn.Module, recipe: Recipe, calibration: Any, tokenizer: Any, tokens: int
-) -> Plan:
-    """Settle the method, and make the batch to calibrate with."""
-    method, notes = recipe.method, []
-    is_given = calibration is not None and calibration is not False
-    if method == "absmax" and is_given:
-        raise ValueError("the method absmax uses no calibration; leave out one or the other")
-    if method == "absmax" or (method is None and recipe.quant == "int8" and not is_given):
-        return Plan(dataclasses.replace(recipe, method="absmax"))
-    if calibration is None:
-        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
-        calibration = tokenizer is not None
-        if not calibration and stored_config.is_transformers_model(model):
-            notes.append("not calibrated: pass `tokenizer` or `calibration` for a lower error")
-    if calibration is False:
-        if method == "gptq":
-            raise ValueError(
-                "the method gptq needs `calibration`, or a `tokenizer` for its own text"
-            )
-        return Plan(dataclasses.replace(recipe, method="search"), None, tuple(notes))
-    samples = CALIBRATION_TEXT if calibration is True else calibration
-    batch = make_batch(model, samples, tokenizer, tokens)
-    if not batch.first.is_floating_point():
-        count = batch.first.numel()
-        advice = "; that is few, and more would lower the error" if count < _FEW_TOKENS else ""
-        origin = "the built-in text" if calibration is True else "the given text"
-        notes.append(f"calibrated on {count:,} tokens of {origin}{advice}")
-    return Plan(dataclasses.replace(recipe, method=method or "gptq"), batch, tuple(notes))
-
-
 @torch.inference_mode(False)  # the layers must stay usable for training
 def quantize_selection(
     model: nn.Module, selection: Selection, plan: Plan, weights: Weights, progress: bool
 ) -> QuantizationReport:
     """Takes the targets out of `selection`, so that each float weight is freed when it is done."""
-    recipe, notes, names = plan.recipe, list(plan.notes), tuple(selection.targets)
-    bytes_before, replacer = model_bytes(model), LayerReplacer(model)
-    groups = _by_parameter(selection.targets)
+    names, bytes_before = tuple(selection.targets), model_bytes(model)
+    groups, replacer = _by_parameter(selection.targets), LayerReplacer(model)
     for group in groups:
         weights.check(group[0])
 
     with _progress_bar(groups, progress) as advance, torch.no_grad():
-        calibrated: dict[str, nn.Parameter] = {}
-        if plan.batch is not None and (layers := _calibratable(groups)):
-            calibrated = Calibration(model, layers, recipe, weights, advance).run(plan.batch)
-            if missed := [layer.name for layer in layers if layer.name not in calibrated]:
-                notes.append(f"calibration did not reach {some_of(missed)}: quantized by search")
-            del layers
+        calibrated, plan = _calibrate(model, groups, plan, weights, advance)
+        recipe, notes = plan.recipe, list(plan.notes)
         method = methods.by_absmax if recipe.method == "absmax" else methods.by_search
         while groups:
             first, *_ = group = groups.popleft()
@@ -178,8 +135,32 @@ def _by_parameter(targets: dict[str, Target]) -> collections.deque[list[Target]]
     return collections.deque(groups.values())
 
 
-def _calibratable(groups: Iterable[list[Target]]) -> list[Target]:
-    return [first for first, *others in groups if first.kind in ("linear", "head") and not others]
+def _calibrate(
+    model: nn.Module,
+    groups: Iterable[list[Target]],
+    plan: Plan,
+    weights: Weights,
+    advance: Callable[[Target], None],
+) -> tuple[dict[str, nn.Parameter], Plan]:
+    """Return the weights that calibration made, and the plan as it turned out."""
+    layers = [first for first, *rest in groups if first.kind in ("linear", "head") and not rest]
+    if plan.batch is None:
+        return {}, plan
+    if not layers:
+        return {}, plan.uncalibrated()
+    try:
+        calibrated = Calibration(model, layers, plan.recipe, weights, advance).run(plan.batch)
+    except Exception as error:
+        if not plan.is_unasked:
+            raise
+        # Such as a model that needs images too, or a GPU with no room for the activations.
+        note = f"not calibrated, as the model failed on the built-in text: {first_line(error)}"
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        return {}, plan.uncalibrated(note)
+    if missed := [layer.name for layer in layers if layer.name not in calibrated]:
+        note = f"calibration did not reach {some_of(missed)}: quantized by search"
+        plan = dataclasses.replace(plan, notes=(*plan.notes, note))
+    return calibrated, plan
 
 
 @contextlib.contextmanager
@@ -201,4 +182,8 @@ def _progress_bar(
         mininterval=0.2 if sys.stderr.isatty() else 20,  # a log keeps every update
         maxinterval=60,
     ) as bar:
-        yield lambda target: bar.update(sizes[target.name]) and None
+
+        def advance(target: Target) -> None:
+            bar.update(sizes.pop(target.name, 0))
+
+        yield advance

@@ -10,7 +10,7 @@ from nybble.errors import ModelError
 from nybble.models.batches import CALIBRATION_TOKENS
 from nybble.models.folders import save_model, staged_folder
 from nybble.models.loading import parse_device
-from nybble.models.quantize import plan_for
+from nybble.models.plan import plan_for
 from nybble.models.recipe import Recipe
 from nybble.models.report import QuantizationReport
 from nybble.models.selection import select_weights

@@ -30,6 +30,11 @@ def require_transformers(quiet: bool = False) -> None:
             logging.disable_progress_bar()
 
 
+def first_line(error: Exception) -> str:
+    line, *details = str(error).strip().splitlines() or [type(error).__name__]
+    return f"{line} {details[0].strip()}" if line.endswith(":") and details else line
+
+
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
     """The hub, safetensors, tokenizers and transformers each have exceptions of their own."""
@@ -38,9 +43,7 @@ def explained(action: str) -> Iterator[None]:
     except (ModelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause, *details = str(error).strip().splitlines() or [type(error).__name__]
-        if cause.endswith(":") and details:
-            cause += f" {details[0].strip()}"
+        cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it needs code of its own, which runs only with --trust-remote-code"
         raise ModelError(f"cannot {action}: {cause}") from error

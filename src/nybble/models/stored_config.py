@@ -36,6 +36,8 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
     for name, module in model.named_modules():
         for attribute in quantized_attributes(module):
             found.append(f"quantized {kind_of(module, attribute) or 'experts'}")
+        if type(module).__name__ == "Llama4TextExperts":  # which transformers expects unfused
+            found.append("Llama 4's fused experts")
         if not isinstance(module, QuantizedLayer):
             continue
         if isinstance(module, nn.Embedding):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
-from nybble.models.quantize import Plan, quantize_selection
+from nybble.models.plan import Plan
+from nybble.models.quantize import quantize_selection
 from nybble.models.report import QuantizationReport
 from nybble.models.selection import select_weights
 from nybble.models.sources import Source, explained, shape_mismatch

@@ -116,9 +116,11 @@ def window_length(model: Any) -> int:
 
 
 def check_vocabulary(tokens: Tensor, model: Any) -> None:
-    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-    size = getattr(table, "num_embeddings", None)
-    if size is not None and (largest := int(tokens.max())) >= size:
+    try:
+        size = model.get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):  # not a model with one table of tokens
+        return
+    if (largest := int(tokens.max())) >= size:
         raise ModelError(f"the tokenizer gives token {largest}, but the model has {size}")
 
 
