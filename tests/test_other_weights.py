@@ -68,7 +68,9 @@ def test_language_models_run_save_and_load(layer_device, architecture, quant, tm
     assert model_bytes(loaded) == report.bytes_after
     assert_same_bits(loaded.to(layer_device)(tokens).logits, logits)
     on_device = nybble.load_model(folder, device=layer_device).model
-    assert relative_error(on_device(tokens).logits, logits) < 0.05  # a GPU computes in 16 bits
+    # A GPU computes in 16 bits, which may send a token to another expert.
+    errors = (on_device(tokens).logits - logits).norm(dim=-1) / logits.norm(dim=-1)
+    assert errors.median() < 0.03
     with pytest.raises(ValueError, match="quant_method"):
         transformers.AutoModelForCausalLM.from_pretrained(folder)
 

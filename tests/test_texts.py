@@ -33,7 +33,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("a.jsonl", '{"question": "Why?", "score": 3, "answer": "So."}', ["Why?\nSo."]),
         ("a.jsonl", json.dumps({"messages": CHAT}), [CHAT]),
         ("a.jsonl", r'{"text": "half \ud83d"}', ["half ?"]),
-        ("a.json", json.dumps([{"text": "one"}, "two"], indent=2), ["one", "two"]),
+        ("a.jsonl", json.dumps([{"text": "one"}, "two"], indent=2), ["one", "two"]),
         ("a.txt", '{braces} in prose\n"and a quote"', ['{braces} in prose\n"and a quote"']),
     ],
 )

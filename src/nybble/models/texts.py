@@ -53,12 +53,10 @@ def _read(path: str | os.PathLike[str]) -> str:
 def _parse(text: str, path: Path) -> Iterator[Document]:
     # Not `splitlines`, which also splits at separators that JSON allows within a string.
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    suffix = path.suffix.lower()
-    if suffix == ".json" and (whole := _json_or_none(text)) is not None:
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if is_json and (whole := _json_or_none(text)) is not None:
         yield from map(_document, whole if isinstance(whole, list) else [whole])
-    elif suffix in (".json", ".jsonl", ".ndjson") or (
-        lines and isinstance(_json_or_none(lines[0][1]), dict)
-    ):
+    elif is_json or (lines and isinstance(_json_or_none(lines[0][1]), dict)):
         for number, line in lines:
             try:
                 yield _document(json.loads(line))
