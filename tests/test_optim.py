@@ -100,6 +100,33 @@ def test_momentum_can_be_written_under_either_name():
     assert optimizer.state_dict()["param_groups"][0]["betas"] == (0.7, 0.1)
 
 
+def test_a_group_may_use_the_constructors_names_or_is_refused():
+    first, second, third = make_params()
+    optimizer = optim.SGD([first], 0.1, 0.9)
+    optimizer.add_param_group(optimizer.param_groups[0] | {"params": [second], "momentum": 0.5})
+    assert optimizer.param_groups[1]["betas"] == (0.5, 0)
+    with pytest.raises(ValueError, match="group cannot set is_paged"):
+        optimizer.add_param_group({"params": [third], "is_paged": True})
+    by_group = optim.LAMB([{"params": make_params(), "adam_w_mode": False}], weight_decay=0.5)
+    by_argument = optim.LAMB(make_params(), adam_w_mode=False, weight_decay=0.5)
+    assert torch.equal(train(by_group, 2), train(by_argument, 2))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_steps_twice():
+    betas = torch.tensor(0.5), torch.tensor(0.75)
+    ours, theirs = (
+        optim.AdamW(make_params() * 2, 0.1, betas),
+        optim.AdamW(make_params(), 0.1, (0.5, 0.75)),
+    )
+    train(ours, 1)
+    for param, twin in zip(parameters_of(theirs), parameters_of(ours), strict=False):
+        param.grad = twin.grad
+    theirs.step()
+    theirs.step()
+    assert torch.equal(flat(parameters_of(ours)[:3]), flat(parameters_of(theirs)))
+
+
 def test_a_parameter_without_a_gradient_keeps_its_own_count():
     results = []
     for module in (optim, torch.optim):
@@ -199,8 +226,14 @@ def test_registered_overrides_outlast_replaced_parameters(manager):
     optimizer = optim.Adam8bit(model.to_empty(device="cpu").parameters())
     gc.collect()
     train(optimizer, 1)
-    assert not manager.pid2config
     assert state_dtypes(optimizer) == [torch.uint8, torch.float32]
+
+    del model, optimizer
+    gc.collect()
+    later = optim.Adam8bit(make_params(shapes=[(70, 70)] * 2))
+    train(later, 1)
+    assert not manager.pid2config
+    assert state_dtypes(later) == [torch.uint8] * 2
 
 
 @pytest.mark.parametrize("kind", [nybble.nn.Embedding, nybble.nn.StableEmbedding])
@@ -306,6 +339,8 @@ def spoil(fault, optimizer, param):
         del state["absmax2"]
     elif fault == "device":
         state["state2"] = state["state2"].to("meta")
+    elif fault == "expanded":
+        param.data = param.data[:1].expand(5000)
     elif fault == "freed":
         state["state2"].untyped_storage().resize_(0)
     else:
@@ -323,6 +358,7 @@ def spoil(fault, optimizer, param):
         ("absmax2", "absmax2.* must hold 20 values"),
         ("missing", "absmax2.* must be a tensor"),
         ("device", "state2.* is on meta"),
+        ("expanded", "is expanded"),
         ("freed", "no memory of its own"),
         (torch.float64, "must be float32, float16 or bfloat16, got torch.float64"),
         (torch.float16, "stochastic_rounding is for bfloat16"),

@@ -79,6 +79,25 @@ def test_the_form_without_beta3_and_alpha_is_understood():
     assert torch.equal(moved, by_class("adam", "cpu", optim_bits=8))
 
 
+def test_the_older_float_form_keeps_its_decay_and_scale():
+    kept = Kept("momentum", "cpu", torch.float32)
+    start, grad = kept.param.detach().clone(), torch.ones(COUNT)
+    common = "momentum", grad, kept.param, kept.states[0], 0.9, 0.0, 1, 0.01, None, 0.0
+    F.optimizer_update_32bit(*common, 0.5, 0.25, None, max_unorm=0.0)
+    torch.testing.assert_close(kept.states[0], 0.25 + 0.5 * start)
+
+
+def test_blocks_of_2048_have_the_guards_of_the_fused_step():
+    kept = Kept("adam", "cpu", torch.uint8, scales=3)
+    start, kept.param.grad = flat([kept.param]), torch.full((COUNT,), 1e-4)
+    kept.param.grad[:2] = torch.tensor([1, torch.nan])
+    kept.blockwise(1)
+    assert (flat([kept.param]) == start).nonzero().tolist() == [[1]]
+    kept.param.grad.zero_()
+    kept.blockwise(2)
+    assert (flat([kept.param]) - start).abs().max() < 0.03
+
+
 @pytest.mark.parametrize(
     ("call", "scales", "maps"),
     [

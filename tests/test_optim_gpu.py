@@ -41,6 +41,7 @@ def test_a_step_neither_waits_nor_allocates_much(settings):
     params = make_params("cuda", torch.bfloat16, LARGE)
     optimizer = optim.AdamW8bit(params, **settings)
     train(optimizer, 2)
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = requested("current")
     torch.cuda.set_sync_debug_mode("error")

@@ -151,6 +151,16 @@ def test_pytorchs_state_is_converted_both_ways(layer_device, name, settings, sto
     assert_continue_alike(ours, back, 1e-5 if is_float else 0.03)
 
 
+def test_state_for_pytorch_has_the_layout_of_its_parameter():
+    (param,) = make_params(shapes=[(8, 30, 5, 5)])
+    param.data = param.data.to(memory_format=torch.channels_last)
+    ours = optim.AdamW32bit([param], lr=0.02)
+    train(ours, 3)
+    saved = optim.to_torch_state_dict(ours)
+    assert saved["state"][0]["exp_avg"].stride() == param.stride()
+    assert_continue_alike(ours, taking_over(torch.optim.AdamW, ours, saved), 1e-5)
+
+
 def test_only_adam_and_sgd_have_a_pytorch_form():
     source = torch.optim.AdamW(make_params())
     train(source, 1)

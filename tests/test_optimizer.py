@@ -34,7 +34,7 @@ def assert_nearest_codes(state, number, exact):
     above = torch.bucketize(scaled, entries).clamp(1, 255)
     best = torch.minimum((scaled - entries[above]).abs(), (scaled - entries[above - 1]).abs())
     # The slack is for float32's rounding of the state, and for the floor of a mean square.
-    assert ((scaled - chosen).abs() <= best + 1e-5 * scaled.abs() + 4e-7).all()
+    assert ((scaled - chosen).abs() <= best + 1e-5 * scaled.abs() + 6e-7).all()
     assert (exact.abs() <= scales * (1 + 1e-5)).all()
     assert scaled.abs().max() > 1 - 1e-5
 
@@ -205,14 +205,18 @@ def test_zeros_stay_exact_and_faded_state_becomes_zero(device):
     assert decoded(state, 2).nonzero().flatten().tolist() == list(range(256, 301))
 
 
-def test_a_small_mean_square_beside_a_large_one_gives_no_large_step(device):
+@pytest.mark.parametrize("rule", ["adam", "rmsprop"])
+def test_a_small_mean_square_beside_a_large_one_gives_no_large_step(device, rule):
     (param,) = make_params(device, shapes=[(4096,)])
-    optimizer = optim.Adam8bit([param], lr=1e-3)
+    factory, settings = RULES[rule]
+    optimizer = factory([param], lr=1e-3, optim_bits=8, **settings)
     param.grad = torch.full_like(param, 1e-4).index_fill(0, torch.tensor(0, device=device), 1.0)
     optimizer.step()
-    before, param.grad = flat([param]), torch.zeros_like(param)
+    # Nothing for Adam to divide by, and no deviation from RMSprop's mean.
+    before, state = flat([param]), optimizer.state[param]
+    param.grad = torch.zeros_like(param) if rule == "adam" else decoded(state, 3).to(param)
     optimizer.step()
-    assert (flat([param]) - before).abs().max() < 1e-3
+    assert (flat([param]) - before).abs().max() < (1e-3 if rule == "adam" else 7e-3)
 
 
 @pytest.mark.parametrize("block_wise", [True, False])

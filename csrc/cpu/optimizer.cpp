@@ -192,7 +192,8 @@ public:
             const State& state = tensor_.states[slot];
             if constexpr (!kQuantized) return state.floats().write(first_, count_, values_[slot]);
             if (count_ < kBlock) std::fill(values_[slot] + count_, values_[slot] + kBlock, 0.0f);
-            encode_state<is_signed(kRule, slot)>(values_[slot], scales_[slot], codes_[slot]);
+            encode_state<is_signed(kRule, slot), is_square(kRule, slot)>(
+                values_[slot], scales_[slot], codes_[slot]);
             if (count_ < kBlock) std::copy_n(padded_[slot], count_, state.codes_at(first_));
         });
     }

@@ -17,11 +17,13 @@ template <bool kSigned> NYBBLE_INLINE Float dynamic_entry(Int codes) {
     return dynamic_entry<kSigned>(cell, on_its_line);
 }
 
-template <bool kSigned> void encode_state(const float* values, float reciprocal, uint8_t* codes) {
+template <bool kSigned, bool kSquare>
+void encode_state(const float* values, float reciprocal, uint8_t* codes) {
     for (int i = 0; i < kStateBlocksize; i += 4 * kLanes) {
         Int quartet[4];
         for (int part = 0; part < 4; ++part)
-            quartet[part] = dynamic_code<kSigned>(load(values + i + part * kLanes) * reciprocal);
+            quartet[part] =
+                dynamic_code<kSigned, kSquare>(load(values + i + part * kLanes) * reciprocal);
         store_bytes(codes + i, quartet);
     }
 }

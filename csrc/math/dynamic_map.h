@@ -37,17 +37,21 @@ template <bool kSigned, int kDecade = kDecades - 1, class V> NYBBLE_INLINE V pos
         return min_of(line, position_of<kSigned, kDecade - 1>(size));
 }
 
-// The code of the entry nearest to `value`, which lies in [-1, 1]. In the unsigned map only zero
-// gets the code of zero: a mean square that became 0 would make the next step enormous.
-template <bool kSigned, class V> NYBBLE_INLINE typename Lanes<V>::Integer dynamic_code(V value) {
+// The code of the entry nearest to `value`, which lies in [-1, 1]. Of a mean square only zero
+// gets the code of zero: one that became 0 could make the next step enormous.
+template <bool kSigned, bool kSquare, class V>
+NYBBLE_INLINE typename Lanes<V>::Integer dynamic_code(V value) {
     using L = Lanes<V>;
-    const V position = position_of<kSigned>(kSigned ? abs_of(value) : value);
+    const V position = position_of<kSigned>(kSquare ? value : abs_of(value));
     // The first fifth of a decade's first cell is nearer to the last entry of the decade below.
     const V decade_start = keep_bits(position - 0.2f, kInfinityBits);
     V cell = min_of(position, L::fma(decade_start, L::of(2), L::of(-1)));
     constexpr float cells = decade_cells(kSigned, kDecades - 1);
     const auto is_one = value > 1 - 0.225f / cells;
-    cell = kSigned ? with_sign_of(cell, value) : value > 0 ? max_of(cell, L::of(2)) : L::of(1);
+    if constexpr (kSquare)
+        cell = value > 0 ? max_of(cell, L::of(kSigned ? 1 : 2)) : L::of(kSigned ? 0 : 1);
+    else
+        cell = with_sign_of(cell, value);
     return L::truncate(is_one ? L::of(2 * cells) : cell) + (kSigned ? 127 : -1);
 }
 

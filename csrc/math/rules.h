@@ -21,6 +21,10 @@ constexpr bool is_signed(NybbleRule rule, int slot) {
     return rule == NYBBLE_ADAM ? slot == 0 : rule != NYBBLE_ADEMAMIX || slot != 1;
 }
 
+constexpr bool is_square(NybbleRule rule, int slot) {
+    return !is_signed(rule, slot) || (rule == NYBBLE_RMSPROP && slot == 0);
+}
+
 constexpr int max_slots(NybbleRule rule) {
     return rule == NYBBLE_MOMENTUM || rule == NYBBLE_LION ? 1 : kSlots;
 }

@@ -24,6 +24,8 @@ FLOAT, BLOCKWISE, PER_TENSOR = STORAGES = ("float", "blockwise", "per_tensor")
 class Slot(NamedTuple):
     number: int  # in its keys: `state1`, `qmap1`, and `absmax1` or `max1`
     signed: bool = True
+    # A mean square divides the step. If it rounded to 0, the next step could be enormous.
+    is_square: bool = False
     optional: bool = False
     row: int | None = None  # where two slots are stacked under one key
 
@@ -41,12 +43,16 @@ class Slot(NamedTuple):
 
 SLOTS = {
     # mean, mean square, largest mean square so far
-    "adam": (Slot(1), Slot(2, signed=False), Slot(3, signed=False, optional=True)),
+    "adam": (
+        Slot(1),
+        Slot(2, False, is_square=True),
+        Slot(3, False, is_square=True, optional=True),
+    ),
     # fast mean, mean square, slow mean
-    "ademamix": (Slot(1, row=0), Slot(2, signed=False), Slot(1, row=1)),
+    "ademamix": (Slot(1, row=0), Slot(2, False, is_square=True), Slot(1, row=1)),
     "momentum": (Slot(1, optional=True),),
     # mean square, or the variance if there is a mean; momentum; mean
-    "rmsprop": (Slot(1), Slot(2, optional=True), Slot(3, optional=True)),
+    "rmsprop": (Slot(1, is_square=True), Slot(2, optional=True), Slot(3, optional=True)),
     "lion": (Slot(1),),
 }
 

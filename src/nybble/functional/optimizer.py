@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nybble.backends.batch import MAX_SLOTS, Batch
+from nybble.backends.batch import GRADIENT_LIMIT, MAX_SLOTS, Batch
 from nybble.errors import DtypeError
 from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR, SLOTS, Slot
 from nybble.formats.scales import check_sized
-from nybble.functional.legacy.call_forms import with_two_betas
+from nybble.functional.legacy.call_forms import blockwise_with_two_betas, float_with_two_betas
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
 from nybble.functional.update_passes import apply_update
 from nybble.functional.update_settings import RULES, Settings, rule_of
 from nybble.ops.checks import check_dense_gradient
 
 
+@float_with_two_betas
 def optimizer_update_32bit(
     optimizer_name: str,
     g: Tensor,
@@ -52,7 +53,7 @@ def optimizer_update_32bit(
     update_one(settings, FLOAT, g, p, state, step, gnorm_scale, unorm_vec)
 
 
-@with_two_betas
+@blockwise_with_two_betas
 def optimizer_update_8bit_blockwise(
     optimizer_name: str,
     g: Tensor,
@@ -147,6 +148,8 @@ def update_one(
     """Update one parameter, whose `state` has the keys that an optimizer's has."""
     grad, param = _tensor({"g": grad}, "g"), _tensor({"p": param}, "p")
     check_dense_gradient(grad)
+    if grad.numel() != param.numel():
+        raise ValueError(f"g has shape {tuple(grad.shape)}, but p has {tuple(param.shape)}")
     if not isinstance(step, numbers.Integral) or step < 1:
         raise ValueError(f"step must be an integer of at least 1, got {step!r}")
     if isinstance(gnorm_scale, Tensor):
@@ -184,10 +187,13 @@ def update_one(
         run(storage, [item.values for item in stored], [item.scales for item in stored], new)
         return
     floats = [decode_state(item.values, item.scales, item.qmap, item.blocksize) for item in stored]
+    is_wild = ~((grad * gnorm_scale).abs() < GRADIENT_LIMIT).reshape(param.shape)
+    before, grad = param.clone(), grad.masked_fill(is_wild.reshape(grad.shape), 0)
     run(FLOAT, floats, [], [])
+    param.copy_(torch.where(is_wild, before, param))
     for item, values in zip(stored, floats, strict=True):
+        values.masked_fill_(is_wild.reshape(values.shape), 0)
         scaling = item.blocksize or values.abs().amax()
-        # Code 1 need not be the smallest entry above 0 in the caller's map.
-        codes, scales = encode_state(values, item.qmap, scaling, signed=True)
+        codes, scales = encode_state(values, item.qmap, scaling, is_square=item.slot.is_square)
         item.values.copy_(codes)
         item.new_scales.copy_(scales.view(item.new_scales.shape))

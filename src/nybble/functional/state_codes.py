@@ -43,15 +43,21 @@ def decode_state(codes: Tensor, scales: Tensor, qmap: Tensor, blocksize: int | N
 
 
 def encode_state(
-    values: Tensor, qmap: Tensor, scaling: int | Tensor, *, signed: bool
+    values: Tensor, qmap: Tensor, scaling: int | Tensor, *, is_square: bool
 ) -> tuple[Tensor, Tensor]:
     """Return codes and scales. `scaling` is a block size, or the one scale to use.
 
-    As in a step, an unsigned value above 0 stays above 0.
+    As in a step, a mean square above 0 stays above 0.
     """
     if isinstance(scaling, Tensor):
         scales = scaling
         codes = ops.quantize_unscaled(values / scales.masked_fill(scales == 0, 1), qmap)
     else:
         codes, scales = ops.quantize_blockwise(values, qmap, scaling, None)
-    return (codes if signed else codes.maximum(values > 0)).view(values.shape), scales
+    codes = codes.view(values.shape)
+    if is_square:
+        least = qmap.masked_fill(qmap <= 0, torch.inf).argmin().byte()
+        codes = torch.where(
+            (values > 0) & (ops.dequantize_unscaled(codes, qmap) <= 0), least, codes
+        )
+    return codes, scales

@@ -69,13 +69,11 @@ class Settings(NamedTuple):
     def of(cls, name: str, config: Mapping[str, Any]) -> "Settings":
         """Return the checked settings. Keys that are not fields, or hold None, are passed over."""
         values = {key: config[key] for key in cls._fields[1:] if config.get(key) is not None}
-        if isinstance(values.get("lr"), Tensor):
-            values["lr"] = float(values["lr"])
         betas = values.get("betas")
         count = 3 if rule_of(name) == "ademamix" else 2
         if not isinstance(betas, tuple | list) or len(betas) != count:
             raise ValueError(f"betas must be {count} numbers, got {betas!r}")
-        values |= {"lr": values.get("lr"), "betas": tuple(betas)}
+        values |= {"lr": _plain(values.get("lr")), "betas": tuple(map(_plain, betas))}
         settings = cls(name, **values)
         _check(settings)
         return settings
@@ -118,6 +116,10 @@ class Settings(NamedTuple):
             alpha = self.alpha * min(1, step / (self.t_alpha or step))
             found |= {"keep3": beta3, "gain3": 1 - beta3, "extra_weight": alpha}
         return found
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _warmed_up(start: float, end: float, progress: float) -> float:

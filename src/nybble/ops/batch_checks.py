@@ -107,3 +107,11 @@ def _check_column(
             batch.paged.append(tensor)
     if not all(map(Tensor.is_contiguous, tensors)):
         batch.is_dense = False
+        for tensor in tensors if tensors is not batch.grads else ():
+            if any(
+                size > 1 and not stride
+                for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            ):
+                raise ValueError(
+                    f"a {name} of shape {tuple(tensor.shape)} is expanded: it cannot be written to"
+                )

@@ -72,5 +72,7 @@ class AnalysisAdam(Optimizer2State):
             return codes, functional.dequantize(codes, scale)
         qmap = self._allocator.map_on(signed, values.device)
         blocksize = BLOCKSIZE if self.analysis == "dynamic-blockwise" else None
-        codes, scales = encode_state(values, qmap, blocksize or values.abs().amax(), signed=signed)
+        codes, scales = encode_state(
+            values, qmap, blocksize or values.abs().amax(), is_square=not signed
+        )
         return codes, decode_state(codes, scales, qmap, blocksize)

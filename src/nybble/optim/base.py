@@ -141,11 +141,11 @@ class Optimizer8bit(torch.optim.Optimizer):
         states = dict(plain["state"])
         for index, param in zip(indices, self._params(), strict=True):
             if index in states:
-                states[index] = nested(self._exported(plain["state"][index], param))
+                states[index] = self._exported(plain["state"][index], param)
         return plain | {"state": states}
 
     def _exported(self, state: State, param: Tensor) -> State:
-        return state
+        return nested(state)
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """Load a copy of the state, or raise and change nothing.

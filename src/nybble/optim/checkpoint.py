@@ -36,7 +36,7 @@ def _keyed_slots(name: str) -> list[Slot]:
 
 
 def nested(state: State) -> State:
-    """Put the tensors under the key that keeps FSDP from reshaping them as the parameter."""
+    """Put the tensors under the key that keeps FSDP1 from reshaping them as the parameter."""
     tensors = {key: value for key, value in state.items() if key in TENSOR_KEYS}
     rest = {key: value for key, value in state.items() if key not in TENSOR_KEYS}
     return rest | {NESTING_KEY: tensors} if tensors else rest
@@ -49,11 +49,11 @@ def flattened(saved: object) -> State:
     return rest | dict(saved.get(NESTING_KEY, {}))
 
 
-def distributed(state: State, param: Tensor, name: str) -> State:
-    """Return the state of a shard as DTensors, which distributed checkpoints can reshard."""
+def exported(state: State, param: Tensor, name: str) -> State:
+    """The state of a shard becomes DTensors, which distributed checkpoints can reshard."""
     sharding = sharding_of(param)
     if sharding is None:
-        return state
+        return nested(state)
     state, local = dict(state), local_part(param)
     for slot in _keyed_slots(name):
         stacked, key = slot.row is not None, slot.scales_key(BLOCKWISE)

@@ -47,6 +47,8 @@ class RuleOptimizer(Optimizer8bit):
         super().__init__(params, defaults | for_groups, shared["optim_bits"], is_paged)
 
     def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._translate(param_group)
         super().add_param_group(param_group)
         try:
             settings = Settings.of(
@@ -58,6 +60,15 @@ class RuleOptimizer(Optimizer8bit):
             self.param_groups.pop()
             self._last_betas.pop(len(self.param_groups), None)
             raise
+
+    def _translate(self, group: Group) -> None:
+        for key in ("is_paged", "capturable", "differentiable"):
+            if bool(group.get(key)) not in (False, key == "is_paged" and self.is_paged):
+                raise ValueError(f"a parameter group cannot set {key}")
+        if "adam_w_mode" in group:
+            group["decoupled_weight_decay"] = group.pop("adam_w_mode")
+        if names := BETA_NAMES.get(self.optimizer_name):
+            group |= _by_name(group.pop("betas", None), names) | group
 
     def refreshed_groups(self) -> list[Group]:
         """Return the groups, with `betas` and PyTorch's names for them in agreement.
@@ -99,11 +110,14 @@ class RuleOptimizer(Optimizer8bit):
         take_step({settings: Members([place], [p], [p.grad], [self.state[p]])})
 
     def _update_all(self) -> None:
-        if any(
+        is_customized = any(
             getattr(type(self), name) is not getattr(RuleOptimizer, name)
             for name in ("init_state", "update_step", "get_config")
-        ):
-            super()._update_all()  # the subclass wants to see each parameter
+        )
+        # PyTorch steps a parameter twice that is listed twice; in one launch the two would race.
+        listed = list(map(id, self._params()))
+        if is_customized or len(set(listed)) < len(listed):
+            super()._update_all()
         else:
             take_step(self._work())
 
@@ -136,12 +150,12 @@ class RuleOptimizer(Optimizer8bit):
         return super().state_dict()
 
     def _exported(self, state: State, param: Tensor) -> State:
-        return checkpoint.distributed(state, param, self.optimizer_name)
+        return checkpoint.exported(state, param, self.optimizer_name)
 
     def _merged(self, own: Group, saved: Group) -> Group:
         group = super()._merged(own, saved)
         if names := BETA_NAMES.get(self.optimizer_name):
-            group |= _by_name(saved.get("betas"), names)
+            group |= _by_name(saved.get("betas"), names) | saved
             group["betas"] = tuple(group[name] for name in names)
         Settings.of(self.optimizer_name, self._config(group, {}))
         return group

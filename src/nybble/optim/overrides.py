@@ -51,7 +51,7 @@ class GlobalOptimManager:
     def register_parameters(self, params: Iterable[Any]) -> None:
         """Note the parameters' order, in case moving the model replaces them with new ones.
 
-        An optimizer over parameters of exactly these shapes then finds the overrides by position.
+        The next optimizer over exactly these shapes then finds the overrides by position.
         """
         items = list(params)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -99,19 +99,26 @@ class GlobalOptimManager:
 
     def overrides_for(self, groups: list[dict[str, Any]]) -> dict[int, Config]:
         """Return the overrides by the `id` of their parameter."""
+        if self.index2config:
+            self._hand_over(groups)
         found: dict[int, Config] = {}
         for module, configs in list(self._modules.items()):
             for name, config in configs.items():
                 key = id(getattr(module, name, None))
                 found[key] = found.get(key, {}) | config
-        if self.index2config and self._shapes == [
-            [param.shape for param in group["params"]] for group in groups
-        ]:
-            living = set(self._places.values())
-            for (gindex, pindex), config in self.index2config.items():
-                if (gindex, pindex) not in living:
-                    key = id(groups[gindex]["params"][pindex])
-                    found[key] = found.get(key, {}) | config
         for key, config in list(self.pid2config.items()):
             found[key] = found.get(key, {}) | config
         return found
+
+    def _hand_over(self, groups: list[dict[str, Any]]) -> None:
+        if self._shapes != [[param.shape for param in group["params"]] for group in groups]:
+            return
+        by_place, living = self.index2config, set(self._places.values())
+        self.index2config = {}
+        self._places.clear()
+        for (gindex, pindex), config in by_place.items():
+            if (gindex, pindex) not in living:
+                param = groups[gindex]["params"][pindex]
+                self.override_config(
+                    param, key_value_dict=config | self.pid2config.get(id(param), {})
+                )

@@ -129,4 +129,4 @@ class SavedSlot:
     def _encoded(self, values: Tensor, only_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         qmap = dynamic_map(self._slot.signed).to(values.device)
         scaling = BLOCKSIZE if only_scale is None else only_scale.to(values.device, torch.float32)
-        return encode_state(values.float(), qmap, scaling, signed=self._slot.signed)
+        return encode_state(values.float(), qmap, scaling, is_square=self._slot.is_square)

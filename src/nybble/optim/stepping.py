@@ -46,8 +46,10 @@ class Members(NamedTuple):
         return gindex * _GROUP_STRIDE + pindex
 
     def extend(self, others: "Members") -> None:
-        for own, more in zip(self, others, strict=True):
-            own.extend(more)  # type: ignore[attr-defined]
+        self.places.extend(others.places)
+        self.params.extend(others.params)
+        self.grads.extend(others.grads)
+        self.states.extend(others.states)
 
     def split(self, keys: list[Any]) -> dict[Any, "Members"]:
         """Gather the members that have the same key."""

@@ -65,5 +65,9 @@ def _decoded(state: State, param: torch.Tensor, rule: str) -> State:
                 state[name].to(values.device) for name in (slot.scales_key(storage), slot.map_key)
             )
             values = decode_state(values, scales, qmap, BLOCKSIZE if storage == BLOCKWISE else None)
-        decoded[key] = values if sharding is None else sharding.wrap(values, param.shape, False)
+        if sharding is not None:
+            values = sharding.wrap(values, param.shape, False)
+        elif not param.is_contiguous():  # PyTorch's fused kernels assume the parameter's layout
+            values = torch.empty_like(param, dtype=values.dtype, device=values.device).copy_(values)
+        decoded[key] = values
     return decoded

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble.backends import batch as rows
 from nybble.backends.batch import GRADIENT_LIMIT, SMALLEST_SCALE, Batch, Coefficients
-from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, dynamic_map
+from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, Slot, dynamic_map
 from nybble.formats.scales import block_count
 
 _SLAB = 1 << 18  # values; it bounds the temporaries
@@ -119,20 +119,20 @@ class _Slab(NamedTuple):
             scales = blocks.view(-1, BLOCKSIZE).abs().amax(dim=1)
             scales = scales.masked_fill(scales < SMALLEST_SCALE, 0)
             self.scales(slot).copy_(scales, non_blocking=True)
-            values = _encode(values, scales, SLOTS[self.batch.rule][slot].signed)
+            values = _encode(values, scales, SLOTS[self.batch.rule][slot])
         elif self.batch.is_quantized:
             assert controls is not None
             scales = controls[rows.NEW_MAXIMA + slot, self.tensor, None]
-            values = _encode(values, scales, SLOTS[self.batch.rule][slot].signed)
+            values = _encode(values, scales, SLOTS[self.batch.rule][slot])
         self.of(self.batch.states[slot]).copy_(values, non_blocking=True)
 
 
-def _encode(values: Tensor, scales: Tensor, signed: bool) -> Tensor:
+def _encode(values: Tensor, scales: Tensor, slot: Slot) -> Tensor:
     reciprocals = torch.where(scales < SMALLEST_SCALE, 0.0, 1 / scales)
     scaled = values * _for_each_value(reciprocals, len(values))
-    codes = torch.bucketize(scaled, _tables(signed, values.device)[1], out_int32=True).byte()
-    # A mean square that became 0 under a mean that did not would make the next step enormous.
-    return codes if signed else codes.maximum(scaled > 0)
+    codes = torch.bucketize(scaled, _tables(slot.signed, values.device)[1], out_int32=True).byte()
+    zero = 127 if slot.signed else 0
+    return codes + ((codes == zero) & (scaled > 0)) if slot.is_square else codes
 
 
 def _slabs(batch: Batch) -> Iterator[_Slab]:

@@ -29,6 +29,7 @@ class _Kind:
     storage: tl.constexpr
     slots: tl.constexpr
     signed: tl.constexpr  # a bit for each slot, as in `slots`
+    squares: tl.constexpr
     param: tl.constexpr
     grad: tl.constexpr
     decays_gradient: tl.constexpr
@@ -67,8 +68,9 @@ def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | N
     ends = list(itertools.accumulate([-(-count // values) for count in batch.counts]))
     table = _upload(batch.table + ends, device)
     signed = sum(slot.signed << index for index, slot in enumerate(SLOTS[batch.rule]))
+    squares = sum(slot.is_square << index for index, slot in enumerate(SLOTS[batch.rule]))
     launch = _launch(
-        *(batch.rule, batch.storage, batch.slots, signed),
+        *(batch.rule, batch.storage, batch.slots, signed, squares),
         *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
         *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
     )

@@ -112,7 +112,9 @@ def _store_slot(
         reciprocals = tl.where(
             scales < _SMALLEST_SCALE, 0.0, 1 / tl.maximum(scales, _SMALLEST_SCALE)
         )
-        codes = dynamic_code(values * reciprocals, KIND.signed >> SLOT & 1)
+        codes = dynamic_code(
+            values * reciprocals, KIND.signed >> SLOT & 1, KIND.squares >> SLOT & 1
+        )
         tl.store(_pointer(entry, tl.uint8, mask is None) + first + index, codes, mask=mask)
 
 

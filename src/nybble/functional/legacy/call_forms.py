@@ -25,7 +25,7 @@ def split_off_rand(fourth: Any, fifth: Any, sixth: Any) -> tuple[Any, Any, Any, 
     )
 
 
-def with_two_betas(function: Function) -> Function:
+def blockwise_with_two_betas(function: Function) -> Function:
     """Also take the form of `optimizer_update_8bit_blockwise` that had no `beta3` and `alpha`."""
 
     @functools.wraps(function)
@@ -39,6 +39,19 @@ def with_two_betas(function: Function) -> Function:
             args = (*args[:7], 0.0, 0.0, *args[7:])
         elif len(args) <= 7:
             kwargs = {"beta3": 0.0, "alpha": 0.0} | kwargs
+        return function(*args, **kwargs)
+
+    return cast(Function, wrapper)
+
+
+def float_with_two_betas(function: Function) -> Function:
+    """The same for `optimizer_update_32bit`, if the call goes as far as `unorm_vec` by position."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # The thirteenth argument is `weight_decay` today.
+        if len(args) > 12 and (args[12] is None or isinstance(args[12], Tensor)):
+            args = (*args[:10], 0.0, 0.0, *args[10:])
         return function(*args, **kwargs)
 
     return cast(Function, wrapper)
