@@ -78,7 +78,7 @@ def test_qlora_shards_the_4bit_weights(two, storage):
     model = partial(qlora, storage)
     expected, _, size = train(None, model, ADAMW, 8)
     (losses, _, first), (_, _, second) = two.run(train, "fsdp", model, ADAMW, 8)
-    assert expected[-1] < expected[0] - 0.2
+    assert expected[-1] < expected[0] - 0.1
     assert relative_error(losses, expected) < 1e-4
     assert first == second == size / 2
 

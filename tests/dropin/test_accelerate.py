@@ -14,7 +14,7 @@ from support.numerics import relative_error
 @torch.no_grad()
 def test_the_quantized_loader_fills_an_empty_model(layer_device, tmp_path, bits):
     dense = tiny_models.llama()
-    dense.save_pretrained(tmp_path)
+    torch.save(dense.state_dict(), tmp_path / "pytorch_model.bin")
     with accelerate.init_empty_weights():
         empty = tiny_models.llama()
     config = BnbQuantizationConfig(**{f"load_in_{bits}bit": True}, torch_dtype=torch.float32)

@@ -1,6 +1,5 @@
 """One training run, for a single process or for each rank of DDP or FSDP2."""
 
-import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoints
@@ -9,8 +8,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import nybble
-
-from support import tiny_models
 
 
 def dense(dtype=torch.float32):
@@ -24,6 +21,11 @@ def dense(dtype=torch.float32):
 
 
 def qlora(storage=torch.float32):
+    # Only here, so that ranks which do not need them start sooner.
+    import peft
+
+    from support import tiny_models
+
     model = tiny_models.llama().train()
     nybble.quantize_model(model, "nf4", method="absmax", quant_storage=storage)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
@@ -44,8 +46,7 @@ def train(engine, build, optimizer, steps, *, seed=0, save=None, load=None, para
         mesh, policy = init_device_mesh("cpu", (size,)), MixedPrecisionPolicy(param_dtype)
         for part in (*blocks, model):
             fully_shard(part, mesh=mesh, mp_policy=policy)
-    elif engine == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(model)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else model
     torch.manual_seed(seed + rank)  # as training scripts do
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = optimizer(trained)
@@ -60,7 +61,7 @@ def train(engine, build, optimizer, steps, *, seed=0, save=None, load=None, para
         )
     losses = []
     for _ in range(steps):
-        loss = loss_of(model, slice(rank, None, size))
+        loss = loss_of(wrapped, slice(rank, None, size))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
