@@ -56,7 +56,7 @@ function(add_nvidia_library)
   configure_file(fatbinary.in tools/fatbinary @ONLY)
   add_sycl_library(nvidia NvidiaShape -fsycl-targets=nvidia_gpu_${SYCL_CUDA_ARCH},spir64
                    -fsycl-device-code-split=per_kernel --cuda-path=${CUDAToolkit_ROOT} -Btools
-                   -Wno-unknown-cuda-version)
+                   -Wno-unknown-cuda-version -DNYBBLE_WITH_CUDA)
 endfunction()
 
 # The GPU libraries hold SPIR-V, so they also run on the CPU device, which is how CI tests them.

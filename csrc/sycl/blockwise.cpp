@@ -45,7 +45,7 @@ void quantize_bytes_stochastically(sycl::queue& queue, const T* values, int64_t 
 template <class T>
 void dequantize_bytes(sycl::queue& queue, const uint8_t* codes, int64_t count, const Scales& scales,
                       const float* code, T* out) {
-    launch_sub_groups(queue, ceil_div(count, Shape::kStretch), [=](Worker worker) {
+    launch_sub_groups<1024>(queue, ceil_div(count, Shape::kStretch), [=](Worker worker) {
         auto& entries = worker.local<Pack<float, kCodeSize>>();
         copy_code(worker, code, entries.items);
         dequantize_stretch<8>(worker, codes, count, scales, out, [&](const Codes<8>& loaded) {

@@ -54,7 +54,7 @@ using Worker = WorkerOf<kGroupSize, kLanes>;
 
 // An NVIDIA multiprocessor shares 65,536 registers among the work-items that are resident on it.
 // Unless a kernel says how many those should be, the assembler may leave room for very few.
-constexpr int kManyResident = 1536;
+constexpr int kManyResident = 1280;
 
 // Kernels' names are global in a process. `Target` keeps those of two libraries apart.
 template <class Target, int kItems, int kWidth, int kResident, class Body> struct Kernel {

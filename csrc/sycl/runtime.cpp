@@ -17,7 +17,8 @@ void rethrow(const sycl::exception_list& errors) {
 // Never freed: at exit the runtime may be gone before this library is.
 int64_t keep(const sycl::queue& queue) { return reinterpret_cast<int64_t>(new sycl::queue(queue)); }
 
-sycl::queue queue_on_stream(int64_t device_index, int64_t stream) {
+sycl::queue queue_on_stream(int64_t device_index, [[maybe_unused]] int64_t stream) {
+#ifdef NYBBLE_WITH_CUDA
     constexpr sycl::backend kCuda = sycl::backend::ext_oneapi_cuda;
     for (const sycl::platform& platform : sycl::platform::get_platforms()) {
         if (platform.get_backend() != kCuda) continue;
@@ -32,6 +33,7 @@ sycl::queue queue_on_stream(int64_t device_index, int64_t stream) {
                                             {sycl::property::queue::in_order{}}, rethrow, kCuda);
         }
     }
+#endif
     throw std::runtime_error("the SYCL runtime does not find cuda:" + std::to_string(device_index) +
                              "; it must come from a DPC++ distribution with NVIDIA support");
 }
