@@ -160,7 +160,7 @@ private:
         for_each_run([&](int run) {
             place_of(block, run)
                 .store(state<uint8_t>(slot),
-                       encode_state(values[run], is_signed(update_.rule, slot), reciprocal));
+                       encode_state(values[run], update_.rule, slot, reciprocal));
         });
     }
 

@@ -121,14 +121,17 @@ private:
     LaneTable<float> slopes_, offsets_;
 };
 
-inline Codes<8> encode_state(const Run& values, bool is_signed, float reciprocal) {
-    const auto encode = [&](auto signed_map) {
-        Codes<8> codes;
-        unroll<kRun>(
-            [&](int i) { codes[i] = uint8_t(dynamic_code<signed_map>(values[i] * reciprocal)); });
-        return codes;
-    };
-    return is_signed ? encode(std::true_type{}) : encode(std::false_type{});
+template <bool kSigned, bool kSquare> Codes<8> encode_run(const Run& values, float reciprocal) {
+    Codes<8> codes;
+    unroll<kRun>(
+        [&](int i) { codes[i] = uint8_t(dynamic_code<kSigned, kSquare>(values[i] * reciprocal)); });
+    return codes;
+}
+
+inline Codes<8> encode_state(const Run& values, NybbleRule rule, int slot, float reciprocal) {
+    if (!is_signed(rule, slot)) return encode_run<false, true>(values, reciprocal);
+    if (is_square(rule, slot)) return encode_run<true, true>(values, reciprocal);
+    return encode_run<true, false>(values, reciprocal);
 }
 
 }  // namespace nybble
