@@ -74,23 +74,26 @@ def works(weight: Tensor, tensors: int) -> Iterator[tuple[str, Callable[[Any], C
     yield "AdamW8bit step", functools.partial(step_calls, weight, tensors), False
 
 
-def int8_contenders(size: int, device: torch.device, other: str) -> dict[str, Calls]:
+def int8_contenders(size: int, device: torch.device, backends: list[str]) -> dict[str, Calls]:
     a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device=device)
     product = [functools.partial(nybble.functional.int8_linear_matmul, a, b)]
-    contenders = {name: on_backend(name, lambda: product) for name in ("sycl", other)}
+    contenders = {name: on_backend(name, lambda: product) for name in backends}
     return contenders | {"torch._int_mm": [functools.partial(torch._int_mm, a, b.T)]}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--other", help="the backend to compare with (default: cpu or triton)")
+    parser.add_argument(
+        "--others", nargs="*", help="backends to compare with (default: cpu or triton)"
+    )
     options = parser.parse_args()
     device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
     with nybble.use_backend("sycl"):
         harness.describe_machine(device)
     on_cpu = device.type == "cpu"
-    other = options.other or ("cpu" if on_cpu else "triton")
+    others = ["cpu" if on_cpu else "triton"] if options.others is None else options.others
+    backends = ["sycl", *others]
     shape, dtype, tensors, int8_size = CPU_WORK if on_cpu else GPU_WORK
 
     def report(work: str, contenders: dict[str, Calls], in_graph: bool) -> None:
@@ -100,9 +103,9 @@ def main() -> None:
 
     for work, calls_of, in_graph in works(torch.randn(shape, device=device).to(dtype), tensors):
         ours = functools.partial(calls_of, nybble)
-        contenders = {name: on_backend(name, ours) for name in ("sycl", other)}
+        contenders = {name: on_backend(name, ours) for name in backends}
         report(work, contenders | ({} if bnb is None else {"bnb": calls_of(bnb)}), in_graph)
-    report(f"int8 product, {int8_size} cubed", int8_contenders(int8_size, device, other), True)
+    report(f"int8 product, {int8_size} cubed", int8_contenders(int8_size, device, backends), True)
     results.save(options.json)
 
 

@@ -41,6 +41,12 @@ SYCL_GPUS = [kind for kind in sycl_builds.GPU_TARGETS if f"sycl-{kind}" in SYCL]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sycl: runs under NYBBLE_BACKEND=sycl only")
+    # Tests also make CPU tensors, and beside a GPU there need be no SYCL CPU device.
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    for kind in SYCL_GPUS:
+        stack.enter_context(mock.patch.dict(selection._FASTEST_FIRST, {kind: ("sycl",)}))
+        stack.enter_context(nybble.use_backend(None))
 
 
 def belongs_to_this_run(item):
@@ -70,16 +76,6 @@ def _seed():
 def _share_the_cores():
     # Two threads test the threading; one for each core would crowd the other workers.
     torch.set_num_threads(2)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _sycl_for_gpu_tensors_only():
-    # Tests also make CPU tensors, and beside a GPU there need be no SYCL CPU device.
-    with contextlib.ExitStack() as stack:
-        for kind in SYCL_GPUS:
-            stack.enter_context(mock.patch.dict(selection._FASTEST_FIRST, {kind: ("sycl",)}))
-            stack.enter_context(nybble.use_backend(None))
-        yield
 
 
 @contextlib.contextmanager

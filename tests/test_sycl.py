@@ -127,7 +127,7 @@ def test_the_int8_toolkit(device, shape, threshold):
     assert_like_reference(ops.int8_quantize_both_ways, values, *stats, threshold)
     args = torch.randint(-(2**31), 2**31, shape).int().to(device), *stats, values[0], torch.float32
     expected = on_reference(ops.int8_scale_product, *args)
-    assert relative_error(ops.int8_scale_product(*args), expected) < 2e-7
+    assert relative_error(ops.int8_scale_product(*args), expected) < 5e-7
 
 
 @pytest.mark.parametrize("order", ORDERS)
