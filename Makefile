@@ -48,7 +48,7 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.tools
-	for script in four_bit blockwise int8 generate; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in four_bit blockwise int8 optimizer generate; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist
