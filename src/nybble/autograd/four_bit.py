@@ -12,6 +12,7 @@ from nybble.autograd.gradients import bias_gradient
 from nybble.formats.quant_state import QuantState
 from nybble.functional.four_bit import packed_operand
 from nybble.functional.legacy.states import AnyState, four_bit_state
+from nybble.ops.shortcuts import Shortcuts
 
 
 class MatMul4Bit(torch.autograd.Function):
@@ -51,18 +52,43 @@ class MatMul4Bit(torch.autograd.Function):
         return (grad_input, None, None, grad_bias, None, None)[: len(needed)]
 
 
+def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    """An autograd.Function costs more than a small product, so it is used only then."""
+    return torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False))
+
+
 def _product(
     x: Tensor, stored: Tensor, state: QuantState, bias: Tensor | None, transpose: bool
 ) -> Tensor:
-    # An autograd.Function costs more than a small product, so use it only when it is needed.
-    if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
+    if _needs_gradient(x, bias):
         return MatMul4Bit.apply(x, stored, None, bias, state, transpose)
     return ops.matmul_4bit(x, *packed_operand(stored, state), bias, transpose)
 
 
-def linear_4bit(x: Tensor, stored: Tensor, state: QuantState, bias: Tensor | None) -> Tensor:
+def linear_4bit(
+    x: Tensor,
+    stored: Tensor,
+    state: QuantState,
+    bias: Tensor | None,
+    shortcuts: Shortcuts | None = None,
+) -> Tensor:
     """`torch.nn.functional.linear` for a packed weight."""
-    return _product(autocast_input(x), stored, state, bias, True)
+    x = autocast_input(x)
+    if shortcuts is None or torch.compiler.is_compiling() or _needs_gradient(x, bias):
+        return _product(x, stored, state, bias, True)
+    fixed: list[Any] = [stored, state.absmax]
+    settings: tuple[Any, ...] = state.shape, state.blocksize, state.quant_type
+    if (inner := state.state2) is not None:
+        fixed += inner.absmax, inner.code, state.offset
+        settings += (inner.blocksize,)
+    if bias is not None:
+        fixed.append(bias)
+        settings += (getattr(bias, "dtype", None),)
+
+    def others() -> tuple[Any, ...]:
+        return *packed_operand(stored, state), bias, True
+
+    return shortcuts.call(ops.matmul_4bit, x, fixed, settings, others)
 
 
 def matmul_4bit(

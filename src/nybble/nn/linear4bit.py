@@ -6,7 +6,9 @@ from torch.types import Device
 
 from nybble.autograd.four_bit import linear_4bit
 from nybble.nn.layer4bit import Layer4bit
+from nybble.nn.params4bit import Params4bit
 from nybble.ops.checks import check_float
+from nybble.ops.shortcuts import Shortcuts
 
 
 class Linear4bit(Layer4bit, torch.nn.Linear):
@@ -40,6 +42,7 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
             check_float("compute_dtype", compute_dtype)
         super().__init__(input_features, output_features, bias, device)
         self.compute_dtype = compute_dtype
+        self._shortcuts = Shortcuts()
         self._hold_weight(
             blocksize=blocksize,
             compress_statistics=compress_statistics,
@@ -56,7 +59,9 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
         if self.compute_dtype is not None and self.compute_dtype != dtype:
             check_float("the input", dtype)
             x = x.to(self.compute_dtype)
-        out = linear_4bit(x, weight, state, self.bias)
+        # Under FSDP the weight is a plain view, at another address each time.
+        is_steady = x.is_cuda and type(weight) is Params4bit
+        out = linear_4bit(x, weight, state, self.bias, self._shortcuts if is_steady else None)
         return out if out.dtype == dtype else out.to(dtype)
 
     def extra_repr(self) -> str:

@@ -115,15 +115,30 @@ def matmul_4bit(
     transpose: bool,
     out: Tensor,
 ) -> None:
+    if transpose and (choice := _fused_choice(x, packed, scales, shape)) is not None:
+        x = x.clone() if x.data_ptr() % 16 else x
+        fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
+    else:
+        operand = packed, scales, quant_type, shape
+        matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
+
+
+def _fused_choice(
+    x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int]
+) -> tuple[Tile, int] | None:
     rows, columns = shape
-    batch = out.numel() // out.shape[-1]
-    if transpose and _run_length(columns, scales.blocksize) >= _MIN_RUN:
-        choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
-        if choice is not None and packed.data_ptr() % 8 == 0:
-            x = x.clone() if x.data_ptr() % 16 else x
-            fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
-            return
-    matmul_dequantized(dequantize_4bit, x, packed, scales, quant_type, shape, bias, transpose, out)
+    if _run_length(columns, scales.blocksize) < _MIN_RUN or packed.data_ptr() % 8:
+        return None
+    return choose_tile(target_of(x.device), x.dtype, x.numel() // columns, rows, columns)
 
 
+def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> Any:
+    """See `ops/shortcuts.py`."""
+    quant_type, shape, bias, transpose, out = rest
+    if not transpose or (choice := _fused_choice(x, packed, scales, shape)) is None:
+        return None
+    return vars(fused_matmul)["bind"](*choice, x, packed, scales, quant_type, shape, bias, out)
+
+
+vars(matmul_4bit)["bind"] = _bind
 KERNELS = (matmul_4bit,)

@@ -67,7 +67,18 @@ def replayed(function: Callable[..., None]) -> Callable[..., None]:
                 plans.clear()
             plans[tuple(key)] = plan
 
-    wrapper.forget = plans.clear  # type: ignore[attr-defined]
+    def bind(*args: Any) -> Callable[[int, int], None] | None:
+        """Return the recorded call, as a function of its first and last tensors' addresses."""
+        key: list[Any] = []
+        tensors: list[Tensor] = []
+        addresses: list[int] = []
+        _take_apart(args, key, tensors, addresses)
+        device_index, between = tensors[0].get_device(), addresses[1:-1]
+        if (plan := plans.get((*key, device_index))) is None:
+            return None
+        return lambda first, last: plan.run([first, *between, last], device_index)
+
+    vars(wrapper).update(forget=plans.clear, bind=bind)
     return wrapper
 
 

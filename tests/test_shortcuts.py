@@ -1,0 +1,99 @@
+"""A repeated call must give what a checked one gives, whatever has changed in between."""
+
+import copy
+import ctypes
+import functools
+import pickle
+
+import pytest
+import torch
+
+import nybble
+from nybble.autograd.four_bit import linear_4bit
+from nybble.ops.selection import kernel_for
+
+from support.numerics import assert_same_bits
+
+
+@pytest.fixture
+def repeats(layer_device, monkeypatch):
+    """Counts the repeated calls. The CPU kernel gets a `bind` that works as Triton's does."""
+    kernel, count = kernel_for("matmul_4bit", layer_device.type), []
+
+    def bind_on_cpu(x, *rest):
+        x, *rest, out = x.clone(), *rest[:-1], rest[-1].clone()
+
+        def repeat(first, last):
+            ctypes.memmove(x.data_ptr(), first, x.nbytes)
+            kernel(x, *rest, out)
+            ctypes.memmove(last, out.data_ptr(), out.nbytes)
+
+        return repeat
+
+    def counting(bind, *args):
+        repeat = bind(*args)
+        return repeat and (lambda *addresses: count.append(repeat(*addresses)))
+
+    bind = kernel.bind if layer_device.type == "cuda" else bind_on_cpu
+    monkeypatch.setattr(kernel, "bind", functools.partial(counting, bind), raising=False)
+    return count
+
+
+def fresh(device, nested=True):
+    layer = nybble.nn.LinearNF4(4096, 96, compress_statistics=nested).requires_grad_(False)
+    return layer.to(device, torch.bfloat16)
+
+
+def assert_right(layer, x):
+    operands = layer.weight, layer.weight.quant_state, layer.bias
+    found = layer(x) if x.is_cuda else linear_4bit(x, *operands, layer._shortcuts)
+    assert_same_bits(found, linear_4bit(x, *operands))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_later_calls_are_repeated_on_their_own_input(layer_device, repeats, nested):
+    layer = fresh(layer_device, nested)
+    for _ in range(3):
+        for shape in [(1, 4096), (16, 1, 4096), (40, 4096), (0, 4096)]:
+            assert_right(layer, torch.randn(shape).to(layer_device, torch.bfloat16))
+    assert len(repeats) == 6
+
+
+def test_every_change_is_noticed(layer_device, repeats):
+    layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device, torch.bfloat16)
+    state = functools.partial(getattr, layer.weight, "quant_state")
+    for change in [
+        lambda: layer.load_state_dict(fresh(layer_device).state_dict()),
+        lambda: setattr(layer.weight, "data", layer.weight.data.flip(0)),
+        lambda: setattr(state(), "offset", state().offset * 2),
+        lambda: setattr(state(), "quant_type", "fp4"),
+        lambda: setattr(layer.bias, "data", layer.bias.data.view(torch.float16)),
+        lambda: setattr(layer.bias, "data", layer.bias.data[:1].expand(96)),
+        lambda: setattr(layer, "bias", None),
+        lambda: setattr(state(), "offset", 0.25),
+        lambda: layer.load_state_dict(fresh(layer_device, False).state_dict(), strict=False),
+    ]:
+        assert_right(layer, x)
+        assert_right(layer, x)
+        change()
+        assert_right(layer, x)
+    assert len(repeats) >= 7
+
+    wide = torch.randn(2 * 8192 + 1).to(x)
+    for odd in (wide[1 : 2 * 4096 + 1].view(2, -1), wide[1:].view(2, -1)[:, ::2], x.half()):
+        assert_right(layer, odd)
+    with nybble.use_backend("reference"):
+        assert_right(layer, x)
+    assert_right(layer, x)
+    state().absmax = state().absmax[:-1]
+    with pytest.raises(ValueError, match="absmax has 6143 elements"):
+        assert_right(layer, x)
+
+
+def test_copies_start_afresh_and_gradients_still_flow(layer_device, repeats):
+    layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device, torch.bfloat16)
+    assert_right(layer, x)
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_right(twin, x)
+    assert not repeats
+    assert layer(x.requires_grad_()).requires_grad
