@@ -83,6 +83,13 @@ def test_qlora_shards_the_4bit_weights(two, storage):
     assert first == second == size / 2
 
 
+def test_mixed_precision_takes_codes_of_its_own_dtype(two):
+    model = partial(qlora, torch.bfloat16, torch.bfloat16)
+    (losses, _, _), _ = two.run(train, "fsdp", model, ADAMW, 8, param_dtype=torch.bfloat16)
+    assert relative_error(losses, train(None, model, ADAMW, 8)[0]) < 2e-3
+    assert losses[-1] < losses[0] - 0.1
+
+
 def test_mixed_precision_that_would_cast_the_codes_is_refused(two):
     with pytest.raises(RuntimeError, match=r"cast from torch\.float32 to torch\.bfloat16"):
         two.run(train, "fsdp", qlora, ADAMW, 1, param_dtype=torch.bfloat16)
@@ -97,7 +104,10 @@ def test_mixed_precision_that_would_cast_the_codes_is_refused(two):
     ],
 )
 def test_a_checkpoint_resumes_bit_for_bit(two, tmp_path, engine, model, name):
-    run = partial(two.run, train, engine, model, OPTIMIZERS[name])
+    is_flat = name == "ademamix"
+    run = partial(
+        two.run, train, engine, model, OPTIMIZERS[name], flatten_optimizer_state_dict=is_flat
+    )
     (losses, expected, _), _ = run(6)
     run(3, save=tmp_path)
     (later, found, _), _ = run(3, seed=5, load=tmp_path)

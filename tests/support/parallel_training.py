@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoints
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -20,13 +20,13 @@ def dense(dtype=torch.float32):
     return model, layers[::2], lambda run, rows: (run(x[rows]) - target[rows]).square().mean()
 
 
-def qlora(storage=torch.float32):
+def qlora(storage=torch.float32, dtype=torch.float32):
     # Only here, so that ranks which do not need them start sooner.
     import peft
 
     from support import tiny_models
 
-    model = tiny_models.llama().train()
+    model = tiny_models.llama().train().to(dtype)
     nybble.quantize_model(model, "nf4", method="absmax", quant_storage=storage)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
     tokens = torch.randint(96, (12, 10), generator=torch.Generator().manual_seed(1))
@@ -37,7 +37,9 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
-def train(engine, build, optimizer, steps, *, seed=0, save=None, load=None, param_dtype=None):
+def train(
+    engine, build, optimizer, steps, *, seed=0, save=None, load=None, param_dtype=None, **options
+):
     """Return the losses, the trained parameters, and how many frozen bytes this rank holds."""
     torch.manual_seed(seed)
     model, blocks, loss_of = build()
@@ -51,13 +53,25 @@ def train(engine, build, optimizer, steps, *, seed=0, save=None, load=None, para
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = optimizer(trained)
 
+    options = StateDictOptions(**options)
+
     def states():
-        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        return dict(
+            zip(
+                ("model", "optimizer"),
+                get_state_dict(model, optimizer, options=options),
+                strict=True,
+            )
+        )
 
     if load is not None:
         checkpoints.load(loaded := states(), checkpoint_id=load)
         set_state_dict(
-            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+            model,
+            optimizer,
+            model_state_dict=loaded["model"],
+            optim_state_dict=loaded["optimizer"],
+            options=options,
         )
     losses = []
     for _ in range(steps):
