@@ -106,6 +106,17 @@ def test_4bit_tiles(device, batch, transpose):
     assert relative_error(result, x.cpu().double() @ weight) < PRODUCT_ERROR[x.dtype]
 
 
+def test_a_gpu_dequantizes_for_a_large_batch(layer_device, monkeypatch):
+    packed, state = F.quantize_nf4(torch.randn(40, 64).to(layer_device))
+    x, bias = torch.randn(17, 64).to(layer_device), torch.randn(40).to(layer_device)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with mock.patch.object(torch, "addmm", wraps=torch.addmm) as vendors:
+        results = [nybble.matmul_4bit(x[:rows], packed, state, bias=bias) for rows in (16, 17)]
+    assert vendors.call_count == 1
+    expected = x.cpu().double() @ decode_4bit(packed, state).T + bias.cpu()
+    assert all(relative_error(item, expected[: len(item)]) < 1e-6 for item in results)
+
+
 @pytest.mark.parametrize("inputs", [0, 16, 64, 208, 203])
 def test_int8_tiles(device, inputs):
     a, b = (

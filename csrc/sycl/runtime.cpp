@@ -38,7 +38,7 @@ sycl::queue queue_on_stream(int64_t device_index, [[maybe_unused]] int64_t strea
                              "; it must come from a DPC++ distribution with NVIDIA support");
 }
 
-int find_matrix_unit_columns(const sycl::device& device) {
+int find_matrix_unit_columns(const sycl::device& device) try {
     namespace experimental = sycl::ext::oneapi::experimental;
     if (device.get_backend() == sycl::backend::ext_oneapi_cuda) return 16;
     if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix)) return 0;
@@ -49,6 +49,8 @@ int find_matrix_unit_columns(const sycl::device& device) {
             return int(unit.nsize);
     }
     return 0;
+} catch (const sycl::exception&) {
+    return 0;  // the runtime knows the units only of GPUs that are older than itself
 }
 
 std::mutex& devices_mutex() {
