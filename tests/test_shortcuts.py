@@ -34,6 +34,8 @@ def repeats(layer_device, monkeypatch):
         repeat = bind(*args)
         return repeat and (lambda *addresses: count.append(repeat(*addresses)))
 
+    if layer_device.type != "cpu" and not hasattr(kernel, "bind"):
+        pytest.skip("only Triton's kernel repeats its calls")
     bind = kernel.bind if layer_device.type == "cuda" else bind_on_cpu
     monkeypatch.setattr(kernel, "bind", functools.partial(counting, bind), raising=False)
     return count
