@@ -52,7 +52,7 @@ def quantize_model(
     Args:
         quant: "nf4", "fp4" or "int8".
         method: "absmax", "search" or "gptq". By default gptq if there is calibration, else search;
-            for int8, which gains next to nothing from them, absmax.
+            for int8, which also rounds its inputs, absmax.
         calibration: a text or JSON Lines file, a list of texts, or the model's input: a tensor,
             a dict of keyword arguments, or several of either. By default a built-in text, if there
             is a tokenizer. False for none.
