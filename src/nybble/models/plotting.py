@@ -46,7 +46,7 @@ def plot_layers(layers: Sequence[LayerError], title: str, path: Path) -> None:
             else:
                 style = ".-" if len(set(blocks)) == len(blocks) else "."
                 axes.plot(blocks, values, style, color=f"C{number}", label=kind)
-    upper.set(title=title, ylabel="KL from this layer alone (nats a token, estimated)")
+    upper.set(title=title, ylabel="estimated KL of the layer alone")
     lower.set(xlabel="block", ylabel="error of the layer's output")
     lower.xaxis.set_major_locator(MaxNLocator(integer=True))
     lower.yaxis.set_major_formatter(PercentFormatter(1))
