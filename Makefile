@@ -19,6 +19,9 @@ SYCL_TARGET ?= CPU,INTEL,NVIDIA
 SYCL_TOOLS := $(SYCL_COMPILER) $(if $(findstring NVIDIA,$(SYCL_TARGET)),$(CUDA_HOME)/bin/ptxas)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# Idle OpenMP threads would spin on the cores that the other test workers need.
+test test-sycl: export OMP_WAIT_POLICY ?= passive
+
 .PHONY: demo test sycl test-sycl lint format bench clean
 
 demo: $(VENV)/.installed
@@ -26,6 +29,7 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(PYTEST)
+	$(BIN)/nybble run $(PYTEST) tests/dropin
 
 sycl: $(VENV)/.tools | $(SYCL_TOOLS)
 	$(PIP) --no-deps --editable . -Cbuild-dir=build/sycl -Ccmake.define.NYBBLE_SYCL=ON \

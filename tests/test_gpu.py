@@ -22,9 +22,11 @@ def layer(request):
 @pytest.mark.parametrize("batch", [1, 16, 64, 512])
 def test_a_cuda_graph_replays_with_new_input(layer, batch):
     x = torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16)
-    layer(x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        layer(x)
+    with torch.cuda.graph(graph, stream=stream):
         out = layer(x)
     for outlier_step in (500, 1, 4096, 37):
         x.normal_()[:, 1::outlier_step] *= 20

@@ -200,6 +200,10 @@ def test_a_gpu_that_the_runtime_does_not_know_is_named(monkeypatch):
     path = next(iter(builds.built_targets().values()))
     with pytest.raises(BackendError, match=r"cuda:99.*DPC\+\+ distribution with NVIDIA support"):
         library.SyclLibrary(path, torch.device("cuda", 99)).describe_device()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(BackendError, match="before a graph is captured on it"):
+        library.SyclLibrary(path, torch.device("cuda", 99)).describe_device()
 
 
 @pytest.mark.parametrize(
@@ -235,8 +239,10 @@ print(try_backend("sycl"), "libnybble_sycl" in open("/proc/self/maps").read())
     [
         "work(); raise SystemExit(7)",
         "import threading, time\n"
+        # Only the kernel: PyTorch's own operators may abort in a daemon thread at exit.
+        "packed, state = work(); kernel = load_backend('sycl').kernels['quantize_4bit']\n"
         "def forever():\n"
-        "    while True: work()\n"
+        "    while True: kernel(values, 'nf4', 64, packed, state.absmax)\n"
         "for _ in range(2): threading.Thread(target=forever, daemon=True).start()\n"
         "time.sleep(0.1); raise SystemExit(7)",
     ],

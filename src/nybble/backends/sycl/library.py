@@ -93,7 +93,15 @@ class SyclLibrary(Library):
     def _cuda_queue(self) -> int:
         index = self._device.index
         stream = torch._C._cuda_getCurrentRawStream(index)
-        return self._queues.get(stream) or self._new_queue(stream, c_int64(index), c_int64(stream))
+        if stream in self._queues:
+            return self._queues[stream]
+        # The SYCL runtime crashes if it meets a stream that is being captured.
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise BackendError(
+                "the sycl backend must have run on a stream before a graph is captured on it: "
+                "warm up on a stream, and pass that to torch.cuda.graph"
+            )
+        return self._new_queue(stream, c_int64(index), c_int64(stream))
 
     def _cpu_queue(self) -> int:
         return self._queues.get(0) or self._new_queue(0)
