@@ -19,6 +19,9 @@ SYCL_TARGET ?= CPU,INTEL,NVIDIA
 SYCL_TOOLS := $(SYCL_COMPILER) $(if $(findstring NVIDIA,$(SYCL_TARGET)),$(CUDA_HOME)/bin/ptxas)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# pip compiles no bytecode above, so Python must keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Idle OpenMP threads would spin on the cores that the other test workers need.
 test test-sycl: export OMP_WAIT_POLICY ?= passive
 
