@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -71,6 +72,7 @@ class Batch:
 
     # What the op's check has found.
     is_checked: bool = dataclasses.field(default=False, init=False)
+    has_memory: bool = dataclasses.field(default=False, init=False)
     is_dense: bool = dataclasses.field(default=True, init=False)
     paged: list[Tensor] = dataclasses.field(default_factory=list, init=False)
 
@@ -99,14 +101,20 @@ class Batch:
         )
 
     @functools.cached_property
-    def counts(self) -> list[int]:
-        return list(map(Tensor.numel, self.params))
+    def counts(self) -> tuple[int, ...]:
+        return tuple(map(Tensor.numel, self.params))
 
     @functools.cached_property
-    def table(self) -> list[int]:
+    def addresses(self) -> list[list[int]]:
+        return [list(map(Tensor.data_ptr, tensors)) for tensors in self.columns]
+
+    @functools.cached_property
+    def table(self) -> bytes:
         """Sizes, streams and addresses as rows, one after the other. What is absent is 0."""
-        zeros = [0] * len(self.params)
-        table = self.counts + (self.streams or zeros)
-        for tensors in self.columns:
-            table += map(Tensor.data_ptr, tensors) if tensors else zeros
-        return table
+        zeros = bytes(8 * len(self.params))
+        rows = self.counts, self.streams, *self.addresses
+        return b"".join([table_row(row) or zeros for row in rows])
+
+
+def table_row(numbers: Sequence[int]) -> bytes:
+    return struct.Struct(f"{len(numbers)}q").pack(*numbers)

@@ -81,12 +81,15 @@ class Settings(NamedTuple):
     @property
     def slots(self) -> tuple[int, ...]:
         """Which of the rule's slots are in use."""
+        if self.name == "adagrad":
+            return (0,)
         wanted = {
             "adam": (True, True, self.amsgrad),
             "ademamix": (True, True, True),
             "momentum": (self.betas[0] != 0,),
             "rmsprop": (True, self.betas[1] != 0, self.centered),
-        }.get("" if self.name == "adagrad" else RULES[self.name], (True,))
+            "lion": (True,),
+        }[RULES[self.name]]
         return tuple(slot for slot, is_wanted in enumerate(wanted) if is_wanted)
 
     def coefficients(self, step: int) -> Coefficients:

@@ -8,17 +8,49 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
-from nybble.backends.batch import MAX_SLOTS, PARAMS, Batch
+from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
 from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, STORAGES
+from nybble.formats.scales import block_count
 from nybble.ops.checks import check_float
 
 _dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
-def check_batch(batch: Batch) -> None:
-    """Raise unless the kernels can run `batch`, and note its strided and its paged tensors."""
+class Fingerprint:
+    """All that `check_batch` has read of a dense batch without paged state. It holds no tensor.
+
+    The guards of `torch.compile` compare a tensor's type, layout, dtype, device, shape and strides
+    in the time that Python takes to read one of them.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._structure, self._counts = _structure_of(batch), batch.counts
+        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        self._guards = [TensorGuards(*tensors, **static) for tensors in filter(None, batch.columns)]
+
+    def vouches_for(self, batch: Batch) -> bool:
+        """Mark `batch` as checked if it differs from the first in nothing but its addresses."""
+        if _structure_of(batch) == self._structure and all(
+            guards.check(*tensors)
+            for guards, tensors in zip(self._guards, filter(None, batch.columns), strict=True)
+        ):
+            batch.is_checked, batch.counts = True, self._counts
+        return batch.is_checked
+
+
+def _structure_of(batch: Batch) -> tuple[object, ...]:
+    return batch.rule, batch.storage, len(batch.streams), *map(len, batch.columns)
+
+
+def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
+    """Raise unless the kernels can run `batch`, and note its strided and its paged tensors.
+
+    If it `is_sorted`, the caller knows that its parameters are of one dtype and device, and its
+    gradients of one dtype.
+    """
     if batch.is_checked:
         return
     _check_structure(batch)
@@ -29,12 +61,15 @@ def check_batch(batch: Batch) -> None:
         raise DtypeError(f"stochastic rounding is for bfloat16 parameters, got {param_dtype}")
 
     batch.paged.clear()
-    _check_column(batch, "parameter", batch.params, param_dtype, None)
-    _check_column(batch, "gradient", batch.grads, grad_dtype, batch.counts)
-    if batch.storage == BLOCKWISE:
-        scale_counts = [-(-count // BLOCKSIZE) for count in batch.counts]
+    if is_sorted:
+        _check_strides(batch, "parameter", batch.params)
     else:
-        scale_counts = [1] * len(batch.params)
+        _check_column(batch, "parameter", batch.params, param_dtype, None)
+    _check_column(batch, "gradient", batch.grads, None if is_sorted else grad_dtype, batch.counts)
+    if batch.storage == BLOCKWISE:
+        scale_counts = tuple(block_count(count, BLOCKSIZE) for count in batch.counts)
+    else:
+        scale_counts = (1,) * len(batch.params)
     state_dtype = torch.uint8 if batch.is_quantized else torch.float32
     for slot, states, scales in zip(SLOTS[batch.rule], batch.states, batch.scales, strict=False):
         if states:
@@ -47,15 +82,17 @@ def check_batch(batch: Batch) -> None:
 
 def check_memory(batch: Batch) -> None:
     """Raise if a tensor has values but no address."""
-    size = len(batch.params)
-    for row, tensors in enumerate(batch.columns, PARAMS):
-        if tensors and not all(batch.table[row * size : (row + 1) * size]):
+    if batch.has_memory:
+        return
+    for tensors, addresses in zip(batch.columns, batch.addresses, strict=True):
+        if not all(addresses):
             for param, tensor in zip(batch.params, tensors, strict=True):
                 if tensor.numel() and not tensor.data_ptr():
                     raise ValueError(
                         f"the parameter of shape {tuple(param.shape)}, its gradient or its state "
                         "has no memory of its own: it was freed, or it wraps another tensor"
                     )
+    batch.has_memory = True
 
 
 def _check_structure(batch: Batch) -> None:
@@ -82,18 +119,22 @@ def _are_on(device: torch.device, tensors: list[Tensor]) -> bool:
 
 
 def _check_column(
-    batch: Batch, name: str, tensors: list[Tensor], dtype: torch.dtype, counts: list[int] | None
+    batch: Batch,
+    name: str,
+    tensors: list[Tensor],
+    dtype: torch.dtype | None,
+    counts: tuple[int, ...] | None,
 ) -> None:
     device = batch.params[0].device
     if (
-        set(map(_dtype_of, tensors)) != {dtype}
-        or (counts is not None and list(map(Tensor.numel, tensors)) != counts)
+        (dtype is not None and set(map(_dtype_of, tensors)) != {dtype})
+        or (counts is not None and tuple(map(Tensor.numel, tensors)) != counts)
         or not _are_on(device, tensors)
     ):
         is_state = tensors is not batch.params and tensors is not batch.grads
         for index, tensor in enumerate(tensors):
             subject = f"{name}, for the parameter of shape {tuple(batch.params[index].shape)},"
-            if tensor.dtype != dtype:
+            if dtype not in (None, tensor.dtype):
                 raise DtypeError(f"{subject} must be {dtype}, got {tensor.dtype}")
             if counts is not None and tensor.numel() != counts[index]:
                 raise ValueError(
@@ -105,6 +146,10 @@ def _check_column(
             if not (is_state and tensor.is_cpu and tensor.is_pinned() and tensor.is_contiguous()):
                 raise ValueError(f"{subject} is on {tensor.device}, but the step is on {device}")
             batch.paged.append(tensor)
+    _check_strides(batch, name, tensors)
+
+
+def _check_strides(batch: Batch, name: str, tensors: list[Tensor]) -> None:
     if not all(map(Tensor.is_contiguous, tensors)):
         batch.is_dense = False
         for tensor in tensors if tensors is not batch.grads else ():

@@ -52,6 +52,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         self.mng = GlobalOptimManager.get_instance()
         self.page_mng = GlobalPageManager.get_instance()
         self._allocator = Allocator(self.is_paged)
+        self._overrides_of_step: dict[int, Config] | None = None
         self.name2qmap: dict[str, Tensor] = {}
         self.fill_qmap()
 
@@ -61,7 +62,8 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     def get_config(self, gindex: int, pindex: int, group: Group) -> Config:
         """Return a parameter's settings: `args`, under its group's, under its overrides."""
-        overrides = self.mng.overrides_for(self.param_groups)
+        if (overrides := self._overrides_of_step) is None:
+            overrides = self.mng.overrides_for(self.param_groups)
         return self._config(group, overrides.get(id(group["params"][pindex]), {}))
 
     def _config(self, group: Group, override: Config) -> Config:
@@ -123,12 +125,16 @@ class Optimizer8bit(torch.optim.Optimizer):
         return loss
 
     def _update_all(self) -> None:
-        for gindex, group in enumerate(self.param_groups):
-            for pindex, param in enumerate(group["params"]):
-                if param.grad is not None:
-                    if not self.state[param]:
-                        self.init_state(group, param, gindex, pindex)
-                    self.update_step(group, param, gindex, pindex)
+        self._overrides_of_step = self.mng.overrides_for(self.param_groups)
+        try:
+            for gindex, group in enumerate(self.param_groups):
+                for pindex, param in enumerate(group["params"]):
+                    if param.grad is not None:
+                        if not self.state[param]:
+                            self.init_state(group, param, gindex, pindex)
+                        self.update_step(group, param, gindex, pindex)
+        finally:
+            self._overrides_of_step = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in bitsandbytes' form. Its tensors are the optimizer's own."""

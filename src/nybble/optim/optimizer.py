@@ -1,5 +1,7 @@
 """The engine behind every optimizer class, under the names that bitsandbytes gives its bases."""
 
+import itertools
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +12,8 @@ from nybble.optim import checkpoint
 from nybble.optim.base import Group, MockArgs, Optimizer8bit
 from nybble.optim.options import sorted_options
 from nybble.optim.overrides import Config, GlobalOptimManager
-from nybble.optim.state import State, needed_keys
-from nybble.optim.stepping import Members, take_step
+from nybble.optim.state import State
+from nybble.optim.stepping import Members, Stepper, indices_by_key
 
 __all__ = [
     "GlobalOptimManager",
@@ -45,6 +47,10 @@ class RuleOptimizer(Optimizer8bit):
         self._unless_in_args = shared
         self.args = MockArgs(shared) if args is None else args
         super().__init__(params, defaults | for_groups, shared["optim_bits"], is_paged)
+
+    def _start(self) -> None:
+        super()._start()
+        self._stepper = Stepper(self._allocator)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -104,46 +110,52 @@ class RuleOptimizer(Optimizer8bit):
     def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
         if p.grad is None:
             raise ValueError(f"the parameter of shape {tuple(p.shape)} has no gradient")
-        settings = self._settings(gindex, pindex, group)
-        self._allocator.complete(self.state[p], p, settings)
-        place = Members.place_of(gindex, pindex)
-        take_step({settings: Members([place], [p], [p.grad], [self.state[p]])})
+        members = Members([Members.place_of(gindex, pindex)], [p], [p.grad], [self.state[p]])
+        Stepper(self._allocator).take_step({self._settings(gindex, pindex, group): members})
 
     def _update_all(self) -> None:
         is_customized = any(
             getattr(type(self), name) is not getattr(RuleOptimizer, name)
             for name in ("init_state", "update_step", "get_config")
         )
-        # PyTorch steps a parameter twice that is listed twice; in one launch the two would race.
-        listed = list(map(id, self._params()))
-        if is_customized or len(set(listed)) < len(listed):
+        if is_customized or (by_group := self._members()) is None:
             super()._update_all()
         else:
-            take_step(self._work())
+            self._stepper.take_step(self._work(by_group))
 
-    def _work(self) -> dict[Settings, Members]:
+    def _members(self) -> list[Members] | None:
+        """Return each group's parameters that have gradients, or None if one is listed twice.
+
+        PyTorch steps such a parameter twice; in one launch the two steps would race.
+        """
+        by_group = [
+            _with_gradients(gindex, group["params"])
+            for gindex, group in enumerate(self.param_groups)
+        ]
+        params = list(itertools.chain.from_iterable(members.params for members in by_group))
+        # Hashing tensors is slow, and as a rule these are the state's keys, in its order.
+        if len(params) <= len(self.state) and all(map(operator.is_, params, self.state)):
+            states = iter(self.state.values())
+        elif len(set(map(id, params))) == len(params):
+            states = map(self.state.__getitem__, params)
+        else:
+            return None
+        for members in by_group:
+            members.states.extend(itertools.islice(states, len(members.params)))
+        return by_group
+
+    def _work(self, by_group: list[Members]) -> dict[Settings, Members]:
         overrides = self.mng.overrides_for(self.param_groups)
         work: dict[Settings, Members] = {}
-        for gindex, group in enumerate(self.refreshed_groups()):
-            members = self._members(gindex, group["params"])
-            keys = [key if key in overrides else 0 for key in map(id, members.params)]
-            for key, alike in members.split(keys).items():
+        for group, members in zip(self.refreshed_groups(), by_group, strict=True):
+            keys = [0] * len(members.params)
+            if overrides:
+                keys = [key if key in overrides else 0 for key in map(id, members.params)]
+            for key, indices in indices_by_key(keys).items():
                 config = self._config(group, overrides.get(key, {}))
                 settings = Settings.of(self.optimizer_name, config)
-                needed = needed_keys(settings)
-                for param, state in zip(alike.params, alike.states, strict=True):
-                    if not needed <= state.keys():
-                        self._allocator.complete(state, param, settings)
-                work.setdefault(settings, Members([], [], [], [])).extend(alike)
+                work.setdefault(settings, Members([], [], [], [])).extend(members.chosen(indices))
         return work
-
-    def _members(self, gindex: int, params: list[Tensor]) -> Members:
-        grads, first = [param.grad for param in params], Members.place_of(gindex, 0)
-        chosen = [index for index, grad in enumerate(grads) if grad is not None]
-        if len(chosen) < len(params):
-            params, grads = [params[at] for at in chosen], [grads[at] for at in chosen]
-        states = list(map(self.state.__getitem__, params))
-        return Members([first + index for index in chosen], params, grads, states)
 
     def state_dict(self) -> dict[str, Any]:
         self.refreshed_groups()
@@ -169,6 +181,13 @@ class RuleOptimizer(Optimizer8bit):
         if "_last_betas" not in state:  # loaded, and so in agreement
             self._last_betas = {}
             self.refreshed_groups()
+
+
+def _with_gradients(gindex: int, params: list[Tensor]) -> Members:
+    first, grads = Members.place_of(gindex, 0), [param.grad for param in params]
+    columns = range(first, first + len(params)), params, grads
+    is_given = [grad is not None for grad in grads]
+    return Members._make([*(list(itertools.compress(item, is_given)) for item in columns), []])
 
 
 def _by_name(betas: Any, names: tuple[str, ...]) -> Config:

@@ -1,10 +1,11 @@
 """Sorting parameters into batches that one launch serves, and running those."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
 from nybble.formats.optimizer_state import (
+    BLOCKWISE,
     HISTORY_LENGTH,
     PER_TENSOR,
     SLOTS,
@@ -22,11 +24,11 @@ from nybble.formats.optimizer_state import (
 from nybble.formats.scales import check_sized
 from nybble.functional.update_passes import apply_update
 from nybble.functional.update_settings import RULES, Settings
-from nybble.ops.batch_checks import check_batch, check_memory
+from nybble.ops.batch_checks import Fingerprint, check_batch, check_memory
 from nybble.ops.checks import check_dense_gradient, check_same_device
 from nybble.ops.op import is_traced
 from nybble.optim.sharding import Sharding, local_part, sharding_of
-from nybble.optim.state import State
+from nybble.optim.state import Allocator, State, needed_keys
 
 # Steps of this size keep neighbouring parameters' random draws far apart.
 _GOLDEN_RATIO = 0x9E3779B9
@@ -51,46 +53,86 @@ class Members(NamedTuple):
         self.grads.extend(others.grads)
         self.states.extend(others.states)
 
-    def split(self, keys: list[Any]) -> dict[Any, "Members"]:
-        """Gather the members that have the same key."""
-        if keys and keys.count(keys[0]) == len(keys):
-            return {keys[0]: self}
-        chosen = collections.defaultdict(list)
-        for index, key in enumerate(keys):
-            chosen[key].append(index)
-        return {
-            key: Members._make(list(map(column.__getitem__, indices)) for column in self)
-            for key, indices in chosen.items()
-        }
+    def chosen(self, indices: list[int]) -> "Members":
+        if len(indices) == len(self.places):
+            return self
+        return Members._make(list(map(column.__getitem__, indices)) for column in self)
 
 
-@torch.no_grad()
-def take_step(work: dict[Settings, Members]) -> None:
-    """Update the parameters, but only once all of them have passed their checks."""
-    jobs = [
-        _Job(settings, alike) for settings, members in work.items() for alike in _batches(members)
-    ]
-    for job in jobs:
-        job.run()
+def indices_by_key(keys: list[Any]) -> dict[Any, list[int]]:
+    if keys and keys.count(keys[0]) == len(keys):
+        return {keys[0]: list(range(len(keys)))}
+    found = collections.defaultdict(list)
+    for index, key in enumerate(keys):
+        found[key].append(index)
+    return found
 
 
-def _batches(members: Members) -> Iterable[Members]:
-    _, params, grads, states = members
-    if set(map(attrgetter("layout"), grads)) != {torch.strided}:
-        for grad in grads:
-            check_dense_gradient(grad)
-    traits: list[Iterable[Any]] = [
-        [(state["step"], "absmax1" in state, "max1" in state) for state in states],
-        *(map(attrgetter("dtype"), tensors) for tensors in (params, grads)),
-        map(Tensor.get_device, params),
-    ]
-    if set(map(type, params)) != {torch.nn.Parameter}:
-        traits.append(map(sharding_of, params))
-    return members.split(list(zip(*traits, strict=True))).values()
+# The indices of each batch's members, and what its checks have seen.
+_Division = list[tuple[list[int], Fingerprint]]
+
+
+class Stepper:
+    """Takes steps, and forms the last one's batches again as long as their fingerprints match."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
+        self._divisions: dict[tuple[int, ...], _Division] = {}
+
+    @torch.no_grad()
+    def take_step(self, work: dict[Settings, Members]) -> None:
+        """Update the parameters, but only once all of them have passed their checks."""
+        jobs, divisions = [], {}
+        for settings, members in work.items():
+            places = tuple(members.places)
+            division = [] if is_traced() else self._divisions.get(places, [])
+            if not (found := _jobs_as_before(settings, members, division)):
+                batches = self._sorted(settings, members)
+                found = [_Job(settings, members.chosen(indices)).checked() for indices in batches]
+                # Fingerprints take time, which is lost if other parameters step each time.
+                is_steady = places in self._divisions and all(job.is_plain for job in found)
+                prints = (Fingerprint(job.batch) for job in found)
+                division = list(zip(batches, prints, strict=True)) if is_steady else []
+            jobs += found
+            divisions[places] = division
+        self._divisions = divisions
+        for job in () if is_traced() else jobs:
+            check_memory(job.batch)
+        for job in jobs:
+            job.run()
+
+    def _sorted(self, settings: Settings, members: Members) -> list[list[int]]:
+        """Complete the members' state, and return the indices of those that form each batch."""
+        _, params, grads, states = members
+        needed = needed_keys(settings)
+        for param, state in zip(params, states, strict=True):
+            if not needed <= state.keys():
+                self._allocator.complete(state, param, settings)
+        if set(map(attrgetter("layout"), grads)) != {torch.strided}:
+            for grad in grads:
+                check_dense_gradient(grad)
+        traits: list[Iterable[Any]] = [
+            map(itemgetter("step"), states),
+            map(storage_of, states),
+            *(map(attrgetter("dtype"), tensors) for tensors in (params, grads)),
+            map(Tensor.get_device, params),
+        ]
+        if set(map(type, params)) != {torch.nn.Parameter}:
+            traits.append(map(sharding_of, params))
+        return list(indices_by_key(list(zip(*traits, strict=True))).values())
+
+
+def _jobs_as_before(settings: Settings, members: Members, division: _Division) -> list["_Job"]:
+    """Return none if anything has changed. The full checks then mend that, or name it."""
+    with contextlib.suppress(KeyError, ValueError):
+        jobs = [_Job(settings, members.chosen(indices)) for indices, _ in division]
+        if all(job.matches(known) for job, (_, known) in zip(jobs, division, strict=True)):
+            return jobs
+    return []
 
 
 class _Job:
-    """A checked batch, and what its step needs besides."""
+    """A batch, and what its step needs besides."""
 
     def __init__(self, settings: Settings, members: Members) -> None:
         self.settings = settings
@@ -104,12 +146,40 @@ class _Job:
             params = list(map(local_part, params))
             grads = list(map(self.sharding.local_gradient, grads))
         self.batch = self._batch(params, grads)
-        check_batch(self.batch)
-        if not is_traced():
-            check_memory(self.batch)
         clips = self.settings.percentile_clipping < HISTORY_LENGTH
         self.histories = self._vectors("gnorm_vec") if clips else []
         self.update_norms = self._vectors("unorm_vec") if self.settings.max_unorm > 0 else []
+
+    def checked(self) -> "_Job":
+        batch, slots = self.batch, SLOTS[self.batch.rule]
+        for slot, states, scales in zip(slots, batch.states, batch.scales, strict=False):
+            self._check_tensors(slot.values_key, states)
+            self._check_tensors(slot.scales_key(batch.storage), scales)
+        check_batch(batch, is_sorted=True)
+        shapes = list(map(attrgetter("shape"), batch.params))
+        for slot, states in zip(slots, batch.states, strict=False):
+            for state, shape in zip(states, shapes, strict=False):
+                if state.shape != shape:
+                    raise ValueError(
+                        f"{slot.values_key}, for the parameter of shape {tuple(shape)}, "
+                        f"has shape {tuple(state.shape)}"
+                    )
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a fingerprint says all there is to say of the batch."""
+        return self.batch.is_dense and not (self.batch.paged or self.sharding or is_traced())
+
+    def matches(self, fingerprint: Fingerprint) -> bool:
+        steps, storage = [state["step"] for state in self.states], self.batch.storage
+        return (
+            self.sharding is None
+            and steps.count(steps[0]) == len(steps)
+            # State that has block scales, as the fingerprint shows, is of no other kind.
+            and (storage == BLOCKWISE or set(map(storage_of, self.states)) == {storage})
+            and fingerprint.vouches_for(self.batch)
+        )
 
     def _batch(self, params: list[Tensor], grads: list[Tensor]) -> Batch:
         rule, storage = RULES[self.settings.name], storage_of(self.states[0])
@@ -125,20 +195,25 @@ class _Job:
                 scales[index] = self._column(slot.scales_key(storage), slot.row)
         return batch
 
-    def _column(self, key: str, row: int | None = None) -> list[Tensor]:
-        tensors: list[Any] = list(map(dict.get, self.states, itertools.repeat(key)))
-        if row is None and set(map(type, tensors)) == {Tensor}:
-            return tensors
-        for param, tensor in zip(self.params, tensors, strict=True):
-            if not isinstance(tensor, Tensor) or (row is not None and tensor.shape[:1] != (2,)):
+    def _column(self, key: str, row: int | None = None) -> list[Any]:
+        found: list[Any] = list(map(dict.get, self.states, itertools.repeat(key)))
+        if row is None:
+            return found
+        self._check_tensors(key, found, stacked=True)
+        return [tensor[row] for tensor in found]
+
+    def _check_tensors(self, key: str, column: list[Any], *, stacked: bool = False) -> None:
+        if not stacked and set(map(type, column)) <= {Tensor}:
+            return
+        for param, tensor in zip(self.params, column, strict=True):
+            if not isinstance(tensor, Tensor) or (stacked and tensor.shape[:1] != (2,)):
                 raise ValueError(
                     f"{key}, for the parameter of shape {tuple(param.shape)}, must be a tensor"
-                    + ("" if row is None else " that stacks two averages")
+                    + (" that stacks two averages" if stacked else "")
                 )
-        return tensors if row is None else [tensor[row] for tensor in tensors]
 
     def _vectors(self, key: str) -> list[Tensor]:
-        vectors = self._column(key)
+        self._check_tensors(key, vectors := self._column(key))
         for vector in vectors:
             check_sized(key, vector, torch.float32, VECTOR_SIZES[key], "as bitsandbytes stores it")
             check_same_device(**{key: vector, "its parameter": self.params[0]})

@@ -1,6 +1,5 @@
 """Python's values as the C interface takes them."""
 
-import array
 import ctypes
 import functools
 from ctypes import c_float, c_int32
@@ -52,5 +51,4 @@ def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[Any, Any,
         *(DTYPES[batch.params[0].dtype], DTYPES[batch.grads[0].dtype]),
         *(batch.slots, batch.skip_zeros, bool(batch.streams)),
     )
-    table = array.array("q", batch.table).tobytes()
-    return ctypes.pointer(_Update(choices, tuple(coefficients))), table, len(batch.params)
+    return ctypes.pointer(_Update(choices, tuple(coefficients))), batch.table, len(batch.params)

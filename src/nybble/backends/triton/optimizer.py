@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import itertools
-import struct
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.batch import MEASURES, Batch, Coefficients
+from nybble.backends.batch import MEASURES, Batch, Coefficients, table_row
 from nybble.backends.triton import optimizer_kernels as kernels
 from nybble.backends.triton.launch import INTERPRETED, TRITON_DTYPES, Launch, target_of
 from nybble.formats.optimizer_state import BLOCKSIZE, SLOTS, dynamic_map
+from nybble.formats.scales import block_count
 
 # Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
 # takes as long for a large program as for a small one.
@@ -53,10 +53,15 @@ def _maps(device: torch.device) -> Tensor:
     return torch.cat([dynamic_map(False), dynamic_map(True)]).to(device)
 
 
-def _upload(numbers: list[int], device: torch.device) -> Tensor:
-    table = torch.frombuffer(
-        bytearray(struct.pack(f"{len(numbers)}q", *numbers)), dtype=torch.int64
-    )
+@functools.lru_cache(maxsize=64)
+def _programs(counts: tuple[int, ...]) -> tuple[int, bytes]:
+    """Return how many programs tensors of these sizes take, and the row of where each one's end."""
+    ends = list(itertools.accumulate(block_count(count, _BLOCKS * BLOCKSIZE) for count in counts))
+    return ends[-1], table_row(ends)
+
+
+def _upload(rows: bytes, device: torch.device) -> Tensor:
+    table = torch.frombuffer(bytearray(rows), dtype=torch.int64)
     if device.type in ("cpu", "meta"):
         return table
     return table.pin_memory().to(device, non_blocking=True)
@@ -64,8 +69,7 @@ def _upload(numbers: list[int], device: torch.device) -> Tensor:
 
 def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | None) -> None:
     device, tensors = batch.params[0].device, len(batch.params)
-    values = _BLOCKS * BLOCKSIZE
-    ends = list(itertools.accumulate([-(-count // values) for count in batch.counts]))
+    programs, ends = _programs(batch.counts)
     table = _upload(batch.table + ends, device)
     signed = sum(slot.signed << index for index, slot in enumerate(SLOTS[batch.rule]))
     squares = sum(slot.is_square << index for index, slot in enumerate(SLOTS[batch.rule]))
@@ -74,10 +78,10 @@ def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | N
         *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
         *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
     )
-    partials = None if out is None else out.new_empty((ends[-1] + 1, MEASURES))
-    if ends[-1]:
+    partials = None if out is None else out.new_empty((programs + 1, MEASURES))
+    if programs:
         floats = Coefficients._make(map(float, c))
-        launch((ends[-1], 1, 1), table, tensors, controls, _maps(device), floats, partials)
+        launch((programs, 1, 1), table, tensors, controls, _maps(device), floats, partials)
     if out is not None:
         _SUM_PARTIALS((tensors, MEASURES, 1), table, tensors, partials, out)
 
