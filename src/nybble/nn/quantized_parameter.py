@@ -1,6 +1,7 @@
 """What quantized parameters share: moving, casting, copying and pickling without losing state."""
 
 import copy
+import threading
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 from torch.types import Device
 
 Self = TypeVar("Self", bound="QuantizedParameter")
+
+# A second thread that quantized the same weight would free the codes that the first is reading.
+_FIRST_CALL = threading.Lock()
 
 
 class QuantizedParameter(torch.nn.Parameter):
@@ -76,7 +80,8 @@ class QuantizedParameter(torch.nn.Parameter):
     @torch._disable_dynamo
     def quantize_in_place(self) -> None:
         """For a layer's first call. `torch.compile` must break its graph here."""
-        self.to(self.device)
+        with _FIRST_CALL:
+            self.to(self.device)
 
     def cuda(self: Self, device: Device = None, non_blocking: bool = False) -> Self:  # type: ignore[override]
         return self.to(_device_of("cuda", device), non_blocking=non_blocking)
