@@ -78,6 +78,15 @@ def _share_the_cores():
     torch.set_num_threads(2)
 
 
+@pytest.fixture
+def one_thread():
+    """Thousands of small operations crawl when test workers compete for the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @contextlib.contextmanager
 def running_on(name):
     if name == "gpu":

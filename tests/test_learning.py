@@ -4,22 +4,13 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
 
 import nybble
 from nybble.diagnostics.learning import check_learning
 from nybble.optim import optimizer
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    # Thousands of small operations crawl when test workers compete for the cores.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def test_the_digits_example_ends_within_a_point_of_float32(layer_device):

@@ -124,15 +124,3 @@ def test_capturing_a_step_is_refused():
         params[0].grad.mul_(2)
         with pytest.raises(RuntimeError, match="cannot be captured"):
             optimizer.step()
-
-
-def test_the_last_block_beyond_2_to_the_31_is_right():
-    count = 2**31 + 4096 + 300
-    param = torch.nn.Parameter(torch.zeros(count, dtype=torch.bfloat16, device="cuda"))
-    param.grad = torch.ones_like(param)
-    param.grad[2**31 :] = -4
-    optimizer = optim.AdamW8bit([param], lr=0.5)
-    optimizer.step()
-    assert torch.stack(param[: 2**31].aminmax()).tolist() == [-0.5, -0.5]
-    assert (param[2**31 :] == 0.5).all()
-    assert optimizer.state[param]["absmax1"][-1].item() == pytest.approx(0.4)

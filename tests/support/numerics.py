@@ -61,16 +61,19 @@ def assert_nearest(values, chosen, state):
 
 
 class Guarded:
-    """An output buffer between guard bytes, at an address that is not a multiple of 16."""
+    """A buffer between guard bytes, `offset` bytes past an aligned address."""
 
-    def __init__(self, shape, dtype, device):
-        size = torch.Size(shape).numel() * dtype.itemsize
-        self._memory = torch.full((size + 8200,), 0xA5, dtype=torch.uint8, device=device)
-        self.buffer = self._memory[4100 : 4100 + size].view(dtype).view(shape)
+    def __init__(self, shape, dtype, device, offset=4, fill=0xA5):
+        size, self._margin = torch.Size(shape).numel() * dtype.itemsize, 4096 + offset
+        self._memory = torch.full(
+            (size + 2 * self._margin,), fill, dtype=torch.uint8, device=device
+        )
+        self._fill = fill
+        self.buffer = self._memory[self._margin : -self._margin].view(dtype).view(shape)
 
     def assert_intact(self):
-        assert (self._memory[:4100] == 0xA5).all()
-        assert (self._memory[-4100:] == 0xA5).all()
+        assert (self._memory[: self._margin] == self._fill).all()
+        assert (self._memory[-self._margin :] == self._fill).all()
 
 
 def awkward_views(device, dtype=torch.float32):
