@@ -30,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--embeddings", choices=QUANTS, help="quantize the embeddings and the output head too"
     )
+    stepping = parser.add_mutually_exclusive_group()
+    stepping.add_argument(
+        "--no-graph", action="store_true", help="on CUDA, do not replay the step as a graph"
+    )
+    stepping.add_argument(
+        "--compile", action="store_true", help="wait for torch.compile, for faster steps"
+    )
     shared.add_loading(parser)
 
 
@@ -52,6 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.prompt,
         arguments.max_new_tokens,
         lambda text: print(text, end="", flush=True),
+        static=False if arguments.no_graph else None,
+        compile=arguments.compile,
+        on_notice=lambda notice: print(f"nybble: {notice}", file=sys.stderr),
     )
     print(flush=True)
 
@@ -67,6 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     speed = f"{result.tokens} tokens, the first after {result.first_token_seconds:.2f} s"
     if result.tokens_per_second is not None:
         speed = f"{result.tokens_per_second:.1f} tokens/s; {speed}"
+    if result.setup_seconds:
+        speed += f"; {result.setup_seconds:.2f} s more to prepare the step"
     # The answer alone goes to stdout, so that it can be piped.
     print(f"\nmemory: {memory}\nspeed: {speed}", file=sys.stderr)
     return 0

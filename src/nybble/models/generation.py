@@ -1,6 +1,7 @@
 """Answering a prompt, with the text streamed as it is made."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,11 @@ import torch
 from transformers import TextStreamer
 
 from nybble.errors import ModelError
+from nybble.models.static_decoding import (
+    WITHOUT_STATIC_CACHE,
+    StaticDecoder,
+    obstacle_to_static_cache,
+)
 from nybble.models.texts import check_vocabulary
 
 
@@ -15,6 +21,7 @@ class Generation(NamedTuple):
     tokens: int
     first_token_seconds: float
     tokens_per_second: float | None  # after the first token; None if there was only that one
+    setup_seconds: float = 0.0  # of compiling and capturing, which the rate leaves out
 
 
 class _TimedStreamer(TextStreamer):
@@ -42,9 +49,28 @@ def encode_prompt(tokenizer: Any, prompt: str) -> Any:
 
 
 def generate(
-    model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, on_text: Callable[[str], None]
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    on_text: Callable[[str], None],
+    *,
+    static: bool | None = None,
+    compile: bool = False,
+    on_notice: Callable[[str], None] = warnings.warn,
 ) -> Generation:
-    """Decode greedily, up to the end of the answer, `max_new_tokens` or the model's context."""
+    """Decode greedily, up to the end of the answer, `max_new_tokens` or the model's context.
+
+    Args:
+        static: decode over a static cache, and on CUDA as a graph. It is the default there, and
+            with `compile`.
+        compile: run the static step's blocks through `torch.compile`, after the first token.
+        on_notice: is told why, if the model does not allow one of these.
+    """
+    if static is None:
+        static = compile or model.device.type == "cuda"
+    if compile and not static:
+        raise ValueError("only the static step can be compiled")
     try:
         inputs = encode_prompt(tokenizer, prompt.encode().decode())
     except Exception as error:  # a chat template is a program, and may raise anything
@@ -59,6 +85,10 @@ def generate(
     check_vocabulary(inputs["input_ids"], model)
 
     streamer = _TimedStreamer(tokenizer, on_text)
+    if static and (obstacle := obstacle_to_static_cache(model)):
+        static = False
+        on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
+    decoder = StaticDecoder(streamer, compile, on_notice)
     with torch.inference_mode():
         model.generate(
             **inputs.to(model.device),
@@ -66,8 +96,8 @@ def generate(
             do_sample=False,
             num_beams=1,
             streamer=streamer,
+            **{"custom_generate": decoder} if static else {},
         )
     start, first, *rest = streamer.times
-    return Generation(
-        1 + len(rest), first - start, len(rest) / (rest[-1] - first) if rest else None
-    )
+    rate = len(rest) / (rest[-1] - first - decoder.setup_seconds) if rest else None
+    return Generation(1 + len(rest), first - start, rate, decoder.setup_seconds)
