@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from nybble.formats.untrusted import brief
+
 QUANT_TYPES = ("fp4", "nf4")
 DEFAULT_BLOCKSIZE = 64
 NESTED_BLOCKSIZE = 256
@@ -73,7 +75,7 @@ def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> 
 
 def check_quant_type(quant_type: object) -> None:
     if quant_type not in QUANT_TYPES:
-        raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {quant_type!r}")
+        raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {brief(quant_type)}")
 
 
 def check_storage_dtype(quant_storage: object) -> None:

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble.formats.untrusted import stored_tensor
+
+_MAX_BYTES = 1 << 16
+
 
 def pack_dict_to_tensor(source_dict: Mapping[str, Any]) -> Tensor:
     """Return the UTF-8 JSON of `source_dict` as a 1-D uint8 tensor on the CPU."""
@@ -14,12 +18,15 @@ def pack_dict_to_tensor(source_dict: Mapping[str, Any]) -> Tensor:
 
 
 def unpack_tensor_to_dict(tensor_data: Tensor) -> dict[str, Any]:
-    """Read back what `pack_dict_to_tensor` wrote."""
+    """Read back what `pack_dict_to_tensor` wrote: a 1-D uint8 tensor of up to 64 KiB."""
+    tensor_data = stored_tensor("packed JSON", tensor_data)
     if tensor_data.dtype != torch.uint8 or tensor_data.dim() != 1:
         raise ValueError(
             "packed JSON must be a 1-D uint8 tensor, "
             f"got {tensor_data.dtype} of shape {tuple(tensor_data.shape)}"
         )
+    if len(tensor_data) > _MAX_BYTES:
+        raise ValueError(f"packed JSON may take {_MAX_BYTES} bytes, but has {len(tensor_data)}")
     try:
         parsed = json.loads(bytes(tensor_data.tolist()).decode())
     except (ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """`QuantState`: all that is needed, beside the codes, to decode a quantized tensor."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,13 +12,15 @@ from torch.types import Device
 
 from nybble.formats.four_bit import QUANT_TYPES, check_quant_type, get_4bit_type
 from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
-from nybble.formats.scales import FLOAT_DTYPES, Scales, check_sized
+from nybble.formats.scales import FLOAT_DTYPES, Scales, check_blocksize, check_sized
+from nybble.formats.untrusted import brief, stored_tensor
 
 _LONGEST_FLOAT = 24  # characters of a repr
 _BLOB_PREFIX = "bitsandbytes__"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 # Admits a table that was saved in 16 bits; any other table differs by more.
 _TABLE_TOLERANCE = 4e-3
+_MAX_DIMENSIONS = 64
 
 
 class QuantState:
@@ -158,24 +161,25 @@ class QuantState:
 
     @classmethod
     def from_dict(cls, qs_dict: Mapping[str, Any], device: Device) -> "QuantState":
-        """Read what `as_dict` wrote, packed or not. Keys may carry any dotted prefix."""
+        """Read what `as_dict` wrote, packed or not. Keys may carry any dotted prefix.
+
+        Entries that are damaged, or do not fit each other, raise ValueError.
+        """
         entries = _Entries(qs_dict)
         offset = state2 = None
         if any(key.startswith("nested_") for key in entries):
-            offset = torch.tensor(
-                entries.typed("nested_offset", float, int), dtype=torch.float32, device=device
-            )
+            offset = torch.tensor(entries.offset(), dtype=torch.float32, device=device)
             state2 = cls(
                 entries.floats("nested_absmax", device),
                 code=entries.floats("nested_quant_map", device),
-                blocksize=entries.typed("nested_blocksize", int),
+                blocksize=entries.blocksize("nested_blocksize"),
                 dtype=torch.float32,
             )
         state = cls(
             entries.floats("absmax", device),
             entries.shape(),
             entries.floats("quant_map", device),
-            entries.typed("blocksize", int),
+            entries.blocksize("blocksize"),
             entries.typed("quant_type", str, type(None)),
             entries.dtype(),
             offset,
@@ -231,10 +235,11 @@ def _close(first: Tensor | float | None, second: Tensor | float | None) -> bool:
 def _check_table(table: Tensor, quant_type: str) -> None:
     # Kernels decode by quant_type, so another table would be misread without a sign of it.
     check_quant_type(quant_type)
-    check_sized("quant_map", table.float(), torch.float32, 16, "one for each 4-bit code")
+    table = table.detach().float()
+    check_sized("quant_map", table, torch.float32, 16, "one for each 4-bit code")
     expected = get_4bit_type(quant_type, "cpu")
     if not table.is_meta and not (table.cpu().flatten() - expected).abs().max() < _TABLE_TOLERANCE:
-        raise ValueError(f"quant_map is not the {quant_type} table: {table.tolist()}")
+        raise ValueError(f"quant_map is not the {quant_type} table: {table.flatten().tolist()}")
 
 
 class _Entries(dict[str, Any]):
@@ -242,37 +247,55 @@ class _Entries(dict[str, Any]):
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         for key, value in stored.items():
-            name = key.rpartition(".")[2]
-            is_blob = name in QuantState.valid_qs_type_keys and isinstance(value, Tensor)
+            name = key.rpartition(".")[2] if isinstance(key, str) else key
+            is_blob = name in QuantState.valid_qs_type_keys
             found = unpack_tensor_to_dict(value) if is_blob else {name: value}
             if unknown := found.keys() - QuantState.valid_qs_keys:
-                raise ValueError(f"unknown quantization state entries {sorted(unknown)} in {key!r}")
+                raise ValueError(
+                    f"unknown quantization state entries {brief(unknown)} in {brief(key)}"
+                )
             if repeated := found.keys() & self.keys():
-                raise ValueError(f"{key!r} repeats quantization state entries {sorted(repeated)}")
+                raise ValueError(
+                    f"{brief(key)} repeats quantization state entries {sorted(repeated)}"
+                )
             self.update(found)
 
     def typed(self, key: str, *types: type) -> Any:
         if key not in self:
             raise ValueError(f"the quantization state lacks {key!r}; it has {sorted(self)}")
         if not isinstance(self[key], types):
-            raise ValueError(f"{key} must be of type {types[0].__name__}, got {self[key]!r}")
+            raise ValueError(f"{key} must be of type {types[0].__name__}, got {brief(self[key])}")
         return self[key]
 
     def floats(self, key: str, device: Device) -> Tensor:
         """Read a tensor; floats are widened, as some loaders cast all of them to 16 bits."""
-        tensor = self.typed(key, Tensor).detach()
+        tensor = stored_tensor(key, self.typed(key, Tensor), device)
         return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+    def blocksize(self, key: str) -> int:
+        check_blocksize(blocksize := self.typed(key, int), key)
+        return blocksize
+
+    def offset(self) -> float:
+        offset = self.typed("nested_offset", float, int)
+        if abs(offset) > torch.finfo(torch.float32).max and abs(offset) != math.inf:
+            raise ValueError(f"nested_offset must fit in float32, got {brief(offset)}")
+        return float(offset)
 
     def shape(self) -> Sequence[int] | None:
         shape = self.typed("shape", list, tuple, type(None))
-        if shape is not None and not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-            raise ValueError(f"shape must hold sizes of zero or more, got {shape!r}")
+        if shape is not None and not (
+            len(shape) <= _MAX_DIMENSIONS
+            and all(type(size) is int and size >= 0 for size in shape)
+            and math.prod(filter(None, shape)) < 2**63
+        ):
+            raise ValueError(f"shape must hold the sizes of a tensor, got {brief(shape)}")
         return shape
 
     def dtype(self) -> torch.dtype:
         name = self.typed("dtype", str)
         if name not in _DTYPES:
-            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {name!r}")
+            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {brief(name)}")
         return _DTYPES[name]
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble.errors import DtypeError
+from nybble.formats.untrusted import brief
 
 BLOCKSIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -13,7 +14,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def check_blocksize(blocksize: object, name: str = "blocksize") -> None:
     if not isinstance(blocksize, int) or blocksize not in BLOCKSIZES:
-        raise ValueError(f"{name} must be a power of two from 32 to 4096, got {blocksize!r}")
+        raise ValueError(f"{name} must be a power of two from 32 to 4096, got {brief(blocksize)}")
 
 
 def block_count(count: int, blocksize: int) -> int:

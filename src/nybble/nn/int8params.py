@@ -7,6 +7,8 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.formats.quant_state import moved
+from nybble.formats.scales import check_sized
+from nybble.formats.untrusted import stored_tensor
 from nybble.nn.quantized_parameter import QuantizedParameter, check_finite
 from nybble.ops.checks import check_float, check_matrix
 
@@ -26,6 +28,15 @@ def quantize_weight(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     codes[ruined], scales[ruined], _ = ops.int8_quantize_rows(values[ruined], 0.0)
     check_finite(scales, name)
     return codes, scales
+
+
+def read_scales(stored: object, rows: int, device: torch.device) -> Tensor:
+    """Return a checked copy of a checkpoint's `SCB`; some loaders have cast it to 16 bits."""
+    scales = stored_tensor("SCB", stored, device)
+    dtype = torch.float32 if scales.is_floating_point() else scales.dtype
+    scales = scales.to(device, dtype, copy=True).reshape(-1)
+    check_sized("SCB", scales, torch.float32, rows, "one for each row")
+    return scales
 
 
 class Int8Params(QuantizedParameter):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.formats.layouts import INVERSE_LINEAR_8BIT_WEIGHTS_FORMAT_MAPPING as ORDER_OF_FORMAT
-from nybble.formats.scales import check_sized
+from nybble.formats.untrusted import brief, stored_number
 from nybble.functional.int8 import dequantize_rows
-from nybble.nn.int8params import Int8Params, quantize_weight
+from nybble.nn.int8params import Int8Params, quantize_weight, read_scales
 from nybble.nn.quantized_layer import QuantizedLayer, check_shape
 
 
@@ -64,19 +64,20 @@ class Layer8bit(QuantizedLayer):
         keeps_floats = getattr(weight, "has_fp16_weights", False)
 
         if stored.dtype == torch.int8:
-            if not isinstance(scales, Tensor):
+            if scales is None:
                 raise ValueError("it holds int8 codes, but the checkpoint lacks their scales (SCB)")
             if order != "row":
                 stored = ops.from_layout(stored, order, *shape)
             check_shape(stored.shape, shape)
-            scales = scales.detach().to(device, torch.float32, copy=True).reshape(-1)
-            check_sized("SCB", scales, torch.float32, shape[0], "one for each row")
+            scales = read_scales(scales, shape[0], device)
             codes = stored.to(device, copy=not assigns)
             if not keeps_floats:
                 return Int8Params(codes, SCB=scales)
             stored = dequantize_rows(codes, scales, weight.dtype)
         elif scales is not None:
             raise ValueError(f"it comes with scales (SCB), so it must be int8, not {stored.dtype}")
+        elif not stored.is_floating_point():
+            raise ValueError(f"it must hold floats or int8 codes, not {stored.dtype}")
         check_shape(stored.shape, shape)
         if weight.dtype == torch.int8:
             codes, scales = quantize_weight(stored.to(device), "the weight")
@@ -86,9 +87,8 @@ class Layer8bit(QuantizedLayer):
 
 
 def _order_of(weight_format: Any) -> str:
-    if isinstance(weight_format, Tensor) and weight_format.numel() == 1:
-        weight_format = weight_format.item()
+    weight_format = stored_number("weight_format", weight_format)
     for number, order in ORDER_OF_FORMAT.items():
-        if not isinstance(weight_format, Tensor) and weight_format in (number, order):
+        if weight_format in (number, order):
             return order
-    raise ValueError(f"weight_format must be one of {ORDER_OF_FORMAT}, got {weight_format!r}")
+    raise ValueError(f"weight_format must be one of {ORDER_OF_FORMAT}, got {brief(weight_format)}")

@@ -16,11 +16,11 @@ from torch.types import Device
 
 from nybble.formats.four_bit import as_bytes
 from nybble.formats.quant_state import QuantState, moved
-from nybble.formats.scales import check_sized
+from nybble.formats.untrusted import stored_tensor
 from nybble.nn import checkpoint4bit, int8params
 from nybble.nn.lazy_weight import Codes4bit, Codes8bit, LazyWeight
 from nybble.nn.params4bit import quantize_weight, read_weight
-from nybble.nn.quantized_layer import check_shape, probe
+from nybble.nn.quantized_layer import check_bias, check_shape, probe
 
 
 class Decoder(nn.Module):
@@ -110,8 +110,7 @@ class Int8Parametrization(Decoder):
             raise ValueError("int8 codes and their scales (SCB) must come together")
         if scales is None:
             stored, scales = int8params.quantize_weight(stored.reshape(rows, -1), key)
-        check_sized("SCB", scales.float(), torch.float32, rows, "one for each row")
-        self.SCB = scales.detach().to(old.device, torch.float32, copy=True).reshape(-1)
+        self.SCB = int8params.read_scales(scales, rows, old.device)
         return stored.view(old.shape)
 
 
@@ -210,13 +209,17 @@ def _load(
     if decoder is None or key not in state_dict:
         return
     stored, codes = state_dict.pop(key), module.parametrizations[name].original
-    old = codes
-    if metadata.get("assign_to_params_buffers") and stored.device != codes.device:
-        old = torch.empty_like(codes, device=stored.device)
+    assigns = metadata.get("assign_to_params_buffers", False)
     try:
+        stored = stored_tensor("it", stored, None if assigns else codes.device)
+        check_bias(module, state_dict, prefix, assigns)
+        moves = assigns and stored.device != codes.device
+        old = torch.empty_like(codes, device=stored.device) if moves else codes
         codes = decoder.load(key, stored, state_dict, old)
     except (TypeError, ValueError) as error:
         error_msgs.append(f'cannot load "{key}": {error}')
+        # PyTorch goes on to load the module's other parameters, which are to stay as they are.
+        state_dict.update(module.named_parameters(prefix.rstrip("."), recurse=False))
     state_dict[f"{prefix}parametrizations.{name}.original"] = codes
 
 

@@ -11,6 +11,7 @@ from torch.types import Device
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_quant_type, check_storage_dtype
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import check_blocksize
+from nybble.formats.untrusted import stored_tensor
 from nybble.functional.four_bit import packed_operand, quantize_4bit
 from nybble.nn.quantized_parameter import QuantizedParameter, check_finite
 from nybble.ops.four_bit import check_packed
@@ -26,6 +27,7 @@ def quantize_weight(values: Tensor, name: str, **options: Any) -> tuple[Tensor, 
 def read_weight(packed: Tensor, entries: Mapping[str, Any], device: Device) -> QuantState:
     """Return the state in a checkpoint's `entries`, having checked it against `packed`."""
     state = QuantState.from_dict(entries, device)
+    packed = stored_tensor("the packed data", packed, None)
     check_packed(*packed_operand(packed, state))
     return state
 

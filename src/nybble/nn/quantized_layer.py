@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble.errors import DtypeError
+from nybble.formats.untrusted import stored_tensor
 from nybble.nn.quantized_parameter import QuantizedParameter
 
 
@@ -73,14 +75,14 @@ class QuantizedLayer(torch.nn.Module):
         key = f"{prefix}weight"
         stored = state_dict.pop(key)
         try:
-            if not isinstance(stored, Tensor):
-                raise TypeError(f"it must be a tensor, got {type(stored).__name__}")
+            assigns = metadata.get("assign_to_params_buffers", False)
+            stored = stored_tensor("it", stored, None if assigns else self.weight.device)
+            check_bias(self, state_dict, prefix, assigns)
             if is_sharded(self.weight):
                 self._load_beside_shards(state_dict, prefix, stored)
                 state_dict[key] = stored
                 return True
-            assigns = metadata.get("assign_to_params_buffers", False)
-            weight = self._pop_weight(state_dict, prefix, stored.detach(), assigns)
+            weight = self._pop_weight(state_dict, prefix, stored, assigns)
         except (TypeError, ValueError) as error:
             errors.append(f'cannot load "{key}": {error}')
             return False
@@ -152,6 +154,20 @@ def is_sharded(weight: Tensor) -> bool:
 def check_shape(stored: Sequence[int], expected: Sequence[int]) -> None:
     if tuple(stored) != tuple(expected):
         raise ValueError(f"the checkpoint has shape {tuple(stored)}, the layer {tuple(expected)}")
+
+
+def check_bias(
+    layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str, assigns: bool
+) -> None:
+    """PyTorch would find a bias unfit only after the weight had been replaced."""
+    bias, key = layer._parameters.get("bias"), f"{prefix}bias"
+    if bias is None or key not in state_dict:
+        return
+    stored = stored_tensor("its bias", state_dict[key], None if assigns else bias.device)
+    if not stored.is_floating_point():
+        raise DtypeError(f"its bias must be floating point, got {stored.dtype}")
+    if stored.shape != bias.shape:
+        raise ValueError(f"its bias has shape {tuple(stored.shape)}, not {tuple(bias.shape)}")
 
 
 def probe(fn: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:

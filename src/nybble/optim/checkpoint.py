@@ -1,5 +1,6 @@
 """One parameter's state, to and from the form that `state_dict` has."""
 
+import copy
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,8 @@ from nybble.formats.optimizer_state import (
     storage_of,
 )
 from nybble.formats.scales import check_sized
-from nybble.functional.update_settings import RULES, Settings
+from nybble.formats.untrusted import brief, stored_number, stored_tensor
+from nybble.functional.update_settings import BETA_NAMES, RULES, Settings
 from nybble.optim.saved_slot import SavedSlot, for_runs_of, owned
 from nybble.optim.sharding import local_part, sharding_of
 from nybble.optim.state import Allocator, State, storage_for
@@ -29,6 +31,7 @@ _SLOT_KEYS = {
     for number in (1, 2, 3)
 }
 TENSOR_KEYS = {*_SLOT_KEYS, *VECTOR_SIZES}
+_SETTINGS = {*Settings._fields[1:], *(name for names in BETA_NAMES.values() for name in names)}
 
 
 def _keyed_slots(name: str) -> list[Slot]:
@@ -67,6 +70,29 @@ def exported(state: State, param: Tensor, name: str) -> State:
     return state
 
 
+def check_group(saved: Mapping[str, Any]) -> None:
+    """Raise unless a saved group's settings are plain enough for `Settings` to judge them."""
+    for index in saved["params"]:
+        if not (isinstance(index, str) or _is_plain(index)) or len(str(index)) > 1000:
+            raise ValueError(f"a group's params must be numbers or names, got {brief(index)}")
+    for key in _SETTINGS & saved.keys():
+        value = saved[key]
+        is_listed = key == "betas" and isinstance(value, list | tuple) and len(value) <= 3
+        for item in value if is_listed else [value]:
+            if not (item is None or _is_plain(stored_number(key, item))):
+                raise ValueError(f"{key} cannot be {brief(value)}")
+    try:
+        copy.deepcopy(saved)  # as PyTorch is about to
+    except RecursionError:
+        raise ValueError("a group's settings are nested too deeply") from None
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, int):
+        return abs(value) < 2**64
+    return isinstance(value, numbers.Number) or type(value).__module__ == "numpy"
+
+
 def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocator) -> State:
     """Return checked state for `param` that shares no tensor with `saved`.
 
@@ -78,7 +104,7 @@ def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocato
     if not saved:
         return {}
     state = {
-        key: owned(value) if type(value) is Tensor else value
+        key: owned(stored_tensor(brief(key), value)) if type(value) is Tensor else value
         for key, value in saved.items()
         if key not in TENSOR_KEYS
     }
@@ -93,16 +119,16 @@ def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocato
             raise ValueError(f"it lacks {slot.values_key}, which {settings.name} needs")
     for key, size in VECTOR_SIZES.items():
         if key in saved:
-            check_sized(key, saved[key], torch.float32, size, "as bitsandbytes stores it")
-            state[key] = owned(saved[key]).view(size)
+            vector = stored_tensor(key, saved[key])
+            check_sized(key, vector, torch.float32, size, "as bitsandbytes stores it")
+            state[key] = owned(vector).view(size)
     return state
 
 
 def _step_of(step: Any) -> int:
-    if isinstance(step, Tensor) and step.numel() == 1:
-        step = step.item()
+    step = stored_number("step", step)
     if not (
         isinstance(step, numbers.Real | int) and not step < 0 and step < 2**53 and not step % 1
     ):
-        raise ValueError(f"step must be a whole number of at least 0, got {step!r}")
+        raise ValueError(f"step must be a whole number of at least 0, got {brief(step)}")
     return int(float(step))

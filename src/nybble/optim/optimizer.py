@@ -165,6 +165,7 @@ class RuleOptimizer(Optimizer8bit):
         return checkpoint.exported(state, param, self.optimizer_name)
 
     def _merged(self, own: Group, saved: Group) -> Group:
+        checkpoint.check_group(saved)
         group = super()._merged(own, saved)
         if names := BETA_NAMES.get(self.optimizer_name):
             group |= _by_name(saved.get("betas"), names) | saved

@@ -18,6 +18,7 @@ from nybble.formats.optimizer_state import (
     storage_of,
 )
 from nybble.formats.scales import block_count, check_sized
+from nybble.formats.untrusted import stored_tensor
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
 from nybble.optim.sharding import sharding_of, whole_of
 from nybble.optim.state import Allocator, State
@@ -25,6 +26,10 @@ from nybble.optim.state import Allocator, State
 
 def owned(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.float().abs().amax() if values.numel() else values.float().sum()
 
 
 def for_runs_of(run: int, scales: Tensor, their_run: int, count: int) -> Tensor:
@@ -55,7 +60,7 @@ class SavedSlot:
             return {slot.values_key: self._joined([values.float() for values in parts])}
         if self._storage == FLOAT:
             # The shards of a tensor share its one scale.
-            largest = None if storage == BLOCKWISE else whole_of(self._values.abs().amax())[None]
+            largest = None if storage == BLOCKWISE else whole_of(_largest(self._values))[None]
             pairs = [self._encoded(values, largest) for values in parts]
         else:
             scales, run = self._scales()
@@ -72,10 +77,9 @@ class SavedSlot:
         return state
 
     def _tensor(self, key: str) -> Tensor:
-        tensor = self._saved.get(key)
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_meta:
-            raise ValueError(f"{key} is {'missing' if tensor is None else 'not a dense tensor'}")
-        return tensor.detach()
+        if self._saved.get(key) is None:
+            raise ValueError(f"{key} is missing")
+        return stored_tensor(key, self._saved[key])
 
     def _local(self, tensor: Tensor) -> Tensor:
         if self._sharding is None:
