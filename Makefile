@@ -55,7 +55,7 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.tools
-	for script in four_bit blockwise int8 optimizer generate; do $(BIN)/python benchmarks/$$script.py || exit; done
+	$(BIN)/python benchmarks/run.py
 
 clean:
 	rm -rf $(VENV) build dist

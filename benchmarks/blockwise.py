@@ -1,8 +1,9 @@
-"""Time quantizing and dequantizing, NF4 and 8-bit, beside bitsandbytes and a plain copy.
+"""Quantizing and dequantizing, NF4 and 8-bit, beside bitsandbytes and a plain copy.
 
-Times are microseconds a call. "of copy" is the bytes read and written a second, over a copy's.
+"of copy" is the bytes read and written a second, over a copy's.
 """
 
+import argparse
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor
 import nybble
 
 import harness
+from report import Row, speedups
 
-SHAPES = {"cpu": (4096, 4096), "cuda": (14336, 4096)}
+CPU_WORK, GPU_WORK = ((4096, 4096), torch.float32), ((14336, 4096), torch.bfloat16)
 
 
 def formats(library: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -38,13 +40,10 @@ def calls_of(library: Any, tensors: list[Tensor]) -> dict[str, list[harness.Call
     return calls
 
 
-def main() -> None:
-    options = harness.parser(__doc__).parse_args()
-    device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
-    harness.describe_machine(device)
-    on_cpu = device.type == "cpu"
-    dtype = torch.float32 if on_cpu else torch.bfloat16
-    tensors = [torch.randn(SHAPES[device.type], device=device, dtype=dtype) for _ in range(4)]
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    device, bnb = torch.device(options.device), harness.peer()
+    shape, dtype = CPU_WORK if device.type == "cpu" else GPU_WORK
+    tensors = [torch.randn(shape, device=device, dtype=dtype) for _ in range(4)]
     target, size = torch.empty_like(tensors[0]), tensors[0].nbytes
 
     moved = {}
@@ -64,11 +63,4 @@ def main() -> None:
             times = harness.measure(contenders | {"copy": copies}, device, eager)
             bandwidth = moved[work.partition(" ")[2]] / times["nybble"]
             ratios = {"of copy": bandwidth / (2 * size / times["copy"])}
-            if bnb is not None:
-                ratios["x bnb"] = times["bnb"] / times["nybble"]
-            results.add({"work": work} | labels, times, ratios)
-    results.save(options.json)
-
-
-if __name__ == "__main__":
-    main()
+            yield Row({"work": work} | labels, times, ratios | speedups(times, "bnb"))

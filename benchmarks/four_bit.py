@@ -1,11 +1,11 @@
-"""Time the NF4 layer beside bitsandbytes, the unquantized layer and PyTorch's int4 kernel.
+"""The NF4 layer beside the unquantized one, bitsandbytes, PyTorch's int4 kernel and GemLite."""
 
-Times are microseconds a call. A ratio is the other's time over nybble's: above 1, nybble is faster.
-"""
-
+import argparse
 import copy
-import functools
+import traceback
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,10 +13,13 @@ from torch import Tensor
 import nybble
 
 import harness
+from report import Row, speedups
 
-SHAPES = {"cpu": [(4096, 4096)], "cuda": [(14336, 4096), (4096, 14336)]}
-BATCHES = {"cpu": [1, 16, 256], "cuda": [1, 4, 8, 16, 32, 64, 128, 256, 4096]}
+CPU_BATCHES, GPU_BATCHES = [1, 16, 256], [1, 2, 4, 8, 16, 32, 64, 256, 4096]
 BLOCKSIZE = 64
+INT4_LIMIT = 256  # beyond this batch, PyTorch's kernel would take most of the run
+# GemLite comes with tuned settings for these. For what it does not know, it tries only a few.
+GEMLITE_SHAPES, GEMLITE_TRIALS = {(14336, 4096), (4096, 14336), (4096, 4096), (1024, 4096)}, 3
 
 
 def quantized_layers(library: Any, weight: Tensor, nested: bool, dtype: torch.dtype) -> list[Any]:
@@ -46,64 +49,81 @@ def int4_products(weight: Tensor) -> list[Any]:
     return [with_own_copy(packed.clone(), scales.clone()) for _ in range(copies)]
 
 
-def contenders_for(weight: Tensor, bnb: Any) -> dict[str, tuple[list[Any], torch.dtype]]:
-    """Return the copies of each contender, and the dtype of its input."""
+def gemlite_layers(gemlite: Any, weight: Tensor) -> list[Any]:
+    """On random codes, and for float16, for which it is tuned."""
+    rows, columns = weight.shape
+    codes = torch.randint_like(weight, 16, dtype=torch.uint8)
+    scales = torch.rand(weight.numel() // BLOCKSIZE, 1, dtype=torch.float16, device=weight.device)
+    layers = []
+    for _ in range(harness.copies_for(weight.numel() // 2)):
+        layer = gemlite.GemLiteLinear(4, BLOCKSIZE, columns, rows)
+        layer.pack(codes, scales / 100, torch.full_like(scales, 8), None)
+        layers.append(layer)
+    return layers
+
+
+def tuned_gemlite(weight: Tensor, batches: list[int]) -> list[Any] | None:
+    """Return its layers after a short tuning, or None if it is missing or fails."""
+    if (gemlite := harness.peer("gemlite")) is None:
+        return None
+    from triton.runtime.autotuner import Autotuner
+
+    def few(tuner: Any, kwargs: Any, prune: Any = Autotuner.prune_configs) -> list[Any]:
+        configs = list(prune(tuner, kwargs))
+        return configs[:: -(-len(configs) // GEMLITE_TRIALS)]
+
+    try:
+        layers = gemlite_layers(gemlite, weight)
+        with mock.patch.object(Autotuner, "prune_configs", few):
+            for batch in batches:
+                layers[0](weight.new_ones(batch, weight.shape[1], dtype=torch.float16))
+    except Exception:
+        traceback.print_exc()
+        return None
+    return layers
+
+
+def contenders_for(weight: Tensor, batches: list[int]) -> dict[str, tuple[list[Any], torch.dtype]]:
+    """Return the copies of each contender, and the dtype of its input. The first is unquantized."""
     dtype = weight.dtype
     found = {
-        "unquantized": (harness.dense_layers(weight), dtype),
+        "fp32" if weight.is_cpu else "bf16": (harness.dense_layers(weight), dtype),
         "nybble": (quantized_layers(nybble, weight, False, dtype), dtype),
         "nested": (quantized_layers(nybble, weight, True, dtype), dtype),
     }
     if dtype != torch.bfloat16:
-        found["nested, bf16 in"] = (
-            quantized_layers(nybble, weight, True, torch.bfloat16),
-            torch.bfloat16,
-        )
-    if bnb is not None:
+        layers = quantized_layers(nybble, weight, True, torch.bfloat16)
+        found["nested, bf16 in"] = layers, torch.bfloat16
+    if (bnb := harness.peer()) is not None:
         found["bnb"] = quantized_layers(bnb, weight, False, dtype), dtype
         found["bnb nested"] = quantized_layers(bnb, weight, True, dtype), dtype
-    return found | {"torch int4": (int4_products(weight), torch.bfloat16)}
-
-
-def ratios_of(times: dict[str, float]) -> dict[str, float]:
-    ratios = {
-        f"x unquantized ({name})": times["unquantized"] / times[name]
-        for name in ("nybble", "nested", "nested, bf16 in")
-        if name in times
-    }
-    if "bnb" in times:
-        ratios["x bnb"] = times["bnb"] / times["nybble"]
-        ratios["x bnb (nested)"] = times["bnb nested"] / times["nested"]
-    return ratios
+    if not (weight.shape[0] % 16 or weight.shape[1] % 128):
+        found["torch int4"] = int4_products(weight), torch.bfloat16
+    if (
+        weight.is_cuda
+        and weight.shape in GEMLITE_SHAPES
+        and (layers := tuned_gemlite(weight, batches))
+    ):
+        found["GemLite"] = layers, torch.float16
+    return found
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--batches", type=int, nargs="+")
-    parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("OUT", "IN"))
-    options = parser.parse_args()
-    device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
-    harness.describe_machine(device)
-    on_cpu = device.type == "cpu"
-
-    for rows, columns in options.shape or SHAPES[device.type]:
-        weight = torch.randn(rows, columns, device=device).to(
-            torch.float32 if on_cpu else torch.bfloat16
-        )
-        contenders = contenders_for(weight, bnb)
-        for threads in harness.thread_counts(options):
-            labels = {"weight": f"{rows} x {columns}"} | threads
-            for batch in options.batches or BATCHES[device.type]:
-                x = torch.randn(batch, columns, device=device)
-                calls = {
-                    name: [functools.partial(layer, x.to(dtype)) for layer in layers]
-                    for name, (layers, dtype) in contenders.items()
-                }
-                times = harness.measure(calls, device)
-                results.add(labels | {"batch": batch}, times, ratios_of(times))
-    results.save(options.json)
-
-
-if __name__ == "__main__":
-    main()
+def rows(options: argparse.Namespace, shape: tuple[int, int]) -> Iterator[Row]:
+    device, on_cpu = torch.device(options.device), options.device == "cpu"
+    weight = torch.randn(shape, dtype=torch.float32 if on_cpu else torch.bfloat16, device=device)
+    batches = options.batches or (CPU_BATCHES if on_cpu else GPU_BATCHES)
+    contenders = contenders_for(weight, batches)
+    baseline = next(iter(contenders))
+    for threads in harness.thread_counts(options):
+        for batch in batches:
+            x = torch.randn(batch, shape[1], device=device)
+            calls = {
+                name: harness.calls(layers, x.to(dtype))
+                for name, (layers, dtype) in contenders.items()
+                if name != "torch int4" or batch <= INT4_LIMIT
+            }
+            times = harness.measure(calls, device)
+            ratios = speedups(times, baseline) | speedups(times, baseline, of="nested")
+            ratios |= speedups(times, "bnb", "torch int4", "GemLite")
+            yield Row({"weight": harness.size_of(weight), **threads, "batch": batch}, times, ratios)

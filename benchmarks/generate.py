@@ -1,16 +1,25 @@
-"""Tokens a second of a language model, quantized and not, through transformers' `generate`."""
+"""`nybble generate`: the time for a token, and for the first one."""
 
+import argparse
 import functools
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import torch
+import tokenizers
+import transformers
 
-from nybble.models.generation import generate
-from nybble.models.loading import load_model
+import nybble
+from nybble.models.generation import Generation, generate
 
 import harness
+import llama
+from report import Row, speedups
 
-PROMPT = "Write a long story about a lighthouse keeper."
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Of the layers, and of the embeddings and the output head.
 FORMATS = {
     "unquantized": (None, None),
@@ -18,37 +27,74 @@ FORMATS = {
     "nf4, int8 head": ("nf4", "int8"),
     "int8": ("int8", None),
 }
+PROMPT_LENGTHS = [40, 41, 57, 100, 300]
 
 
-def tokens_per_second(loaded: Any, tokens: int) -> float:
-    result = generate(loaded.model, loaded.tokenizer, PROMPT, tokens, lambda text: None)
-    return result.tokens_per_second or 0.0
+def refuse(notice: str) -> None:
+    raise RuntimeError(notice)
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=48)
-    options = parser.parse_args()
-    device, results = torch.device(options.device), harness.Results()
-    harness.describe_machine(device)
-    timers = {
-        name: functools.partial(
-            tokens_per_second,
-            load_model(options.model, quant, options.device, quiet=True, embeddings=embeddings),
-            options.tokens,
-        )
-        for name, (quant, embeddings) in FORMATS.items()
-    }
+def answer(model: Any, tokenizer: Any, prompt: str, tokens: int, **options: Any) -> Generation:
+    return generate(model, tokenizer, prompt, tokens, lambda _: None, on_notice=refuse, **options)
+
+
+def milliseconds(*arguments: Any, **options: Any) -> float:
+    return 1e3 / answer(*arguments, **options).tokens_per_second
+
+
+def one_word_tokenizer() -> Any:
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def smollm_rows(options: argparse.Namespace) -> Iterator[Row]:
+    timers, prompt = {}, "Write a long story about a lighthouse keeper."
+    for name, (quant, embeddings) in FORMATS.items():
+        loaded = nybble.load_model(SMOLLM, quant, options.device, True, embeddings=embeddings)
+        timers[name] = functools.partial(milliseconds, loaded.model, loaded.tokenizer, prompt, 32)
     for labels in harness.thread_counts(options):
-        rates = harness.take_turns(timers, rounds=5)
-        ratios = {
-            f"x unquantized ({name})": rate / rates["unquantized"]
-            for name, rate in list(rates.items())[1:]
-        }
-        results.add(labels, rates, ratios)
-    results.save(options.json)
+        times, ratios = harness.take_turns(timers, rounds=5), {}
+        for name in list(times)[1:]:
+            ratios |= speedups(times, "unquantized", of=name)
+        yield Row(labels, times, ratios)
 
 
-if __name__ == "__main__":
-    main()
+def graph_rows(options: argparse.Namespace, compile: bool = False) -> Iterator[Row]:
+    dense, work = llama.dense(options.device), (one_word_tokenizer(), "a " * 16, 112)
+    timers = {
+        name: functools.partial(milliseconds, model, *work, static=True, compile=compile)
+        for name, model in (("bf16", dense), ("nybble", llama.quantized(dense, nybble)))
+    }
+    times = harness.take_turns(timers, rounds=3)
+    yield Row({"work": "112 tokens after 16"}, times, speedups(times, "bf16"))
+
+
+compiled_rows = functools.partial(graph_rows, compile=True)
+
+
+def first_use_rows(options: argparse.Namespace) -> Iterator[Row]:
+    if harness.is_rehearsal:  # which would leave kernels in the process
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"], known = cache, set()
+
+        def row(work: str, figures: dict[str, float]) -> Row:
+            new = set(Path(cache).rglob("*.cubin")) - known
+            known.update(new)
+            return Row({"work": work}, figures | {"compilations": len(new)}, {})
+
+        dense, tokenizer, start = (
+            llama.dense(options.device),
+            one_word_tokenizer(),
+            time.monotonic(),
+        )
+        model = llama.quantized(dense, nybble)
+        yield row("quantizing as it loads", {"seconds": time.monotonic() - start})
+        for length in PROMPT_LENGTHS:
+            result = answer(model, tokenizer, "a " * length, 2, static=True)
+            figures = {
+                "seconds": result.first_token_seconds,
+                "then to capture": result.setup_seconds,
+            }
+            yield row(f"the first token after {length}", figures)

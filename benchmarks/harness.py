@@ -15,10 +15,15 @@ import torch
 
 from nybble.ops.selection import backend_for, load_backend
 
+from report import Row, cells_of, markdown
+
 Call = Callable[[], Any]
 
 # Each contender cycles through this many bytes of weights, so that none comes from a cache.
 WORKING_SET = 200 << 20
+_MAX_COPIES = 128
+
+is_rehearsal = False  # in which kernels are compiled, and times are thrown away
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -30,17 +35,26 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def peer() -> Any:
-    """Return bitsandbytes, or None if it is not installed."""
+@functools.cache
+def peer(name: str = "bitsandbytes") -> Any:
+    """Return the library, or None if it cannot be imported."""
     try:
-        return importlib.import_module("bitsandbytes")
-    except ImportError:
-        print("bitsandbytes is not installed, and is left out")
+        return importlib.import_module(name)
+    except Exception as error:
+        print(f"{name} is left out: {error}", flush=True)
         return None
 
 
 def copies_for(size: int) -> int:
-    return max(2, -(-WORKING_SET // size))
+    return min(max(2, -(-WORKING_SET // size)), _MAX_COPIES)
+
+
+def calls(layers: Sequence[Any], x: torch.Tensor) -> list[Call]:
+    return [functools.partial(layer, x) for layer in layers]
+
+
+def size_of(weight: torch.Tensor) -> str:
+    return " x ".join(map(str, weight.shape))
 
 
 def dense_layers(weight: torch.Tensor) -> list[Any]:
@@ -60,11 +74,16 @@ def thread_counts(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield {"threads": threads}
 
 
-def describe_machine(device: torch.device) -> None:
+@functools.cache
+def machine(device: torch.device) -> str:
     module = torch.get_device_module(device)
     name = platform.machine() if device.type == "cpu" else module.get_device_name(device)
     kernels = load_backend(backend_for("matmul_4bit", device.type)).description
-    print(f"{name}; PyTorch {torch.__version__}; {kernels}")
+    return f"{name}; PyTorch {torch.__version__}; {kernels}"
+
+
+def describe_machine(device: torch.device) -> None:
+    print(machine(device))
 
 
 def measure(
@@ -75,18 +94,22 @@ def measure(
     The contenders take turns, so that a drift in clock speed reaches all of them. On CUDA their
     calls are replayed as graphs, which leaves out the host's time, unless they are `eager`.
     """
-    return take_turns(
+    times = take_turns(
         {
             name: _graph_timer(calls)
             if device.type == "cuda" and name not in eager
             else wall_timer(calls, 0.01 if device.type == "cuda" else 0.05)
             for name, calls in contenders.items()
-        }
+        },
+        rounds=5 if device.type == "cuda" else 9,
     )
+    torch.cuda.empty_cache()  # each graph has had a pool of its own
+    return times
 
 
-def take_turns(timers: dict[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
-    samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+def take_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    turns = range(1 if is_rehearsal else rounds)
+    samples = [{name: timer() for name, timer in timers.items()} for _ in turns]
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 
@@ -145,15 +168,10 @@ class Results:
     def add(
         self, labels: dict[str, Any], times: dict[str, float], ratios: dict[str, float]
     ) -> None:
-        cells = {name: str(label) for name, label in labels.items()}
-        cells |= {
-            name: f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
-            for name, value in times.items()
-        }
-        cells |= {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
-        if not self.rows or list(self.rows[-1]) != list(cells):
-            print(f"\n| {' | '.join(cells)} |\n|{'---|' * len(cells)}")
-        print(f"| {' | '.join(cells.values())} |", flush=True)
+        cells = cells_of(Row(labels, times, ratios))
+        lines = markdown([cells])
+        is_new = not self.rows or list(self.rows[-1]) != list(cells)
+        print(*(["", *lines] if is_new else lines[-1:]), sep="\n", flush=True)
         self.rows.append(labels | times | ratios)
 
     def save(self, path: Path | None) -> None:

@@ -1,6 +1,8 @@
-"""Time an AdamW8bit step beside bitsandbytes' and PyTorch's fused AdamW, in wall microseconds."""
+"""An AdamW8bit step beside bitsandbytes' and PyTorch's fused AdamW."""
 
+import argparse
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch
 import nybble
 
 import harness
+from report import Row, speedups
 
 # Tensors, values in each, and their dtype.
 WORK = {
@@ -35,18 +38,14 @@ def step_of(factory: Any, grads: list[torch.Tensor]) -> harness.Call:
     return optimizer.step
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--paged", action="store_true", help="time the paged optimizer too")
-    options = parser.parse_args()
-    device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
-    harness.describe_machine(device)
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    device, bnb = torch.device(options.device), harness.peer()
     factories = {
         "nybble": nybble.optim.AdamW8bit,
         "fused AdamW": functools.partial(torch.optim.AdamW, fused=True),
     }
     if bnb is not None:
-        factories["bitsandbytes"] = bnb.optim.AdamW8bit
+        factories["bnb"] = bnb.optim.AdamW8bit
     if options.paged:
         factories["nybble paged"] = nybble.optim.PagedAdamW8bit
     for tensors, size, dtype in WORK["cpu" if device.type == "cpu" else "cuda"]:
@@ -55,12 +54,5 @@ def main() -> None:
         for threads in harness.thread_counts(options):
             timers = {name: harness.wall_timer([step], 0.01) for name, step in steps.items()}
             times = harness.take_turns(timers, rounds=7)
-            peers = [name for name in ("fused AdamW", "bitsandbytes") if name in times]
-            ratios = {f"x {name}": times[name] / times["nybble"] for name in peers}
             work = f"{tensors} x {size >> 10}k {str(dtype).removeprefix('torch.')}"
-            results.add({"work": work, **threads}, times, ratios)
-    results.save(options.json)
-
-
-if __name__ == "__main__":
-    main()
+            yield Row({"work": work, **threads}, times, speedups(times, "fused AdamW", "bnb"))
