@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +13,7 @@ from nybble.ops import OPS
 
 from support import tiny_models
 from support.processes import run_python
+from support.public_api import commands
 
 
 @pytest.mark.parametrize("quant", ["nf4", "fp4", "int8", "none"])
@@ -49,10 +53,43 @@ def test_a_mistake_ends_in_one_line(tmp_path, capsys, arguments, cause):
     assert cause in line
 
 
-def test_a_token_count_must_be_positive(capsys):
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "required: COMMAND"),
+        ("quantise", "invalid choice"),
+        ("doctor --verbose", "unrecognized arguments: --verbose"),
+        ("generate model", "required: PROMPT; see `nybble generate --help`"),
+        ("generate model hi --max-new-tokens 0", "positive integer"),
+        ("quantize model out --quant int4", "invalid choice"),
+        ("eval", "required: MODEL"),
+        ("merge adapter", "required: OUT"),
+        ("run", "name a script"),
+    ],
+)
+def test_wrong_arguments_end_in_one_line(capsys, arguments, cause):
     with pytest.raises(SystemExit, match="2"):
-        main(["generate", "model", "hi", "--max-new-tokens", "0"])
-    assert "positive integer" in capsys.readouterr().err
+        main(arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("command", commands())
+def test_help_explains_the_command_and_each_argument(capsys, command):
+    parser = commands()[command]
+    assert [action.dest for action in parser._actions if not action.help] == []
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert parser.description in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    with subprocess.Popen([sys.executable, "-m", "nybble"], env=environment, **pipes) as process:
+        process.stdout.close()
+        assert b"Broken pipe" not in process.stderr.read()
+    assert process.returncode == 141
 
 
 def test_doctor_checks_every_backend(capsys, triton_device):

@@ -59,10 +59,13 @@ def test_the_environment_forces_a_backend():
 
 
 def test_importing_starts_nothing():
-    script = (
-        "import sys, nybble; print({'triton', 'transformers', 'bitsandbytes'} & set(sys.modules))"
-    )
-    assert run_python("-c", script).stdout == "set()\n"
+    script = """
+import sys, torch, nybble
+from nybble.ops.selection import try_backend
+print({"triton", "transformers", "bitsandbytes", "torch._dynamo"} & set(sys.modules))
+print(torch.cuda.is_initialized(), try_backend.cache_info().currsize)
+"""
+    assert run_python("-c", script).stdout == "set()\nFalse 0\n"
 
 
 def test_every_op_has_a_probe_and_passes_opcheck():

@@ -1,8 +1,10 @@
 """The `nybble` command. Each subcommand is a module that parses, calls and prints."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
@@ -10,24 +12,39 @@ import nybble
 from nybble.cli import doctor, eval, generate, merge, quantize, run
 from nybble.errors import BackendError, ModelError
 
-_INTERRUPTED = 130
+# As a shell reports them.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="nybble", description=nybble.__doc__)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"nybble: error: {message}; see `{self.prog} --help`\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nybble", description=nybble.__doc__)
     parser.add_argument("--version", action="version", version=f"nybble {nybble.__version__}")
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
     for command in (generate, quantize, eval, merge, run, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
     try:
         return arguments.run(arguments)
     except (BackendError, ModelError, torch.OutOfMemoryError) as error:
         print(f"nybble: error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it on exit
+        return _PIPE_CLOSED
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return _INTERRUPTED

@@ -36,7 +36,9 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 def add_quantization(parser: argparse.ArgumentParser, quant: str | None) -> None:
     """`quant` is the default format."""
     group = parser.add_argument_group("quantization")
-    group.add_argument("--quant", choices=QUANTS, default=quant, help="default: %(default)s")
+    group.add_argument(
+        "--quant", choices=QUANTS, default=quant, help=f"the format; default: {quant or 'floats'}"
+    )
     group.add_argument(
         "--method",
         choices=METHODS,

@@ -16,7 +16,7 @@ from nybble.models.loading import LoadedModel, load_model
 from nybble.models.plotting import check_plottable, plot_layers
 from nybble.models.quantize_folder import recorded_source
 from nybble.models.report import format_bytes, model_bytes
-from nybble.models.sources import Source
+from nybble.models.sources import Source, explained
 
 _LISTED_LAYERS = 5
 
@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     reference_model = None if reference is None else reference.model
     windows = texts.leading_windows(documents, tokenizer, model, arguments.max_tokens)
-    result = evaluate(model, windows, reference_model)
+    with explained(f"evaluate {arguments.model}"):
+        result = evaluate(model, windows, reference_model)
     figures = {
         "model": arguments.model,
         "reference": reference_name,

@@ -15,14 +15,16 @@ _MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=shared.MODEL_HELP)
     parser.add_argument(
-        "prompt", help="the user's message; plain text if there is no chat template"
+        "prompt",
+        metavar="PROMPT",
+        help="the user's message; plain text if there is no chat template",
     )
     parser.add_argument(
         "--max-new-tokens",
         type=shared.positive,
         default=128,
         metavar="N",
-        help="default: %(default)s",
+        help="stop after this many; default: %(default)s",
     )
     parser.add_argument(
         "--quant", choices=(*QUANTS, "none"), help="default: nf4, unless it is quantized already"

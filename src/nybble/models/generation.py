@@ -9,6 +9,7 @@ import torch
 from transformers import TextStreamer
 
 from nybble.errors import ModelError
+from nybble.models.sources import explained
 from nybble.models.static_decoding import (
     WITHOUT_STATIC_CACHE,
     StaticDecoder,
@@ -89,7 +90,7 @@ def generate(
         static = False
         on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
     decoder = StaticDecoder(streamer, compile, on_notice)
-    with torch.inference_mode():
+    with explained("generate"), torch.inference_mode():
         model.generate(
             **inputs.to(model.device),
             max_new_tokens=min(max_new_tokens, context - length),

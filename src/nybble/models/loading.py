@@ -15,6 +15,8 @@ from nybble.models.streaming import load_and_quantize
 
 
 class LoadedModel(NamedTuple):
+    """What `load_model` returns."""
+
     model: Any
     tokenizer: Any
     report: QuantizationReport | None  # None if nothing was quantized while loading

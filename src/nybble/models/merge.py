@@ -61,6 +61,8 @@ class MergeReport:
 
 
 class MergedModel(NamedTuple):
+    """What `merge_lora` returns."""
+
     model: Any
     report: MergeReport
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.formats.scales import check_sized
+from nybble.formats.untrusted import stored_number, stored_tensor
 from nybble.models import stored_config
 from nybble.models.recipe import Recipe
 from nybble.models.replacement import LayerReplacer, shape_of
@@ -82,7 +83,7 @@ def _replace_by_stand_ins(
     stored = {}
     for key, entries in entries_of.items():
         try:
-            weight = _read_weight(key, tensors[key].clone(), entries)
+            weight = _read_weight(key, stored_tensor("it", tensors[key]).clone(), entries)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{key}: {error}") from error
         shape = shape_of(weight)[:: -1 if key.endswith(transposed) else 1]
@@ -97,14 +98,15 @@ def _replace_by_stand_ins(
 
 def _read_weight(key: str, codes: Tensor, entries: dict[str, Tensor]) -> nn.Parameter:
     if state := checkpoint4bit.pop_entries(entries, key):
-        state = {name: tensor.clone() for name, tensor in state.items()}
+        state = {name: stored_tensor(name, tensor).clone() for name, tensor in state.items()}
         return Params4bit.from_prequantized(codes, state, device="cpu")
     by_name = {name.rpartition(".")[2]: tensor for name, tensor in entries.items()}
     if "SCB" not in by_name or codes.dtype != torch.int8:
         raise ValueError("the checkpoint lacks its codes or their scales")
-    if int(by_name.get("weight_format", 0)) != 0:
+    if stored_number("weight_format", by_name.get("weight_format", 0)) != 0:
         raise ValueError("it is in a tiled layout; load it with `Linear8bitLt.load_state_dict`")
-    return Int8Params(codes, SCB=by_name["SCB"].to(torch.float32, copy=True).reshape(-1))
+    scales = stored_tensor("SCB", by_name["SCB"])
+    return Int8Params(codes, SCB=scales.to(torch.float32, copy=True).reshape(-1))
 
 
 def _install(model: nn.Module, stored: dict[int, _Stored], recipe: Recipe) -> None:

@@ -56,6 +56,6 @@ def recorded_source(name: str) -> str | None:
     """Return the model that `nybble quantize` made the folder `name` from."""
     try:
         found = json.loads(Path(name, RECORD).read_bytes())["source"]
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
     return found if isinstance(found, str) else None

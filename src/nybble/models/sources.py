@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from nybble.errors import ModelError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_LONGEST_CAUSE = 400  # characters; a cause may quote a whole file
 
 
 def require_transformers(quiet: bool = False) -> None:
@@ -32,7 +34,8 @@ def require_transformers(quiet: bool = False) -> None:
 
 def first_line(error: Exception) -> str:
     line, *details = str(error).strip().splitlines() or [type(error).__name__]
-    return f"{line} {details[0].strip()}" if line.endswith(":") and details else line
+    line = f"{line} {details[0].strip()}" if line.endswith(":") and details else line
+    return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
 
 
 @contextlib.contextmanager
@@ -40,12 +43,14 @@ def explained(action: str) -> Iterator[None]:
     """The hub, safetensors, tokenizers and transformers each have exceptions of their own."""
     try:
         yield
-    except (ModelError, torch.OutOfMemoryError):
+    except (ModelError, torch.OutOfMemoryError, BrokenPipeError):
         raise
     except Exception as error:
         cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it needs code of its own, which runs only with --trust-remote-code"
+        elif isinstance(error, pickle.UnpicklingError):
+            cause = "a file of its weights is damaged, or holds objects other than tensors"
         raise ModelError(f"cannot {action}: {cause}") from error
 
 

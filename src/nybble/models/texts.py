@@ -30,7 +30,11 @@ def read_documents(source: TextSource) -> list[Document]:
         documents, origin = _parse(_read(source), Path(source)), os.fspath(source)
     else:
         documents, origin = map(_document, source), "the list of documents"
-    if not (found := [document for document in documents if _plain(document).strip()]):
+    try:
+        found = [document for document in documents if _plain(document).strip()]
+    except RecursionError:
+        raise ModelError(f"{origin} is nested too deeply") from None
+    if not found:
         raise ModelError(f"{origin} holds no text")
     return found
 
