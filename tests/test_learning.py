@@ -7,7 +7,7 @@ import pytest
 
 import nybble
 from nybble.diagnostics.learning import check_learning
-from nybble.optim import optimizer
+from nybble.optim.stepping import Stepper
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -32,7 +32,7 @@ def test_a_transformer_ends_within_a_percent_of_adamw():
 
 def test_the_doctor_fails_when_steps_change_nothing(monkeypatch):
     assert check_learning("cpu", "cpu")[1] is None
-    monkeypatch.setattr(optimizer, "take_step", lambda work: None)
+    monkeypatch.setattr(Stepper, "take_step", lambda *_: None)
     report = nybble.diagnostics.diagnose()
     assert not report["ok"]
     assert any(

@@ -19,6 +19,8 @@ class MatMul4Bit(torch.autograd.Function):
     """`A @ W.T + bias` for the packed weight `B`, with gradients for `A` and `bias`.
 
     It keeps only the packed weight for the backward pass. With `transpose` off it is `A @ W`.
+
+    Shapes and dtypes are those of `matmul_4bit`.
     """
 
     @staticmethod

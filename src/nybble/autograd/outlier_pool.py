@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from nybble.singleton import Singleton
 
-class GlobalOutlierPooler:
+
+class GlobalOutlierPooler(Singleton):
     """The union of the outlier columns that were reported for the model's width."""
-
-    _instance: "GlobalOutlierPooler | None" = None
 
     def __init__(self) -> None:
         self.initialize()
@@ -16,12 +16,6 @@ class GlobalOutlierPooler:
         """Forget everything."""
         self.outliers: set[int] = set()
         self.model_dim: int | None = None
-
-    @classmethod
-    def get_instance(cls) -> "GlobalOutlierPooler":
-        if cls._instance is None:
-            cls._instance = cls()
-        return cls._instance
 
     def add_outliers(self, outlier_idx: Tensor, feature_dim: int) -> None:
         """The first call sets the model's width; reports for another width are passed over."""

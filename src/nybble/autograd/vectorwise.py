@@ -73,7 +73,7 @@ def matmul_cublas(
     quant_type: str = "vector",
     precision: Sequence[int] | None = None,
 ) -> Tensor:
-    """Return `A @ B` by `MatMul8bit`, on any device."""
+    """Return `A @ B` by `MatMul8bit`: float [..., M, K] by [..., K, N], in the dtype of `A`."""
     return MatMul8bit.apply(A, B, out, quant_type, precision)
 
 

@@ -26,7 +26,10 @@ def _check(matrix: "COOSparseTensor | CSRSparseTensor | CSCSparseTensor", **size
 
 @dataclasses.dataclass(eq=False)
 class COOSparseTensor:
-    """Entry `i` of `nnz` is `values[i]` at `rowidx[i]`, `colidx[i]`. Repeated places add up."""
+    """Entry `i` of `nnz` is `values[i]` at `rowidx[i]`, `colidx[i]`. Repeated places add up.
+
+    The indices are int32 [nnz], and `values` float32, float16 or bfloat16 [nnz].
+    """
 
     rows: int
     cols: int
@@ -41,7 +44,11 @@ class COOSparseTensor:
 
 @dataclasses.dataclass(eq=False)
 class CSRSparseTensor:
-    """Row `r` has the entries from `rowptr[r]` up to `rowptr[r + 1]`."""
+    """Row `r` has the entries from `rowptr[r]` up to `rowptr[r + 1]`.
+
+    `rowptr` is int32 [rows + 1], `colidx` int32 [nnz], and `values` float32, float16 or bfloat16
+    [nnz].
+    """
 
     rows: int
     cols: int
@@ -56,7 +63,11 @@ class CSRSparseTensor:
 
 @dataclasses.dataclass(eq=False)
 class CSCSparseTensor:
-    """Column `c` has the entries from `colptr[c]` up to `colptr[c + 1]`."""
+    """Column `c` has the entries from `colptr[c]` up to `colptr[c + 1]`.
+
+    `colptr` is int32 [cols + 1], `rowidx` int32 [nnz], and `values` float32, float16 or bfloat16
+    [nnz].
+    """
 
     rows: int
     cols: int

@@ -7,9 +7,10 @@ from torch import Tensor
 
 
 def is_on_gpu(tensors: Iterable[Tensor | None]) -> bool:
-    """Return whether the tensors are on a GPU. It raises if they are on different devices.
+    """Return whether the tensors, of any shape and dtype, are on a GPU.
 
-    None, and paged tensors, which every device can reach, are passed over.
+    It raises if they are on different devices. None, and paged tensors, which every device can
+    reach, are passed over.
     """
     placed = [item for item in tensors if item is not None and not getattr(item, "is_paged", False)]
     if len({item.device for item in placed}) > 1:

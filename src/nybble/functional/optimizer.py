@@ -42,6 +42,9 @@ def optimizer_update_32bit(
     `optimizer_name` is adam, lamb, ademamix, momentum, lars, rmsprop, adagrad or lion. With
     `max_unorm`, the update is shrunk to that fraction of the norm of `p`, and `unorm_vec` gets its
     squared norm from before.
+
+    `g`, `p` and the state have one shape, but for the `state1` of ademamix, which stacks two. `g`
+    and `p` are float32, float16 or bfloat16, and `unorm_vec` is float32 [1].
     """
     settings = settings_for(
         *(optimizer_name, lr, (beta1, beta2, beta3), eps, weight_decay),

@@ -13,7 +13,10 @@ from nybble.optim.overrides import GlobalOptimManager
 
 
 class Embedding(torch.nn.Embedding):
-    """`torch.nn.Embedding` with Xavier's initialization and 32-bit optimizer state."""
+    """`torch.nn.Embedding` with Xavier's initialization and 32-bit optimizer state.
+
+    Integer indices of any shape give [..., embedding_dim] in the dtype of the weight.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Embedding(torch.nn.Embedding):
         self._ask_for_32_bits()
 
     def reset_parameters(self) -> None:
+        """Draw the weight from Xavier's uniform distribution."""
         torch.nn.init.xavier_uniform_(self.weight)
         self._fill_padding_idx_with_zero()
 

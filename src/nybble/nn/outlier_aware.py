@@ -22,9 +22,11 @@ class OutlierAwareLinear(torch.nn.Linear):
         self.is_quantized = False
 
     def forward_with_outliers(self, x: Tensor, outlier_idx: Tensor) -> Tensor:
+        """Return [..., out_features] for `x` [..., in_features] and its int64 outlier features."""
         raise NotImplementedError(f"{type(self).__name__} must define forward_with_outliers")
 
     def quantize_weight(self, w: Tensor, outlier_idx: Tensor) -> Tensor:
+        """Return floats of the same shape to replace `w` [out_features, in_features]."""
         raise NotImplementedError(f"{type(self).__name__} must define quantize_weight")
 
     def forward(self, x: Tensor) -> Tensor:

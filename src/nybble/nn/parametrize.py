@@ -22,6 +22,12 @@ from nybble.nn.lazy_weight import Codes4bit, Codes8bit, LazyWeight
 from nybble.nn.params4bit import quantize_weight, read_weight
 from nybble.nn.quantized_layer import check_bias, check_shape, probe
 
+__all__ = [
+    "Bnb4bitParametrization",
+    "replace_parameter_4bit",
+    "replace_parameter_4bit_prequantized",
+]
+
 
 class Decoder(nn.Module):
     """Decodes into the dtype that the module was last cast to; if `lazy`, gives a `LazyWeight`."""
@@ -37,6 +43,7 @@ class Decoder(nn.Module):
         raise NotImplementedError
 
     def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
+        """Put what decodes the codes under `key` beside them in `state_dict`."""
         raise NotImplementedError
 
     def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
@@ -135,7 +142,10 @@ def replace_parameter_4bit(
 def replace_parameter_4bit_prequantized(
     module: nn.Module, param_name: str, qs_dict: Mapping[str, Any], device: Device
 ) -> None:
-    """Decode a parameter that already holds packed codes under the state in `qs_dict`."""
+    """Decode a parameter that already holds packed codes under the state in `qs_dict`.
+
+    The parameter is what `quantize_4bit` returned, and reads as the shape and dtype of that state.
+    """
     stored = _parameter(module, param_name).detach()
     state = read_weight(stored, qs_dict, device)
     packed = _byte_column(stored, state).to(device=device)

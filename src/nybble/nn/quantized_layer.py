@@ -91,6 +91,7 @@ class QuantizedLayer(torch.nn.Module):
         return True
 
     def reset_parameters(self) -> None:
+        """Draw new floats, or raise if the weight is quantized already."""
         if isinstance(self.weight, QuantizedParameter) and self.weight._is_quantized():
             raise RuntimeError(f"the weight of this {type(self).__name__} is quantized already")
         super().reset_parameters()  # type: ignore[misc]

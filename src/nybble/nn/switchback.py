@@ -14,6 +14,8 @@ from nybble.nn.linear8bit import Linear8bitLt
 class SwitchBackLinear(torch.nn.Linear):
     """`torch.nn.Linear` with its output and its input's gradient computed in int8.
 
+    A float input [..., in_features] gives [..., out_features] in its dtype.
+
     Args:
         vector_wise_quantization: one scale for each vector of the weight, not one for all of it.
         mem_efficient: keep the input for the backward pass in int8.

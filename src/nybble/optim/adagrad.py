@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class Adagrad(Optimizer1State):
-    """As `torch.optim.Adagrad`."""
+    """As `torch.optim.Adagrad`.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class Adam(Optimizer2State):
-    """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off."""
+    """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

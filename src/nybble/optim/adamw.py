@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class AdamW(Optimizer2State):
-    """Adam with weight decay that bypasses the averages."""
+    """Adam with weight decay that bypasses the averages.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

@@ -11,6 +11,8 @@ class AdEMAMix(Optimizer2State):
     """AdamW with a second, slow mean of weight `alpha`.
 
     `t_alpha` and `t_beta3` are the steps over which that weight and the slow mean's beta warm up.
+
+    See `Optimizer8bit` for shapes and dtypes.
     """
 
     def __init__(

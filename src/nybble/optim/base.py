@@ -34,7 +34,13 @@ class _Sealed:
 
 
 class Optimizer8bit(torch.optim.Optimizer):
-    """A subclass defines `init_state` and `update_step`, which are called for each parameter."""
+    """The base of all optimizers.
+
+    Parameters are float32, float16 or bfloat16, of any shape. The state has their shape: uint8 with
+    `optim_bits=8` from `min_8bit_size` values on, and otherwise float32.
+
+    A subclass defines `init_state` and `update_step`, which are called for each parameter.
+    """
 
     _PICKLED: tuple[str, ...] = ("args", "is_paged")
 
@@ -57,6 +63,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         self.fill_qmap()
 
     def fill_qmap(self) -> None:
+        """Put the signed and the unsigned dynamic map, float32 [256], in `name2qmap`."""
         for signed, name in MAP_NAMES.items():
             self.name2qmap[name] = self._allocator.map_on(signed, torch.device("cpu"))
 
@@ -78,6 +85,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         """There is nothing to prepare: kernels stream paged state as they go."""
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return zeros of `dtype` in the shape of `p`, paged if its state is."""
         return self._allocator.zeros(p, p.shape, dtype)
 
     def to_gpu(self) -> None:
@@ -99,9 +107,11 @@ class Optimizer8bit(torch.optim.Optimizer):
         return itertools.chain.from_iterable(group["params"] for group in self.param_groups)
 
     def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        """Fill `self.state[p]`, before the first step of `p`."""
         raise NotImplementedError(f"{type(self).__name__} must define init_state")
 
     def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        """Update `p` and its state in place, from `p.grad`."""
         raise NotImplementedError(f"{type(self).__name__} must define update_step")
 
     # The step counts on the host, so a compiled graph of it would hold for one step only.

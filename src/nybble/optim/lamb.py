@@ -10,7 +10,10 @@ from nybble.optim.options import BasicOptions, variant
 
 
 class LAMB(Optimizer2State):
-    """Adam whose direction is shrunk to at most `max_unorm` times the norm of the parameter."""
+    """Adam whose direction is shrunk to at most `max_unorm` times the norm of the parameter.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

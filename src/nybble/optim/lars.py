@@ -11,7 +11,10 @@ from nybble.optim.torch_state import to_torch_state_dict
 
 
 class LARS(Optimizer1State):
-    """SGD whose direction is shrunk to at most `max_unorm` times the norm of the parameter."""
+    """SGD whose direction is shrunk to at most `max_unorm` times the norm of the parameter.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

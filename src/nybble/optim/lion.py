@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class Lion(Optimizer1State):
-    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
+    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

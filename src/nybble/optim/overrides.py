@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nybble.functional.update_settings import Settings
+from nybble.singleton import Singleton
 
 Config = dict[str, Any]
 
@@ -21,10 +22,8 @@ def _checked(config: Mapping[str, Any]) -> Config:
     return dict(config)
 
 
-class GlobalOptimManager:
+class GlobalOptimManager(Singleton):
     """Overrides settings such as `optim_bits` or `lr`. It keeps no parameter or module alive."""
-
-    _instance: ClassVar["GlobalOptimManager | None"] = None
 
     def __init__(self) -> None:
         self.initialize()
@@ -37,12 +36,6 @@ class GlobalOptimManager:
         self._shapes: list[list[torch.Size]] = []
         self._modules: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Config]]
         self._modules = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def get_instance(cls) -> "GlobalOptimManager":
-        if cls._instance is None:
-            cls._instance = cls()
-        return cls._instance
 
     @property
     def uses_config_override(self) -> bool:

@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class RMSprop(Optimizer1State):
-    """As `torch.optim.RMSprop`. `momentum` and `centered` each add a state tensor."""
+    """As `torch.optim.RMSprop`. `momentum` and `centered` each add a state tensor.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,10 @@ from nybble.optim.options import Options, variant
 
 
 class SGD(Optimizer1State):
-    """As `torch.optim.SGD`. Without momentum it keeps no state."""
+    """As `torch.optim.SGD`. Without momentum it keeps no state.
+
+    See `Optimizer8bit` for shapes and dtypes.
+    """
 
     def __init__(
         self,

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nybble.singleton import Singleton
+
 _OUTLIER_MAGNITUDE = 6.0
 
 
@@ -32,24 +34,16 @@ def find_outlier_dims(
     return ((spread - spread.mean()) / spread.std() > zscore).nonzero()[:, 0]
 
 
-class OutlierTracer:
+class OutlierTracer(Singleton):
     """Records the outlier features of the first input that each linear layer of a model gets.
 
     A feature is one if it reaches a magnitude of 6, or if `find_outlier_dims` names it.
     """
 
-    _instance: "OutlierTracer | None" = None
-
     def __init__(self) -> None:
         self.hooks: list[Any] = []
         self._outliers = WeakIdKeyDictionary()
         self._initialized = False
-
-    @classmethod
-    def get_instance(cls) -> "OutlierTracer":
-        if cls._instance is None:
-            cls._instance = cls()
-        return cls._instance
 
     def initialize(self, model: torch.nn.Module) -> None:
         """Start tracing `model`, and stop tracing any other."""
@@ -61,6 +55,7 @@ class OutlierTracer:
         self._initialized = True
 
     def is_initialized(self) -> bool:
+        """Return whether `initialize` has been called."""
         return self._initialized
 
     def get_outliers(self, weight: Tensor) -> Tensor | None:
@@ -68,6 +63,7 @@ class OutlierTracer:
         return self._outliers.get(weight)
 
     def record(self, weight: Tensor, x: Tensor) -> None:
+        """Note the outliers of `x` [..., K], if it is the first input to a layer with `weight`."""
         if weight in self._outliers or not x.numel():
             return
         rows = x.detach().reshape(-1, x.shape[-1])

@@ -14,6 +14,6 @@ def execute_and_return(command_string: str) -> tuple[str, str]:
 
 
 def sync_gpu(t: Tensor) -> None:
-    """Wait for the work on the device of `t`, if that is a GPU."""
+    """Wait for the work on the device of `t`, of any shape and dtype, if that is a GPU."""
     if t.device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(t.device)

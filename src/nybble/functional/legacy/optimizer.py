@@ -49,7 +49,8 @@ def percentile_clipping(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradient's norm, the norm to clip it at, and the factor that does so.
 
-    `gnorm_vec` holds the last 100 squared norms, and is updated; step 1 fills all of it.
+    They are float32 scalars. `gnorm_vec`, float32 [100], holds the last squared norms, and is
+    updated; step 1 fills all of it.
     """
     check_float("grad", grad.dtype)
     check_sized("gnorm_vec", gnorm_vec, torch.float32, HISTORY_LENGTH, "one for each past step")

@@ -13,7 +13,7 @@ from nybble.ops.checks import check_float, check_indices, check_matrix, check_sa
 def coo_zeros(
     rows: int, cols: int, nnz: int, device: Device, dtype: torch.dtype = torch.half
 ) -> COOSparseTensor:
-    """Return a matrix with room for `nnz` entries, all zero."""
+    """Return a [rows, cols] matrix of `dtype` with room for `nnz` entries, all zero."""
     rowidx, colidx = (torch.zeros(nnz, dtype=torch.int32, device=device) for _ in range(2))
     return COOSparseTensor(
         rows, cols, nnz, rowidx, colidx, torch.zeros(nnz, dtype=dtype, device=device)
@@ -34,13 +34,13 @@ def _compress(matrix: COOSparseTensor, by_row: bool) -> tuple[Tensor, Tensor, Te
 
 
 def coo2csr(cooA: COOSparseTensor) -> CSRSparseTensor:
-    """Group the entries, which may be in any order, by row."""
+    """Group the entries, which may be in any order, by row. Shape and dtype are kept."""
     parts = _compress(cooA, by_row=True)
     return CSRSparseTensor(cooA.rows, cooA.cols, cooA.nnz, *parts)
 
 
 def coo2csc(cooA: COOSparseTensor) -> CSCSparseTensor:
-    """Group the entries, which may be in any order, by column."""
+    """Group the entries, which may be in any order, by column. Shape and dtype are kept."""
     parts = _compress(cooA, by_row=False)
     return CSCSparseTensor(cooA.rows, cooA.cols, cooA.nnz, *parts)
 
@@ -63,7 +63,7 @@ def _product(matrix: COOSparseTensor, B: Tensor, out: Tensor | None) -> Tensor:
 
 
 def spmm_coo(cooA: COOSparseTensor, B: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return `cooA @ B` for a float matrix `B`, in its dtype. Sums are float32."""
+    """Return `cooA @ B`, [rows, N] in the dtype of the float `B` [cols, N]. Sums are float32."""
     check_float("B", B.dtype)
     product = _product(cooA, B, out)
     return product.to(B.dtype) if out is None else out.copy_(product)
@@ -74,7 +74,8 @@ def spmm_coo_very_sparse(
 ) -> Tensor:
     """Add `cooA @ B` to `out`, by default zeros of the values' dtype, and return it.
 
-    `B` is float or int8. With int8 and `dequant_stats`, column `c` is scaled by `stats[c] / 127`.
+    `B` [cols, N] is float or int8, and `out` [rows, N]. With int8 and `dequant_stats` [N], column
+    `c` is scaled by `stats[c] / 127`.
     """
     product = _product(cooA, B, out)
     if dequant_stats is not None and B.dtype == torch.int8:

@@ -14,14 +14,18 @@ def quantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Te
 
 
 def dequantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return `code[A]` in float32."""
+    """Return `code[A]` in float32, for uint8 `A` of any shape and `code` [256]."""
     return ops.dequantize_unscaled(A, code_for(code, A), out=(out,))
 
 
 def quantize(
     A: Tensor, code: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Quantize `A` against its largest magnitude; returns uint8 codes and `(absmax, code)`."""
+    """Quantize `A` against its largest magnitude; returns uint8 codes and `(absmax, code)`.
+
+    `A` is a float tensor of any shape, which the codes keep. `absmax` is a float32 scalar, and
+    `code` float32 [256], the dynamic map by default.
+    """
     code = code_for(code, A)
     check_float("A", A.dtype)
     values = A.detach().float()
@@ -37,7 +41,10 @@ def dequantize(
     code: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Undo `quantize`, given its `state`, or `absmax` and, if it is not the default, `code`."""
+    """Undo `quantize`, given its `state`, or `absmax` and, if it is not the default, `code`.
+
+    `A` is uint8 of any shape, and the result float32 of the same.
+    """
     absmax, code = (absmax, code) if state is None else state
     if absmax is None:
         raise ValueError("dequantize needs either state or absmax")

@@ -44,7 +44,7 @@ def vectorwise_quant(
 
 
 def vectorwise_dequant(xq: Tensor, max1: Tensor, quant_type: str = "vector") -> Tensor:
-    """Undo `vectorwise_quant`, in float32."""
+    """Undo `vectorwise_quant`, given its codes and scales; float32 in the shape of `xq`."""
     _check_type(quant_type)
     return xq.float() * (max1 / 127) if quant_type in _ABSMAX_TYPES else xq.float() / max1
 
@@ -56,7 +56,10 @@ def _for_matrix(scales: Tensor, xq: Tensor) -> Tensor:
 def vectorwise_mm_dequant(
     xq: Tensor, S1: Tensor, S2: Tensor, dtype: torch.dtype = torch.half, quant_type: str = "vector"
 ) -> Tensor:
-    """Scale the product `xq` of two results of `vectorwise_quant` by their scales."""
+    """Scale the product `xq` of two results of `vectorwise_quant` by their scales.
+
+    `xq` is int32 [..., N], and `S1` and `S2` broadcast to it. The result has its shape, in `dtype`.
+    """
     _check_type(quant_type)
     first, second = _for_matrix(S1, xq), _for_matrix(S2, xq)
     if quant_type in _ABSMAX_TYPES:
@@ -74,7 +77,10 @@ def dequant_min_max(
     SB: Tensor,
     dtype: torch.dtype = torch.half,
 ) -> Tensor:
-    """Scale the product of min-max codes of `A`, with `SA = (minimum, half range)`, and `B.T`."""
+    """Scale the product of min-max codes of `A`, with `SA = (minimum, half range)`, and `B.T`.
+
+    `xq` is int32 [M, N], `B` is [N, K] and `SB` its row scales. The result is [M, N] in `dtype`.
+    """
     scales = _for_matrix(SB, xq)
     scaled = xq.float() * ((scales.T if scales.dim() == 2 else scales) / 127) * (SA[1] / 127)
     return (scaled + B.float().sum(dim=-1) * (SA[0] + SA[1])).to(dtype)
