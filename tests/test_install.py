@@ -1,4 +1,4 @@
-"""Installations that lack the native kernels."""
+"""Installations that lack the native kernels. `install.sh` tries whole ones."""
 
 import os
 import site
@@ -55,3 +55,14 @@ def test_a_broken_library_warns_once_and_fails_the_doctor(without_compiler):
         library.unlink()
     assert doctor.returncode == 1
     assert "cannot load" in doctor.stderr
+
+
+def test_the_installed_package_carries_the_metadata_of_its_stand_in(without_compiler):
+    script = """
+import importlib.metadata, nybble
+nybble.compat.install()
+found = importlib.metadata.distribution("bitsandbytes")
+print(found.version, found.locate_file(""))
+"""
+    output = run_from(without_compiler, "-c", script).stdout
+    assert output == f"0.50.2 {without_compiler / 'nybble/compat/site'}\n"

@@ -1,7 +1,8 @@
 """Standing in for bitsandbytes.
 
 `site/` holds a package and metadata of that name. With it first on the path, Python and the
-libraries that look for bitsandbytes find nybble, and nothing is imported before they ask.
+libraries that look for bitsandbytes find nybble, and nothing is imported before they ask. The
+metadata is an `.egg-info`, because a wheel may hold no `.dist-info` but its own.
 """
 
 import importlib
