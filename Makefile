@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Idle OpenMP threads would spin on the cores that the other test workers need.
 test test-sycl: export OMP_WAIT_POLICY ?= passive
 
-.PHONY: demo test sycl test-sycl lint format bench clean
+.PHONY: demo test test-install sycl test-sycl lint format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/nybble generate "$(MODEL)" "$(PROMPT)" --device cpu --max-new-tokens 64
@@ -33,6 +33,9 @@ demo: $(VENV)/.installed
 test: lint
 	$(PYTEST)
 	$(BIN)/nybble run $(PYTEST) tests/dropin
+
+test-install: $(VENV)/.tools
+	PYTHON=$(BIN)/python tests/install.sh wheel
 
 sycl: $(VENV)/.tools | $(SYCL_TOOLS)
 	$(PIP) --no-deps --editable . -Cbuild-dir=build/sycl -Ccmake.define.NYBBLE_SYCL=ON \
@@ -47,6 +50,7 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(VENV)/.tools

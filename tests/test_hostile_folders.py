@@ -126,6 +126,7 @@ def test_a_small_file_that_claims_a_vast_tensor(trial, suffix):
     [
         ("config.json", {"quantization_config": [1]}, "cannot load model"),
         ("config.json", {"hidden_size": "x" * 10_000}, "hidden_size"),
+        ("config.json", {"hidden_act": "SILU"}, "'SILU' is missing or unknown"),
         ("config.json", {"intermediate_size": 128}, "the configuration asks for"),
         ("generation_config.json", {"repetition_penalty": -1}, "cannot generate"),
     ],

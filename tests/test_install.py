@@ -1,10 +1,10 @@
 """Installations that lack the native kernels. `install.sh` tries whole ones."""
 
 import os
-import site
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.processes import run_python
 
@@ -30,7 +30,7 @@ def without_compiler(tmp_path_factory):
 
 def run_from(folder, *arguments):
     # -S keeps the editable install's import hook away.
-    path = os.pathsep.join([str(folder), *site.getsitepackages()])
+    path = os.pathsep.join([str(folder), str(Path(torch.__file__).parents[1])])
     return run_python(
         "-S", "-W", "always::RuntimeWarning", *arguments, PYTHONPATH=path, TRITON_INTERPRET=None
     )

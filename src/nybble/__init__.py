@@ -16,8 +16,7 @@ from nybble.models import MergeReport, QuantizationReport, load_model, merge_lor
 from nybble.nn import modules
 from nybble.ops.selection import use_backend
 from nybble.optim import adam
-
-__version__ = "0.1.0"
+from nybble.version import __version__ as __version__
 
 # What libraries ask of bitsandbytes. The reference backend runs wherever PyTorch does.
 features = {"multi_backend"}

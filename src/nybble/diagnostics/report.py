@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-import nybble
 from nybble.backends import Backend
 from nybble.diagnostics.learning import check_learning
 from nybble.diagnostics.probes import check_backend
 from nybble.errors import BackendError, BackendMissing
 from nybble.ops import OPS
 from nybble.ops.selection import BACKEND_NAMES, backend_for, forced_backend, try_backend
+from nybble.version import __version__
 
 
 def diagnose() -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _examine(name: str, devices: list[torch.device], report: dict[str, Any]) -> 
 
 def _versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {
-        "nybble": nybble.__version__,
+        "nybble": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }

@@ -51,6 +51,8 @@ def explained(action: str) -> Iterator[None]:
             cause = "it needs code of its own, which runs only with --trust-remote-code"
         elif isinstance(error, pickle.UnpicklingError):
             cause = "a file of its weights is damaged, or holds objects other than tensors"
+        elif type(error) is KeyError and " " not in cause.strip("' "):
+            cause = f"{cause} is missing or unknown"
         raise ModelError(f"cannot {action}: {cause}") from error
 
 

@@ -20,7 +20,7 @@ from nybble.formats.untrusted import stored_tensor
 from nybble.nn import checkpoint4bit, int8params
 from nybble.nn.lazy_weight import Codes4bit, Codes8bit, LazyWeight
 from nybble.nn.params4bit import quantize_weight, read_weight
-from nybble.nn.quantized_layer import check_bias, check_shape, probe
+from nybble.nn.quantized_layer import check_shape, check_stored_bias, probe
 
 __all__ = [
     "Bnb4bitParametrization",
@@ -222,7 +222,7 @@ def _load(
     assigns = metadata.get("assign_to_params_buffers", False)
     try:
         stored = stored_tensor("it", stored, None if assigns else codes.device)
-        check_bias(module, state_dict, prefix, assigns)
+        check_stored_bias(module, state_dict, prefix, assigns)
         moves = assigns and stored.device != codes.device
         old = torch.empty_like(codes, device=stored.device) if moves else codes
         codes = decoder.load(key, stored, state_dict, old)

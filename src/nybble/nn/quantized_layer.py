@@ -77,7 +77,7 @@ class QuantizedLayer(torch.nn.Module):
         try:
             assigns = metadata.get("assign_to_params_buffers", False)
             stored = stored_tensor("it", stored, None if assigns else self.weight.device)
-            check_bias(self, state_dict, prefix, assigns)
+            check_stored_bias(self, state_dict, prefix, assigns)
             if is_sharded(self.weight):
                 self._load_beside_shards(state_dict, prefix, stored)
                 state_dict[key] = stored
@@ -157,7 +157,7 @@ def check_shape(stored: Sequence[int], expected: Sequence[int]) -> None:
         raise ValueError(f"the checkpoint has shape {tuple(stored)}, the layer {tuple(expected)}")
 
 
-def check_bias(
+def check_stored_bias(
     layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str, assigns: bool
 ) -> None:
     """PyTorch would find a bias unfit only after the weight had been replaced."""
