@@ -14,7 +14,13 @@ from nybble.backends.triton.blocks import (
     shift_of,
     store_rounded,
 )
-from nybble.backends.triton.byte_codes import encode_nearest, encode_stochastic, gather
+from nybble.backends.triton.byte_codes import (
+    cell_shift,
+    encode_by_cells,
+    encode_nearest,
+    encode_stochastic,
+    gather,
+)
 from nybble.backends.triton.launch import Launch, Target, target_of
 from nybble.backends.triton.replay import replayed
 from nybble.formats.scales import Scales, block_count
@@ -22,6 +28,7 @@ from nybble.formats.scales import Scales, block_count
 # Values and warps for one program, measured on an H100.
 QUANTIZE_TILE = (4096, 4)
 DEQUANTIZE_TILE = (4096, 4)
+_REGISTERS = 64
 # Below this many values, building the table of cells takes longer than it saves.
 MIN_COUNT_FOR_CELLS = 1 << 20
 
@@ -40,22 +47,33 @@ def _quantize(
     BLOCKSIZE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
     index = tl.arange(0, BLOCKS)[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
-    if noise is None:
-        encoded = encode_nearest(scaled, sorted_code, cells, PTX)
-    else:
-        draws = tl.load(noise + (first + index) % noise_count)
-        encoded = encode_stochastic(scaled, draws, sorted_code, PTX)
-    tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
+    needs_search = True
+    if cells is not None:
+        shift = cell_shift(sorted_code)
+        scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
+        encoded, words = encode_by_cells(scaled, shift, cells, PTX)
+        tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
+        needs_search = tl.reduce_or(words.ravel(), 0) & 1 != 0
+    if needs_search:
+        # Loading them again leaves the usual path its registers.
+        scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
+        if noise is None:
+            encoded = encode_nearest(scaled, sorted_code, PTX)
+        else:
+            draws = tl.load(noise + (first + index) % noise_count)
+            encoded = encode_stochastic(scaled, draws, sorted_code, PTX)
+        tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
 
 
 @functools.cache
-def _quantize_launch(target: Target, blocksize: int) -> Launch:
+def _quantize_launch(target: Target, blocksize: int, use_cells: bool) -> Launch:
     values, warps = QUANTIZE_TILE
+    # The search, which is then rare, would take so many registers that few programs fit.
+    limit = {"maxnreg": _REGISTERS} if use_cells and target.has_ptx else {}
     return Launch(
         _quantize,
-        {"num_warps": warps, "enable_fp_fusion": False},
+        {"num_warps": warps, "enable_fp_fusion": False} | limit,
         BLOCKS=block_count(values, blocksize),
         BLOCKSIZE=blocksize,
         PTX=target.has_ptx,
@@ -72,10 +90,9 @@ def quantize_blockwise(
     absmax: Tensor,
 ) -> None:
     count = values.numel()
-    sorted_code = byte_codes.sort_code(code)
     use_cells = noise is None and count >= MIN_COUNT_FOR_CELLS
-    cells = byte_codes.build_cells(sorted_code) if use_cells else None
-    launch = _quantize_launch(target_of(values.device), blocksize)
+    sorted_code, cells = byte_codes.build_tables(code, use_cells)
+    launch = _quantize_launch(target_of(values.device), blocksize, use_cells)
     programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
     noise_count = 0 if noise is None else noise.numel()
     launch((programs, 1, 1), values, sorted_code, cells, noise, codes, absmax, count, noise_count)

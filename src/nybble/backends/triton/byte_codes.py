@@ -3,9 +3,10 @@
 The sorted code is three float32 rows of 256: the entries in ascending order, the midpoint below
 each, and the code of each. A binary search of it costs nine lookups a value.
 
-The table of cells costs one. A float's top 16 bits name its cell, and nearly every cell holds at
-most one midpoint, so a word can describe it: `limit << 16 | outer << 8 | inner`. A value whose low
-16 bits exceed `limit` gets the code `outer`, else `inner`. A crowded cell leads to the search.
+The table of cells costs one. A float's top bits name its cell, and nearly every cell holds at most
+one midpoint, between consecutive codes. Its word has the lower code in the top byte, and below that
+a number to which the value's other bits add a carry if the value is past the midpoint. Any other
+cell is crowded: its word is odd, and leads to the search.
 """
 
 import torch
@@ -18,8 +19,6 @@ from nybble.backends.triton.replay import scratch
 
 _ENTRIES, _MIDPOINTS, _CODES = tl.constexpr(0), tl.constexpr(256), tl.constexpr(512)
 _CELLS, _CELLS_PER_PROGRAM = 1 << 16, 512
-# No other cell has the last possible limit and two different codes.
-_CROWDED = tl.constexpr(0xFFFF0100)
 
 
 @triton.jit
@@ -50,19 +49,37 @@ def _code_of(rank: tl.tensor, sorted_code: tl.tensor, PTX: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def encode_nearest(
-    values: tl.tensor, sorted_code: tl.tensor, cells: tl.tensor, PTX: tl.constexpr
-) -> tl.tensor:
-    """Return the nearest codes in the low byte. Ties go to the lower entry. `cells` may be None."""
-    if cells is None:
-        codes = _code_of(_rank(values, sorted_code + _MIDPOINTS, PTX), sorted_code, PTX)
-    else:
-        bits = values.to(tl.uint32, bitcast=True)
-        cell = gather(cells, bits >> 16, PTX).to(tl.uint32, bitcast=True)
-        codes = tl.where(bits << 16 > cell, cell >> 8, cell)
-        if tl.min(cell ^ _CROWDED) == 0:
-            codes = encode_nearest(values, sorted_code, None, PTX)
-    return codes
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    """Turn the bits of floats into integers that order as the floats do, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def cell_shift(sorted_code: tl.tensor) -> tl.tensor:
+    """A signed code is half as fine. With fewer cells, a warp's lookups touch fewer cache lines."""
+    return tl.where(tl.load(sorted_code + _ENTRIES) < 0, 17, 16).to(tl.uint32)
+
+
+@triton.jit
+def _carry_unit(shift: tl.tensor) -> tl.tensor:
+    """Written so that it stays a multiplication, which does not crowd the unit that shifts."""
+    return 256 - 128 * (shift.to(tl.int32) - 16)
+
+
+@triton.jit
+def encode_nearest(values: tl.tensor, sorted_code: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Return the nearest codes. Ties go to the lower entry."""
+    return _code_of(_rank(values, sorted_code + _MIDPOINTS, PTX), sorted_code, PTX)
+
+
+@triton.jit
+def encode_by_cells(
+    values: tl.tensor, shift: tl.tensor, cells: tl.tensor, PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return what `encode_nearest` does, and words of which an odd one means that it is wrong."""
+    keys = _ordered(values.to(tl.int32, bitcast=True))
+    words = gather(cells, keys.to(tl.uint32) >> shift, PTX).to(tl.int32, bitcast=True)
+    return (keys * _carry_unit(shift) + words).to(tl.uint32) >> 24, words
 
 
 @triton.jit
@@ -82,9 +99,9 @@ def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
     entries = tl.load(code + index)
     rank = index
     if tl.min((tl.load(code + tl.maximum(index - 1, 0)) <= entries).to(tl.int32)) == 0:
-        # Integers that order as the entries do, with the index to keep equal ones in their order.
+        # The index keeps equal entries in their order.
         bits = tl.where(entries == 0, 0, entries.to(tl.int32, bitcast=True))
-        keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) * 256 + index
+        keys = _ordered(bits).to(tl.int64) * 256 + index
         rank = tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), axis=0)
     tl.store(sorted_code + _ENTRIES + rank, entries)
     tl.store(sorted_code + _CODES + rank, index.to(tl.float32))
@@ -96,33 +113,35 @@ def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
 
 
 @triton.jit
-def _build_cells(sorted_code: tl.tensor, cells: tl.tensor, COUNT: tl.constexpr) -> None:
-    cell = (tl.program_id(0) * COUNT + tl.arange(0, COUNT)).to(tl.uint32)
-    midpoints = sorted_code + _MIDPOINTS
-    inner = _rank((cell << 16).to(tl.float32, bitcast=True), midpoints, False)
-    outer = _rank((cell << 16 | 0xFFFF).to(tl.float32, bitcast=True), midpoints, False)
-    first = tl.load(midpoints + tl.minimum(tl.minimum(inner, outer) + 1, 255))
-    last = tl.load(midpoints + tl.maximum(inner, outer))
-    # A value on the midpoint belongs to the lower entry, which for a negative one is the outer.
-    limit = first.to(tl.uint32, bitcast=True) - (cell >> 15)
-    word = (
-        limit << 16 | _code_of(outer, sorted_code, False) << 8 | _code_of(inner, sorted_code, False)
-    )
-    word = tl.where((inner != outer) & (first != last), _CROWDED, word)
-    tl.store(cells + cell, word.to(tl.float32, bitcast=True))
+def _build_tables(
+    code: tl.tensor, sorted_code: tl.tensor, cells: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    # Every program sorts, and writes the same values: that is quicker than another launch.
+    _sort(code, sorted_code)
+    if cells is not None:
+        tl.debug_barrier()
+        shift, midpoints = cell_shift(sorted_code), sorted_code + _MIDPOINTS
+        cell, span = tl.program_id(0) * COUNT + tl.arange(0, COUNT), (1 << shift).to(tl.int32) - 1
+        first = cell << shift.to(tl.int32)
+        low = _rank(_ordered(first).to(tl.float32, bitcast=True), midpoints, False)
+        high = _rank(_ordered(first + span).to(tl.float32, bitcast=True), midpoints, False)
+        midpoint = tl.load(midpoints + tl.minimum(low + 1, 255))
+        bits = tl.where(midpoint == 0, 0, midpoint.to(tl.int32, bitcast=True))
+        limit = tl.where(low == high, first + span, _ordered(bits))
+        below = _code_of(low, sorted_code, False).to(tl.int32)
+        step = _code_of(high, sorted_code, False).to(tl.int32) - below
+        is_crowded = (low != high) & ((high != low + 1) | (step != 1))
+        words = (below << 24) + (span - limit) * _carry_unit(shift) + is_crowded
+        tl.store(cells + cell, words.to(tl.float32, bitcast=True))
 
 
-_SORT = Launch(_sort, {"num_warps": 8})
-_BUILD_CELLS = Launch(_build_cells, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
+_BUILD_TABLES = Launch(_build_tables, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
 
 
-def sort_code(code: Tensor) -> Tensor:
+def build_tables(code: Tensor, with_cells: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the sorted code and, if wanted, the table of cells."""
     sorted_code = scratch(3 * 256, torch.float32, code.device)
-    _SORT((1, 1, 1), code, sorted_code)
-    return sorted_code
-
-
-def build_cells(sorted_code: Tensor) -> Tensor:
-    cells = scratch(_CELLS, torch.float32, sorted_code.device)
-    _BUILD_CELLS((_CELLS // _CELLS_PER_PROGRAM, 1, 1), sorted_code, cells)
-    return cells
+    cells = scratch(_CELLS, torch.float32, code.device) if with_cells else None
+    programs = _CELLS // _CELLS_PER_PROGRAM if with_cells else 1
+    _BUILD_TABLES((programs, 1, 1), code, sorted_code, cells)
+    return sorted_code, cells

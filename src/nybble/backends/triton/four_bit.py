@@ -24,22 +24,47 @@ from nybble.formats.scales import Scales, block_count
 QUANTIZE_TILE = (4096, 4)
 DEQUANTIZE_TILE = (4096, 4)
 
-_STEEP = tl.constexpr(2.0**40)  # makes the least step past a threshold at least 1
-_ROUNDER = tl.constexpr(2.0**23)  # adding it leaves a small integer in the low bits
+# [-1, 1] is cut into cells this narrow, one for each lane of a warp. None holds two thresholds.
+_CELLS_PER_UNIT = tl.constexpr(14.5)
+_MIDDLE_CELL = tl.constexpr(16)
 
 
 @triton.jit
-def _step(values: tl.tensor, offsets: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Return 1.0 where a value exceeds `-offset / _STEEP`, else 0.0."""
-    if PTX:
-        # One instruction, and not in the unit that comparisons and selections keep busy.
-        operands = [values, _STEEP, offsets]
-        steps = tl.inline_asm_elementwise(
-            "fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, True, 1
-        )
-    else:
-        steps = (values * _STEEP > -offsets).to(tl.float32)
-    return steps
+def _from_lane(held: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [held, lane], held.dtype, True, 1
+    )
+
+
+@triton.jit
+def _codes_by_cell(scaled: tl.tensor, THRESHOLDS: tl.constexpr, CODES: tl.constexpr) -> tl.tensor:
+    """Each lane holds its cell's threshold, and the codes below and above it in two bytes."""
+    lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+    start = lane.to(tl.float32) - _MIDDLE_CELL
+    threshold = tl.full((), THRESHOLDS[0], tl.float32)
+    pair = tl.full((), CODES[0] | CODES[1] << 8, tl.int32)
+    for rank in tl.static_range(1, 15):
+        is_past = start > THRESHOLDS[rank - 1] * _CELLS_PER_UNIT
+        threshold = tl.where(is_past, THRESHOLDS[rank], threshold)
+        pair = tl.where(is_past, CODES[rank] | CODES[rank + 1] << 8, pair)
+
+    # Adding 2**23 leaves the integer in the low bits, which are all that a shuffle reads.
+    operands = [scaled, _CELLS_PER_UNIT, 2.0**23 + _MIDDLE_CELL]
+    cell = tl.inline_asm_elementwise(
+        "fma.rm.f32 $0, $1, $2, $3;", "=r,f,f,f", operands, tl.int32, True, 1
+    )
+    pairs = _from_lane(pair, cell)
+    return tl.where(scaled <= _from_lane(threshold, cell), pairs, pairs >> 8)
+
+
+@triton.jit
+def _codes_by_comparison(
+    scaled: tl.tensor, THRESHOLDS: tl.constexpr, CODES: tl.constexpr
+) -> tl.tensor:
+    codes = tl.full(scaled.shape, CODES[15], tl.int32)
+    for rank in tl.static_range(14, -1, -1):
+        codes = tl.where(scaled <= THRESHOLDS[rank], CODES[rank], codes)
+    return codes
 
 
 @triton.jit
@@ -49,20 +74,16 @@ def _quantize(
     absmax: tl.tensor,
     count: tl.tensor,
     THRESHOLDS: tl.constexpr,
-    CODE_OF_RANK: tl.constexpr,
+    CODES: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCKSIZE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
-    upper = scaled > THRESHOLDS[7]
-    rank = tl.where(upper, _ROUNDER + 8, _ROUNDER)
-    for index in tl.static_range(7):
-        offsets = tl.where(upper, -_STEEP * THRESHOLDS[8 + index], -_STEEP * THRESHOLDS[index])
-        rank += _step(scaled, offsets, PTX)
-    codes = rank.to(tl.int32, bitcast=True)
-    if CODE_OF_RANK is not None:
-        codes = tl.where(upper, CODE_OF_RANK[1], CODE_OF_RANK[0]) >> (4 * (codes & 7)) & 15
+    if PTX:
+        codes = _codes_by_cell(scaled, THRESHOLDS, CODES)
+    else:
+        codes = _codes_by_comparison(scaled, THRESHOLDS, CODES)
 
     BYTES: tl.constexpr = BLOCKS * BLOCKSIZE // 2
     even, odd = tl.split(codes.reshape(BYTES, 2))
@@ -76,14 +97,12 @@ def _quantize(
 @functools.cache
 def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
     thresholds, codes = encoding(quant_type)
-    nibbles = sum(code << 4 * rank for rank, code in enumerate(codes)).to_bytes(8, "little")
-    words = tuple(int.from_bytes(nibbles[at : at + 4], "little", signed=True) for at in (0, 4))
     values, warps = QUANTIZE_TILE
     return Launch(
         _quantize,
         {"num_warps": warps},
         THRESHOLDS=tuple(min(threshold, 2.0) for threshold in thresholds),
-        CODE_OF_RANK=None if codes == tuple(range(16)) else words,
+        CODES=codes,
         BLOCKS=block_count(values, blocksize),
         BLOCKSIZE=blocksize,
         PTX=target.has_ptx,
