@@ -24,7 +24,7 @@ def _chunk(columns: int, most: int) -> int:
 
 @functools.cache
 def _quantize_launch(target: Target, chunk: int) -> Launch:
-    options = {"num_warps": min(chunk // 512, 16), "enable_fp_fusion": False}
+    options = {"num_warps": min(chunk // 512, 16), "enable_fp_fusion": False} | early_launch(target)
     return Launch(int8_kernels.quantize_rows, options, CHUNK=chunk, OVERLAP=target.is_hopper)
 
 

@@ -15,7 +15,11 @@ import triton
 import triton.language as tl
 
 from nybble.backends.triton.blocks import boost_of, magnitude_bits, store_rounded
-from nybble.backends.triton.hopper import let_next_kernel_start, wait_for, wait_for_previous_kernel
+from nybble.backends.triton.hopper import (
+    let_next_kernel_start,
+    wait_for,
+    wait_for_previous_kernel,
+)
 from nybble.backends.triton.split_sum import peek_counter, sum_splits
 
 SLOTS = tl.constexpr(16)  # gathered columns in one step; the last step is padded with zeros
@@ -53,6 +57,7 @@ def quantize_rows(
 ) -> None:
     """One program a row. Writes `stamp` to the `marks` of columns with outliers."""
     let_next_kernel_start(OVERLAP)
+    wait_for_previous_kernel(OVERLAP)
     start = tl.program_id(0).to(tl.int64) * K
     k = tl.arange(0, CHUNK)
     # The first chunk, which is most often the whole row, stays in registers.
@@ -157,6 +162,20 @@ def _share(
 
 
 @triton.jit
+def _add_floats(
+    sums: tl.tensor,
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    # By way of float32: the interpreter cannot convert integers to bfloat16.
+    weights = weights.to(tl.float32).to(OPERAND)
+    return wait_for(tl.dot(weights, inputs.to(OPERAND), sums, input_precision=PRECISION), PTX)
+
+
+@triton.jit
 def _accumulate(
     sums: tl.tensor,
     weight_rows: tl.tensor,
@@ -180,11 +199,7 @@ def _accumulate(
         if tl.int8 == OPERAND:
             sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
         else:
-            # By way of float32: the interpreter cannot convert integers to bfloat16.
-            weights = weights.to(tl.float32).to(OPERAND)
-            sums = wait_for(
-                tl.dot(weights, inputs.to(OPERAND), sums, input_precision=PRECISION), PTX
-            )
+            sums = _add_floats(sums, weights, inputs, OPERAND, PRECISION, PTX)
     return sums
 
 
@@ -259,15 +274,34 @@ def matmul(
             sums = tl.dot(operands[0], operands[1], sums, out_dtype=tl.int32)
     if marks is not None:
         wait_for_previous_kernel(OVERLAP)
+        let_next_kernel_start(OVERLAP)
         count = tl.load(columns + K, volatile=True)
+        # The first slots, most often all, are asked for before it is known whether they count.
+        slot = tl.arange(0, SLOTS)
+        picked = tl.load(gathered + rows[:, None] * room + slot[None, :], mask=room > 0, other=0)
+        mask = (m < M)[None, :] & (room > 0)
+        missed = tl.load(rest + m[None, :] * K + slot[:, None], mask=mask, other=0)
     if absmax is not None:
         sums = sums.to(tl.float32) * (tl.load(absmax + m, mask=m < M, other=0) / 127)[None, :]
     if marks is not None:
+        missed = tl.where((count > 0) & (count <= room) & (tl.program_id(1) == 0), missed, 0)
+        sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
         if count <= room:
-            source, depth = gathered + rows * room, tl.cdiv(count, SLOTS) * SLOTS
-            sums = _accumulate(
-                sums, source, rest + m * K, m < M, depth, SLOTS, SPLITS, 1, OPERAND, PRECISION, PTX
-            )
+            source, depth = gathered + rows * room + SLOTS, (tl.cdiv(count, SLOTS) - 1) * SLOTS
+            if depth > 0:
+                sums = _accumulate(
+                    sums,
+                    source,
+                    rest + m * K + SLOTS,
+                    m < M,
+                    depth,
+                    SLOTS,
+                    SPLITS,
+                    1,
+                    OPERAND,
+                    PRECISION,
+                    PTX,
+                )
         else:
             source = weight + rows * K
             sums = _accumulate(
