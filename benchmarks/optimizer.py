@@ -52,7 +52,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         grads = [torch.randn(size, dtype=dtype, device=device) for _ in range(tensors)]
         steps = {name: step_of(factory, grads) for name, factory in factories.items()}
         for threads in harness.thread_counts(options):
-            timers = {name: harness.wall_timer([step], 0.01) for name, step in steps.items()}
+            timers = {name: harness.wall_timer([step], 0.1) for name, step in steps.items()}
             times = harness.take_turns(timers, rounds=7)
             work = f"{tensors} x {size >> 10}k {str(dtype).removeprefix('torch.')}"
             yield Row({"work": work, **threads}, times, speedups(times, "fused AdamW", "bnb"))
