@@ -1,16 +1,19 @@
 """A repeated call must give what a checked one gives, whatever has changed in between."""
 
 import copy
-import ctypes
 import functools
 import pickle
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
 from nybble.autograd.four_bit import linear_4bit
+from nybble.backends.triton import four_bit_tiles
+from nybble.backends.triton.launch import Target
 from nybble.ops.selection import kernel_for
+from nybble.ops.shortcuts import ANY_BATCH
 
 from support.numerics import assert_same_bits
 
@@ -21,18 +24,18 @@ def repeats(layer_device, monkeypatch):
     kernel, count = kernel_for("matmul_4bit", layer_device.type), []
 
     def bind_on_cpu(x, *rest):
-        x, *rest, out = x.clone(), *rest[:-1], rest[-1].clone()
+        *operand, _, transpose, first = rest
 
-        def repeat(first, last):
-            ctypes.memmove(x.data_ptr(), first, x.nbytes)
-            kernel(x, *rest, out)
-            ctypes.memmove(last, out.data_ptr(), out.nbytes)
+        def repeat(x, bias):
+            out = x.new_empty(*x.shape[:-1], first.shape[-1])
+            kernel(x, *operand, bias, transpose, out)
+            return out
 
         return repeat
 
     def counting(bind, *args):
         repeat = bind(*args)
-        return repeat and (lambda *addresses: count.append(repeat(*addresses)))
+        return repeat and (lambda *inputs: count.append(1) or repeat(*inputs))
 
     if layer_device.type != "cpu" and not hasattr(kernel, "bind"):
         pytest.skip("only Triton's kernel repeats its calls")
@@ -46,10 +49,14 @@ def fresh(device, nested=True):
     return layer.to(device, torch.bfloat16)
 
 
-def assert_right(layer, x):
+def both_ways(layer, x):
     operands = layer.weight, layer.weight.quant_state, layer.bias
     found = layer(x) if x.is_cuda else linear_4bit(x, *operands, layer._shortcuts)
-    assert_same_bits(found, linear_4bit(x, *operands))
+    return found, linear_4bit(x, *operands)
+
+
+def assert_right(layer, x):
+    assert_same_bits(*both_ways(layer, x))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -90,6 +97,48 @@ def test_every_change_is_noticed(layer_device, repeats):
     state().absmax = state().absmax[:-1]
     with pytest.raises(ValueError, match="absmax has 6143 elements"):
         assert_right(layer, x)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_training_repeats_both_directions_at_any_length(layer_device, repeats, has_bias):
+    layer = nybble.nn.LinearNF4(256, 256, has_bias).to(layer_device, torch.bfloat16)
+    for length in (ANY_BATCH + 1, 600, 700, 5, 5):
+        x, upstream = torch.randn(2, 1, length, 256).to(layer_device, torch.bfloat16)
+        inputs = [x.requires_grad_(), *[layer.bias] * has_bias]
+        results = both_ways(layer, x)
+        assert_same_bits(*results)
+        gradients = (torch.autograd.grad(result, inputs, upstream) for result in results)
+        for pair in zip(*gradients, strict=True):
+            assert_same_bits(*pair)
+    assert len(repeats) == 6
+
+
+def test_second_derivatives(layer_device):
+    layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device).requires_grad_()
+    slopes = [
+        torch.autograd.grad(y.square().sum(), x, create_graph=True) for y in both_ways(layer, x)
+    ]
+    assert_same_bits(*(torch.autograd.grad(slope.sum(), x)[0] for (slope,) in slopes))
+
+
+def test_a_dispatch_mode_sees_a_repeated_call(layer_device, repeats):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device, torch.bfloat16)
+    assert_right(layer, x)
+    with Watch():
+        both_ways(layer, x)
+    assert seen.count(torch.ops.nybble.matmul_4bit.default) == 2
+    assert not repeats
+
+
+def test_the_fused_kernels_end_where_any_batch_begins():
+    assert max(four_bit_tiles.tiles_for(Target(True, True, 132), torch.float16)) <= ANY_BATCH
 
 
 def test_copies_start_afresh_and_gradients_still_flow(layer_device, repeats):

@@ -1,22 +1,20 @@
 """Every shipped tile shape, which the choice by batch size alone would not all reach."""
 
+from functools import partial
+
 import pytest
 import torch
 
-import nybble.functional as F
 from nybble import ops
 from nybble.backends.triton import four_bit_tiles, int8, int8_tiles, split_sum
 from nybble.backends.triton.four_bit_matmul import fused_matmul
-from nybble.functional.four_bit import packed_operand
 
 from support.numerics import (
-    PRODUCT_ERROR,
     ROUNDING_ERROR,
-    Guarded,
-    assert_same_bits,
     on_reference,
     relative_error,
 )
+from support.products import Product, needs_hopper
 
 CASES, INT8_CASES = (
     [
@@ -25,27 +23,6 @@ CASES, INT8_CASES = (
     ]
     for family in (four_bit_tiles, int8_tiles)
 )
-
-
-class Product:
-    def __init__(self, batch, shape, dtype, device, **options):
-        weight = torch.randn(shape, device=device) * (torch.rand(shape[1], device=device) + 0.3)
-        packed, state = on_reference(F.quantize_4bit, weight, **options)
-        self.operand = packed_operand(packed, state)
-        self.x = torch.randn(batch, shape[1], device=device).to(dtype)
-        self.bias = torch.randn(shape[0], device=device).to(dtype)
-        decoded = on_reference(F.dequantize_4bit, packed, state).double()
-        self.expected = self.x.double() @ decoded.T + self.bias
-
-    def run(self, tile, splits):
-        guard = Guarded(self.expected.shape, self.x.dtype, self.x.device)
-        out = guard.buffer if self.expected.shape[1] % 16 else torch.empty_like(guard.buffer)
-        fused_matmul(tile, splits, self.x, *self.operand, self.bias, out.fill_(torch.nan))
-        guard.assert_intact()
-        error, limit = out - self.expected, PRODUCT_ERROR[self.x.dtype]
-        assert error.norm() < limit * self.expected.norm()
-        assert error.abs().max() < 3 * limit * self.expected.abs().max()
-        return out
 
 
 @pytest.mark.parametrize(("tile", "dtype"), CASES)
@@ -59,7 +36,26 @@ class Product:
 )
 def test_ragged_edges(triton_device, tile, dtype, columns, splits, options):
     Product(tile.batch + 3, (tile.rows + 5, columns), dtype, triton_device, **options).run(
-        tile, splits
+        partial(fused_matmul, tile, splits)
+    )
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("batch", "shape", "splits", "options"),
+    [
+        (259, (69, 64), 1, {"quant_type": "nf4"}),
+        (130, (200, 1280), 4, {"quant_type": "fp4", "compress_statistics": True}),
+        (256, (33, 384), 2, {"quant_type": "nf4", "blocksize": 256}),
+        (256, (14336, 4096), 1, {"quant_type": "nf4"}),
+        (500, (4096, 14336), 2, {"quant_type": "nf4", "compress_statistics": True}),
+    ],
+)
+def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
+    Product(batch, shape, dtype, "cuda", **options).repeat(
+        partial(fused_matmul, four_bit_tiles.OVERLAPPED, splits)
     )
 
 
@@ -70,7 +66,9 @@ def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
     fused_matmul.forget()
     monkeypatch.setattr(split_sum, "workspace", lambda *args: used)
     for _ in range(2):
-        Product(2, (2 * tile.rows, 2048), torch.float16, triton_device).run(tile, 4)
+        Product(2, (2 * tile.rows, 2048), torch.float16, triton_device).run(
+            partial(fused_matmul, tile, 4)
+        )
 
 
 @pytest.mark.gpu
@@ -78,16 +76,10 @@ def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(("shape", "splits"), [((14336, 4096), 1), ((4096, 14336), 4)])
 def test_a_full_gpu_gives_the_same_bits_every_time(tile, dtype, shape, splits, nested):
-    """Races show only under load, and only now and then."""
     product = Product(
         tile.batch, shape, dtype, "cuda", quant_type="nf4", compress_statistics=nested
     )
-    first = product.run(tile, splits)
-    results = [torch.empty_like(first) for _ in range(50)]
-    for out in results:
-        fused_matmul(tile, splits, product.x, *product.operand, product.bias, out)
-    assert all(torch.equal(out, first) for out in results)
-    assert_same_bits(results[-1], first)
+    product.repeat(partial(fused_matmul, tile, splits))
 
 
 def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1):

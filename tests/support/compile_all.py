@@ -94,7 +94,7 @@ def main(gpu):
         launch_int8(GPUS[gpu][1])
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_MEMORY[gpu], (kernel.name, kernel.metadata.shared)
-        if kernel.name == "wide_matmul" and gpu == "sm_90":
+        if kernel.name in ("wide_matmul", "overlapped_matmul") and gpu == "sm_90":
             # A product that is left running over the loop's end gives occasional wrong results.
             assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", kernel.asm["ptx"])) == {"0"}
     print(len(kernels))

@@ -14,6 +14,8 @@ from nybble.functional.four_bit import packed_operand
 from nybble.functional.legacy.states import AnyState, four_bit_state
 from nybble.ops.shortcuts import Shortcuts
 
+LayerShortcuts = tuple[Shortcuts, Shortcuts]  # of the forward and the backward product
+
 
 class MatMul4Bit(torch.autograd.Function):
     """`A @ W.T + bias` for the packed weight `B`, with gradients for `A` and `bias`.
@@ -54,6 +56,34 @@ class MatMul4Bit(torch.autograd.Function):
         return (grad_input, None, None, grad_bias, None, None)[: len(needed)]
 
 
+class _Linear4Bit(torch.autograd.Function):
+    """`MatMul4Bit` for a layer, which repeats its checked calls in both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        stored: Tensor,
+        state: QuantState,
+        shortcuts: LayerShortcuts,
+    ) -> Tensor:
+        ctx.context = state, shortcuts[1], None if bias is None else bias.dtype
+        ctx.save_for_backward(stored)
+        return _repeated(x, stored, state, bias, True, shortcuts[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (stored,), (state, shortcuts, bias_dtype) = ctx.saved_tensors, ctx.context
+        needs_input, needs_bias = ctx.needs_input_grad[:2]
+        grad_input = None
+        if needs_input and torch.is_grad_enabled():  # for a second derivative
+            grad_input = _product(grad, stored, state, None, False)
+        elif needs_input:
+            grad_input = _repeated(grad, stored, state, None, False, shortcuts)
+        return grad_input, bias_gradient(grad, bias_dtype) if needs_bias else None, None, None, None
+
+
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
     """An autograd.Function costs more than a small product, so it is used only then."""
     return torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False))
@@ -67,30 +97,48 @@ def _product(
     return ops.matmul_4bit(x, *packed_operand(stored, state), bias, transpose)
 
 
+def _repeated(
+    x: Tensor,
+    stored: Tensor,
+    state: QuantState,
+    bias: Tensor | None,
+    transpose: bool,
+    shortcuts: Shortcuts,
+) -> Tensor:
+    fixed: list[Any] = [stored, state.absmax]
+    inner = state.state2
+    if inner is not None:
+        fixed += inner.absmax, inner.code, state.offset
+    if bias is not None:
+        fixed.append(bias)
+    settings = (
+        state.shape,
+        state.blocksize,
+        state.quant_type,
+        inner is not None and inner.blocksize,
+        len(fixed),
+    )
+    if (out := shortcuts.repeat(x, bias, fixed, settings)) is not None:
+        return out
+    arguments = x, *packed_operand(stored, state), bias, transpose
+    return shortcuts.call(ops.matmul_4bit, arguments, fixed, settings)
+
+
 def linear_4bit(
     x: Tensor,
     stored: Tensor,
     state: QuantState,
     bias: Tensor | None,
-    shortcuts: Shortcuts | None = None,
+    shortcuts: LayerShortcuts | None = None,
 ) -> Tensor:
     """`torch.nn.functional.linear` for a packed weight."""
-    x = autocast_input(x)
-    if shortcuts is None or torch.compiler.is_compiling() or _needs_gradient(x, bias):
+    if torch._C._is_any_autocast_enabled():
+        x = autocast_input(x)
+    if shortcuts is None:
         return _product(x, stored, state, bias, True)
-    fixed: list[Any] = [stored, state.absmax]
-    settings: tuple[Any, ...] = state.shape, state.blocksize, state.quant_type
-    if (inner := state.state2) is not None:
-        fixed += inner.absmax, inner.code, state.offset
-        settings += (inner.blocksize,)
-    if bias is not None:
-        fixed.append(bias)
-        settings += (getattr(bias, "dtype", None),)
-
-    def others() -> tuple[Any, ...]:
-        return *packed_operand(stored, state), bias, True
-
-    return shortcuts.call(ops.matmul_4bit, x, fixed, settings, others)
+    if torch.is_grad_enabled() and _needs_gradient(x, bias):
+        return _Linear4Bit.apply(x, bias, stored, state, shortcuts)
+    return _repeated(x, stored, state, bias, True, shortcuts[0])
 
 
 def matmul_4bit(

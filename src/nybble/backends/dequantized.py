@@ -20,12 +20,20 @@ def matmul_dequantized(
     transpose: bool,
     out: Tensor,
 ) -> None:
-    weight, batch = x.new_empty(shape), out.numel() // out.shape[-1]
+    weight = x.new_empty(shape)
     if weight.numel():
         dequantize_4bit(packed, scales, quant_type, shape, x.dtype, weight)
-    operands = x.detach().view(batch, x.shape[-1]), weight.T if transpose else weight
+    matmul_dense(x, weight.T if transpose else weight, bias, out)
+
+
+def matmul_dense(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
     # Autocast leaves calls with `out` alone.
+    if bias is None and x.dim() > 1:
+        torch.matmul(x.detach(), matrix, out=out)
+        return
+    rows = out.view(-1, out.shape[-1])
+    operands = x.detach().view(len(rows), x.shape[-1]), matrix
     if bias is None:
-        torch.mm(*operands, out=out.view(batch, -1))
+        torch.mm(*operands, out=rows)
     else:
-        torch.addmm(bias.detach().to(x.dtype), *operands, out=out.view(batch, -1))
+        torch.addmm(bias.detach().to(x.dtype), *operands, out=rows)

@@ -1,5 +1,7 @@
 """Linear layers with a frozen 4-bit weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.types import Device
@@ -42,7 +44,7 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
             check_float("compute_dtype", compute_dtype)
         super().__init__(input_features, output_features, bias, device)
         self.compute_dtype = compute_dtype
-        self._shortcuts = Shortcuts()
+        self._shortcuts = Shortcuts(), Shortcuts()
         self._hold_weight(
             blocksize=blocksize,
             compress_statistics=compress_statistics,
@@ -54,14 +56,16 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
         return self.out_features, self.in_features
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, dtype = self.weight, x.dtype
-        state = self._state_for_forward(weight)
+        held = self._parameters  # `Module.__getattr__` takes a tenth of a small call's time
+        weight: Any = held["weight"] if "weight" in held else self.weight  # noqa: SIM401
+        bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
+        state, dtype = self._state_for_forward(weight), x.dtype
         if self.compute_dtype is not None and self.compute_dtype != dtype:
             check_float("the input", dtype)
             x = x.to(self.compute_dtype)
         # Under FSDP the weight is a plain view, at another address each time.
-        is_steady = x.is_cuda and type(weight) is Params4bit
-        out = linear_4bit(x, weight, state, self.bias, self._shortcuts if is_steady else None)
+        repeats = x.is_cuda and type(weight) is Params4bit and not torch.compiler.is_compiling()
+        out = linear_4bit(x, weight, state, bias, self._shortcuts if repeats else None)
         return out if out.dtype == dtype else out.to(dtype)
 
     def extra_repr(self) -> str:

@@ -1,89 +1,115 @@
-"""Repeating a layer's call without its checks and choices.
+"""Repeating a layer's product without its checks and choices.
 
-At small batches those take longer than the GPU does. A kernel may have an attribute `bind`, which
-takes the arguments of a call that has just run, and returns None or a function that repeats it for
-other addresses of the first argument and of the result.
+Those take longer than the GPU does, at small batches and in training. The kernel may have an
+attribute `bind`, which takes the arguments of a call that has just run, and returns None or a
+function from another such input and the bias to a new result. One that is bound to more than
+`ANY_BATCH` rows must take any number of them above that.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from nybble.ops.op import Op, is_traced
 from nybble.ops.selection import forced_backend, kernel_for
 
+ANY_BATCH = 512
 _MAX_SHAPES = 16
 _ALIGNMENT = 16
-_nbytes = attrgetter("nbytes")
+_current_device = torch._C._accelerator_getDeviceIndex
+_address_of = Tensor.data_ptr
 
 
 class _Shortcut(NamedTuple):
-    repeat: Callable[[int, int], None] | None  # None if the kernel has no way to
-    shape: torch.Size
-    memory: list[int]
+    run: Callable[[Tensor, Tensor | None], Tensor] | None  # None if the kernel has no way to
+    # The guards of `torch.compile` compare the tensors' types, dtypes, devices, shapes and strides,
+    # and the thread's dispatch modes, all in one call.
+    guards: Callable[..., bool]
+    addresses: list[int]
+    settings: Any
+    backend: str | None
+    device_index: int
 
 
-def _memory_of(tensors: Sequence[Tensor]) -> list[int] | None:
-    """Return addresses and sizes, if a kernel reads all these tensors where they lie."""
-    try:
-        if all(map(Tensor.is_contiguous, tensors)):
-            return [*map(Tensor.data_ptr, tensors), *map(_nbytes, tensors)]
-    except (TypeError, RuntimeError):  # the op will name what is wrong
-        pass
-    return None
+def _key(x: Tensor) -> Any:
+    shape = x.shape
+    return (None, shape[-1]) if shape and x.numel() > ANY_BATCH * shape[-1] else shape
 
 
-def _is_ready(x: Tensor) -> bool:
+def _guards(x: Tensor, fixed: Sequence[Tensor]) -> Callable[..., bool]:
+    anything = [None] * x.dim()  # the key has its shape
+    layouts: dict[str, Any] = {
+        "dynamic_dims_sizes": [anything, *(list(tensor.shape) for tensor in fixed)],
+        "dynamic_dims_strides": [anything, *(list(tensor.stride()) for tensor in fixed)],
+    }
+    tensors: list[Any] = [x, *fixed]
+    return TensorGuards(*tensors, **layouts).check
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether a kernel reads `tensor` where it lies."""
     return (
-        type(x) is Tensor
-        and not is_traced()
-        and x.is_contiguous()
-        and not x.is_neg()
-        and x.data_ptr() != 0
-        and x.data_ptr() % _ALIGNMENT == 0
-        and (x.is_cpu or x.get_device() == torch.accelerator.current_device_index())
+        isinstance(tensor, Tensor)
+        and not tensor._python_dispatch  # type: ignore[attr-defined]
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and tensor.data_ptr() != 0
     )
 
 
 class Shortcuts:
-    """One layer's checked calls of an op whose result has the dtype of its first argument.
+    """One layer's calls of an op. It holds no tensor, and a copy or a pickle of it starts empty.
 
-    It holds no tensor, and a copy or a pickle of it starts empty.
+    `fixed` are the tensors among the op's arguments after `x`, and `settings` all else of them.
     """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, _Shortcut] = {}
+        self._known: dict[Any, _Shortcut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shortcuts, ()
 
-    def call(
-        self,
-        op: Op,
-        x: Tensor,
-        fixed: Sequence[Tensor],
-        settings: Hashable,
-        other_arguments: Callable[[], Sequence[Any]],
-    ) -> Tensor:
-        """`fixed` are the tensors among the other arguments, and `settings` all else of them."""
-        if not _is_ready(x) or (memory := _memory_of(fixed)) is None:
-            return op(x, *other_arguments())
-        key = x.shape, x.dtype, x.get_device(), settings, forced_backend()
-        known = self._known.get(key)
-        is_known = known is not None and known.memory == memory
-        if is_known and known is not None and known.repeat is not None:
-            result = x.new_empty(known.shape)
-            known.repeat(x.data_ptr(), result.data_ptr())
-            return result
+    def repeat(
+        self, x: Tensor, bias: Tensor | None, fixed: Sequence[Tensor], settings: Any
+    ) -> Tensor | None:
+        """Return the op's result if a call like this one has been made, else None."""
+        known = self._known.get(x.shape) or self._known.get(_key(x))
+        if known is None:
+            return None
+        run, guards, addresses, known_settings, backend, device_index = known
+        if (
+            run is not None
+            and settings == known_settings
+            and guards(x, *fixed)
+            and list(map(_address_of, fixed)) == addresses
+            and x.is_contiguous()
+            and (address := x.data_ptr()) != 0
+            and address % _ALIGNMENT == 0
+            and backend == forced_backend()
+            and (device_index < 0 or device_index == _current_device())
+        ):
+            return run(x, bias)
+        return None
 
-        arguments = x, *other_arguments()
-        result = op(*arguments)
-        if not is_known and result.numel() and not any(map(Tensor.is_neg, fixed)):
-            bind = getattr(kernel_for(op.name, x.device.type), "bind", lambda *_: None)
-            if len(self._known) >= _MAX_SHAPES:
-                self._known.clear()
-            self._known[key] = _Shortcut(bind(*arguments, result), result.shape, memory)
+    def call(
+        self, op: Op, arguments: Sequence[Any], fixed: Sequence[Tensor], settings: Any
+    ) -> Tensor:
+        """Run the op, and remember how."""
+        x, result = arguments[0], op(*arguments)
+        if is_traced() or not all(map(_is_plain, (x, *fixed, result))):
+            return result
+        key, backend, device_index = _key(x), forced_backend(), x.get_device()
+        known = self._known.get(key)
+        if known and known.run is None and (known.settings, known.backend) == (settings, backend):
+            return result
+        if x.data_ptr() % _ALIGNMENT or (device_index >= 0 and device_index != _current_device()):
+            return result
+        bind = getattr(kernel_for(op.name, x.device.type), "bind", lambda *_: None)
+        if len(self._known) >= _MAX_SHAPES:
+            self._known.clear()
+        checks = _guards(x, fixed), list(map(_address_of, fixed)), settings, backend, device_index
+        self._known[key] = _Shortcut(bind(*arguments, result), *checks)
         return result

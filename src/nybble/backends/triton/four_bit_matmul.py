@@ -5,25 +5,46 @@ by arithmetic: the weight is dequantized for the vendor's product.
 """
 
 import functools
-from collections.abc import Sequence
+import importlib
+import math
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import TritonError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nybble.backends.dequantized import matmul_dequantized
+from nybble.backends.cuda import four_bit_matmul as cuda
+from nybble.backends.dequantized import matmul_dense, matmul_dequantized
 from nybble.backends.triton import split_sum
 from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
-from nybble.backends.triton.four_bit_tiles import Tile, choose_tile
+from nybble.backends.triton.four_bit_tiles import OVERLAPPED, Tile, choose_tile
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
 from nybble.backends.triton.replay import replayed
+from nybble.errors import BackendError
 from nybble.formats.scales import Scales, block_count
 
+_Repeat = Callable[[Tensor, Tensor | None], Tensor]
+
 _MIN_RUN = 32
+# Kernels that this installation cannot build. Others do their work, more slowly.
+_unusable: set[str] = set()
+
+
+def _give_up(kernel: str, error: Exception) -> None:
+    _unusable.add(kernel)
+    message = f"nybble cannot build its {kernel} 4-bit kernel, and is using a slower one: {error}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _gluon() -> Any:
+    """Gluon is experimental, so a Triton without it must be able to load the rest."""
+    return importlib.import_module("nybble.backends.triton.four_bit_overlapped")
 
 
 def _run_length(in_features: int, blocksize: int) -> int:
@@ -57,9 +78,14 @@ def _fused_launch(
         **float_operands(target, dtype),
     }
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if tile.wide:
-        decoder = word_decoder(quant_type, dtype, target.has_ptx)
-        return Launch(wide_matmul, options, DECODER=decoder, **constants)
+    if tile.kernel != "narrow":
+        constants["DECODER"] = word_decoder(quant_type, dtype, target.has_ptx)
+    if tile.kernel == "wide":
+        return Launch(wide_matmul, options, **constants)
+    if tile.kernel == "overlapped":
+        kernel = _gluon().overlapped_matmul
+        constants = {name: constants[name] for name in kernel.arg_names if name in constants}
+        return Launch(kernel, options, **constants, STAGES=tile.stages)
     return Launch(
         narrow_matmul,
         options,
@@ -85,21 +111,24 @@ def fused_matmul(
     """Run one tile shape. Rows must be whole runs, `packed` aligned to 8 bytes and `x` to 16."""
     rows, columns = shape
     batch, device = out.numel() // rows, x.device
-    if tile.wide:
-        # Decoding nested scales inside this kernel costs more than a pass of their own.
+    is_narrow = tile.kernel == "narrow"
+    if not is_narrow:
+        # Decoding nested scales inside these kernels costs more than a pass of their own.
         scales = plain_scales(scales)
     block_sizes = scales.blocksize, scales.nested_blocksize
     launch = _fused_launch(
         target_of(device), tile, splits, rows, columns, x.dtype, quant_type, *block_sizes
     )
-    run = launch.constants["RUN"]
+    run = _run_length(columns, scales.blocksize)
     inputs: Any = x
-    if tile.wide:
+    if tile.kernel == "overlapped":
+        inputs = _gluon().descriptor_of(x, batch, columns, tile.batch)
+    elif tile.kernel == "wide":
         inputs = TensorDescriptor(x, [batch, columns], [columns, 1], [tile.batch, tile.runs * run])
     elif tile.uses_descriptor:
         by_runs = [columns // run, batch, run], [run, columns, 1], [tile.runs, tile.batch, run]
         inputs = TensorDescriptor(x, *by_runs)
-    operands = packed, inputs, *([scales.absmax] if tile.wide else scales.tensors())
+    operands = packed, inputs, *(scales.tensors() if is_narrow else [scales.absmax])
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
     launch((tiles, splits, 1), *operands, bias, out, workspace, batch, split_sum.STAMP)
@@ -115,29 +144,95 @@ def matmul_4bit(
     transpose: bool,
     out: Tensor,
 ) -> None:
+    operand = packed, scales, quant_type, shape
+    x = x.clone() if x.data_ptr() % 16 else x
+    if transpose and (run := _cuda_kernel(x, *operand, bias)) is not None:
+        run(x.data_ptr(), out.data_ptr())
+        return
     if transpose and (choice := _fused_choice(x, packed, scales, shape)) is not None:
-        x = x.clone() if x.data_ptr() % 16 else x
-        fused_matmul(*choice, x, packed, scales, quant_type, shape, bias, out)
-    else:
-        operand = packed, scales, quant_type, shape
-        matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
+        try:
+            fused_matmul(*choice, x, *operand, bias, out)
+            return
+        except (ImportError, TypeError, TritonError) as error:
+            if choice[0] != OVERLAPPED:
+                raise
+            _give_up("Gluon", error)
+    matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
+
+
+def _cuda_kernel(
+    x: Tensor,
+    packed: Tensor,
+    scales: Scales,
+    quant_type: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+) -> Callable[[int, int], None] | None:
+    target = target_of(x.device)
+    if not target.is_hopper or "CUDA" in _unusable or not cuda.accepts(x, packed, scales, bias):
+        return None
+    batch = math.prod(x.shape[:-1])
+    if (tile := cuda.choose_tile(target.multiprocessors, batch, *shape)) is None:
+        return None
+    try:
+        return cuda.bind(tile, x, packed, scales, quant_type, shape, bias)
+    except BackendError as error:
+        _give_up("CUDA", error)
+        return None
 
 
 def _fused_choice(
     x: Tensor, packed: Tensor, scales: Scales, shape: Sequence[int]
 ) -> tuple[Tile, int] | None:
     rows, columns = shape
-    if _run_length(columns, scales.blocksize) < _MIN_RUN or packed.data_ptr() % 8:
+    run = _run_length(columns, scales.blocksize)
+    if run < _MIN_RUN or packed.data_ptr() % 8:
         return None
-    return choose_tile(target_of(x.device), x.dtype, x.numel() // columns, rows, columns)
+    choice = choose_tile(target_of(x.device), x.dtype, x.numel() // columns, rows, columns)
+    if choice and choice[0] == OVERLAPPED:
+        return None if run < 64 or packed.data_ptr() % 16 or "Gluon" in _unusable else choice
+    return choice
 
 
-def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> Any:
+def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> _Repeat | None:
     """See `ops/shortcuts.py`."""
     quant_type, shape, bias, transpose, out = rest
-    if not transpose or (choice := _fused_choice(x, packed, scales, shape)) is None:
-        return None
-    return vars(fused_matmul)["bind"](*choice, x, packed, scales, quant_type, shape, bias, out)
+    arguments, out_shape = (x, packed, scales, quant_type, shape, bias), tuple(out.shape)
+    launch = _cuda_kernel(*arguments) if transpose else None
+    if launch is None:
+        if not transpose or (choice := _fused_choice(x, packed, scales, shape)) is None:
+            return _bind_dequantized(x.dtype, packed, scales, quant_type, shape, transpose)
+        if (launch := vars(fused_matmul)["bind"](*choice, *arguments, out)) is None:
+            return None
+
+    def repeat(x: Tensor, _: Tensor | None) -> Tensor:
+        out = x.new_empty(*out_shape)
+        launch(x.data_ptr(), out.data_ptr())
+        return out
+
+    return repeat
+
+
+def _bind_dequantized(
+    dtype: torch.dtype,
+    packed: Tensor,
+    scales: Scales,
+    quant_type: str,
+    shape: Sequence[int],
+    transpose: bool,
+) -> _Repeat | None:
+    pattern = torch.empty(shape, dtype=dtype, device="meta")
+    dequantize = vars(dequantize_4bit)["bind"](packed, scales, quant_type, shape, dtype, pattern)
+    address, (rows, columns) = packed.data_ptr(), shape
+
+    def repeat(x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = x.new_empty(rows, columns)
+        dequantize(address, weight.data_ptr())
+        out = x.new_empty(*x.shape[:-1], rows if transpose else columns)
+        matmul_dense(x, weight.T if transpose else weight, bias, out)
+        return out
+
+    return dequantize and repeat
 
 
 vars(matmul_4bit)["bind"] = _bind

@@ -4,7 +4,7 @@ Hopper's are measured on an H100. Other GPUs get those that fit in 64 KiB of sha
 """
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from nybble.formats.scales import block_count
 
 
 class Tile(NamedTuple):
-    wide: bool  # which of the two kernels
+    kernel: Literal["narrow", "wide", "overlapped"]
     batch: int
     rows: int
     runs: int  # of up to 64 weights, in one step
@@ -22,19 +22,26 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
     min_depth: int  # the shortest share of K that is worth a split
-    uses_descriptor: bool = False  # for x, in the narrow kernel; the wide one always does
+    uses_descriptor: bool = True  # for x
 
 
-_NARROW_8 = Tile(False, 8, 16, 8, 4, 3, resident=7, min_depth=4096)
-_NARROW_16 = Tile(False, 16, 32, 4, 2, 3, resident=4, min_depth=1024, uses_descriptor=True)
-_NARROW_FLOAT32 = Tile(False, 16, 32, 4, 4, 2, resident=4, min_depth=1024)
-_WIDE_32 = Tile(True, 32, 64, 2, 4, 3, resident=4, min_depth=512)
-_WIDE_64 = Tile(True, 64, 64, 2, 4, 3, resident=2, min_depth=512)
-_WIDE_128 = Tile(True, 128, 64, 2, 4, 3, resident=2, min_depth=512)
-_WIDE_256 = Tile(True, 256, 128, 1, 8, 5, resident=1, min_depth=1024)
+_NARROW_8 = Tile("narrow", 8, 16, 8, 4, 3, resident=7, min_depth=4096, uses_descriptor=False)
+_NARROW_16 = Tile("narrow", 16, 32, 4, 2, 3, resident=4, min_depth=1024)
+_NARROW_FLOAT32 = Tile("narrow", 16, 32, 4, 4, 2, resident=4, min_depth=1024, uses_descriptor=False)
+_WIDE_32 = Tile("wide", 32, 64, 2, 4, 3, resident=4, min_depth=512)
+_WIDE_64 = Tile("wide", 64, 64, 2, 4, 3, resident=2, min_depth=512)
+_WIDE_128 = Tile("wide", 128, 64, 2, 4, 3, resident=2, min_depth=512)
+OVERLAPPED = Tile("overlapped", 256, 64, 1, 4, 3, resident=2, min_depth=2048)
 
 # The largest batch for each tile. Beyond the last, dequantizing first is faster.
-_HOPPER = {8: _NARROW_8, 16: _NARROW_16, 32: _WIDE_32, 64: _WIDE_64, 128: _WIDE_128, 256: _WIDE_256}
+_HOPPER = {
+    8: _NARROW_8,
+    16: _NARROW_16,
+    32: _WIDE_32,
+    64: _WIDE_64,
+    128: _WIDE_128,
+    512: OVERLAPPED,
+}
 _OTHER = {16: _NARROW_16, 32: _WIDE_32, 128: _WIDE_64}
 _FLOAT32 = {32: _NARROW_FLOAT32}
 
@@ -46,8 +53,8 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
 
 
 def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
-    """Return each tile with each dtype that it can be chosen for."""
-    halves = dict.fromkeys([*_HOPPER.values(), *_OTHER.values()])
+    """Return each tile that any GPU can run, with each dtype that it can be chosen for."""
+    halves = dict.fromkeys(t for t in (*_HOPPER.values(), *_OTHER.values()) if t != OVERLAPPED)
     pairs = [(tile, dtype) for tile in halves for dtype in (torch.bfloat16, torch.float16)]
     return pairs + [(tile, torch.float32) for tile in _FLOAT32.values()]
 
@@ -61,5 +68,9 @@ def choose_tile(
     if tile is None:
         return None
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    room = tile.resident * target.multiprocessors // programs
-    return tile, split_count(room, columns // tile.min_depth)
+    limits = tile.resident * target.multiprocessors // programs, columns // tile.min_depth
+    if tile != OVERLAPPED:
+        return tile, split_count(*limits)
+    # This one takes equal shares only, and loses on a weight too small to occupy the GPU.
+    splits = split_count(*limits, (columns & -columns) // 64)
+    return (tile, splits) if 4 * programs * splits >= 3 * target.multiprocessors else None

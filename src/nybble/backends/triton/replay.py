@@ -4,6 +4,7 @@ Choosing tiles, allocating and Triton's own launcher take longer than a small pr
 NVIDIA GPUs the first call with given shapes is recorded, and later ones only fill in addresses.
 """
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales
@@ -51,35 +51,36 @@ def replayed(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def wrapper(*args: Any) -> None:
-        key: list[Any] = []
-        tensors: list[Tensor] = []
-        addresses: list[int] = []
-        _take_apart(args, key, tensors, addresses)
-        key.append(tensors[0].get_device())
+        key, tensors, addresses = _describe(args)
         if _recording.launches is not None or not (
             tensors[0].is_cuda and torch.version.hip is None
         ):
             function(*args)
-        elif (plan := plans.get(tuple(key))) is not None:
-            plan.run(addresses, key[-1])
+        elif (plan := plans.get(key)) is not None:
+            plan.run(addresses)
         elif (plan := _record(function, args, tensors)) is not None:
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plans[tuple(key)] = plan
+            plans[key] = plan
 
     def bind(*args: Any) -> Callable[[int, int], None] | None:
         """Return the recorded call, as a function of its first and last tensors' addresses."""
-        key: list[Any] = []
-        tensors: list[Tensor] = []
-        addresses: list[int] = []
-        _take_apart(args, key, tensors, addresses)
-        device_index, between = tensors[0].get_device(), addresses[1:-1]
-        if (plan := plans.get((*key, device_index))) is None:
+        key, _, (_, *between, _) = _describe(args)
+        if (plan := plans.get(key)) is None:
             return None
-        return lambda first, last: plan.run([first, *between, last], device_index)
+        return lambda first, last: plan.run([first, *between, last])
 
     vars(wrapper).update(forget=plans.clear, bind=bind)
     return wrapper
+
+
+def _describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor], list[int]]:
+    """Return the key of a call's plan, its tensors and their addresses."""
+    key: list[Any] = []
+    tensors: list[Tensor] = []
+    addresses: list[int] = []
+    _take_apart(args, key, tensors, addresses)
+    return (*key, tensors[0].get_device()), tensors, addresses
 
 
 def _take_apart(
@@ -111,8 +112,8 @@ class _Step(NamedTuple):
     compiled: Any
     grid: tuple[int, int, int]
     args: list[Any]
-    # (place among the arguments, index of the base address, offset from it, descriptor's fields)
-    pointers: list[tuple[int, int, int, dict[str, Any] | None]]
+    # (place among the arguments, index of the base address, offset from it, descriptor)
+    pointers: list[tuple[int, int, int, Any]]
 
 
 class _Plan(NamedTuple):
@@ -120,18 +121,18 @@ class _Plan(NamedTuple):
     scratch_bytes: int
     device: torch.device
 
-    def run(self, addresses: list[int], device_index: int) -> None:
+    def run(self, addresses: list[int]) -> None:
         if self.scratch_bytes:
             memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
             addresses.append(memory.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         for compiled, grid, template, pointers in self.steps:
             args = template.copy()
-            for place, base, offset, fields in pointers:
+            for place, base, offset, model in pointers:
                 args[place] = address = addresses[base] + offset
-                if fields is not None:
-                    args[place] = descriptor = object.__new__(TensorDescriptor)
-                    vars(descriptor).update(fields, base=_Address(address))
+                if model is not None:
+                    args[place] = descriptor = object.__new__(type(model))
+                    vars(descriptor).update(vars(model), base=_Address(address))
             # The three Nones leave out Triton's profiling hooks.
             compiled.run(
                 *grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args
@@ -162,13 +163,14 @@ def _record(
     for compiled, grid, launch_args in launches:
         step = _Step(compiled, grid, list(launch_args), [])
         for place, arg in enumerate(launch_args):
-            tensor, fields = arg, None
-            if isinstance(arg, TensorDescriptor):
-                tensor, fields = arg.base, vars(arg) | {"base": None}
+            tensor, model = arg, None
+            if hasattr(arg, "block_shape"):  # Triton's descriptor or Gluon's
+                tensor, model = arg.base, copy.copy(arg)
+                model.base = None
             if isinstance(tensor, Tensor):
                 if id(tensor) not in sources:
                     return None
                 step.args[place] = None  # a plan must keep no tensor alive
-                step.pointers.append((place, *sources[id(tensor)], fields))
+                step.pointers.append((place, *sources[id(tensor)], model))
         steps.append(step)
     return _Plan(steps, size, tensors[0].device)

@@ -55,8 +55,21 @@ def sum_splits(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return whether this program came last and, if so, the sum of the 2-D parts."""
     ROWS: tl.constexpr = part.shape[0]
-    COLUMNS: tl.constexpr = part.shape[1]
-    SIZE: tl.constexpr = ROWS * COLUMNS
+    places = tl.arange(0, ROWS)[:, None] + tl.arange(0, part.shape[1])[None, :] * ROWS
+    return sum_splits_at(places, part, workspace, seen, stamp, SPLITS)
+
+
+@triton.jit
+def sum_splits_at(
+    places: tl.tensor,
+    part: tl.tensor,
+    workspace: tl.tensor,
+    seen: tl.tensor,
+    stamp: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`places` numbers the items of a part. A Gluon kernel gives them in the part's own layout."""
+    SIZE: tl.constexpr = part.shape[0] * part.shape[1]
     is_last, total = True, part
     if SPLITS > 1:
         counter = _counter(workspace, SPLITS, SIZE)
@@ -64,14 +77,13 @@ def sum_splits(
         tl.atomic_cas(counter, tl.where(seen >> 8 == stamp >> 8, stamp, seen), stamp, sem="relaxed")
 
         parts = workspace.to(tl.pointer_type(part.dtype))
-        parts += tl.program_id(0).to(tl.int64) * (SPLITS * SIZE)
-        parts += tl.arange(0, ROWS)[:, None] + tl.arange(0, COLUMNS)[None, :] * ROWS
+        parts += tl.program_id(0).to(tl.int64) * (SPLITS * SIZE) + places
         tl.store(parts + tl.program_id(1) * SIZE, part)
         tl.debug_barrier()
         is_last = tl.atomic_add(counter, 1, sem="acq_rel") == stamp + (SPLITS - 1)
-        total = tl.zeros_like(part)
         if is_last:
             tl.store(counter, 0)
-            for split in tl.static_range(SPLITS):
+            total = tl.load(parts, cache_modifier=".cg")
+            for split in tl.static_range(1, SPLITS):
                 total += tl.load(parts + split * SIZE, cache_modifier=".cg")
     return is_last, total
