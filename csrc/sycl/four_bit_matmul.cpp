@@ -23,6 +23,24 @@ struct PackedProduct {
 // The weights that a lane takes from a row at a time. They share a scale.
 constexpr int kLaneWeights = 2 * Shape::kNarrowBytes;
 
+// The run at `at`, where those of the sub-group lie side by side if its lanes are words.
+template <class T> Run load_inputs(const Worker& worker, const T* x, int at) {
+    if constexpr (Shape::kLanesAreWords && kRun * sizeof(T) > sizeof(uint32_t)) {
+        static_assert(kRun == 2 && kLaneWeights == kRun);
+        const T first = x[worker.lane()], second = x[kLanes + worker.lane()];
+        Run run;
+        unroll<kRun>([&](int i) {
+            const int lane = (at + i) % kLanes;
+            const T of_first = sycl::select_from_group(worker.sub_group(), first, lane);
+            const T of_second = sycl::select_from_group(worker.sub_group(), second, lane);
+            run[i] = at < kLanes ? of_first : of_second;
+        });
+        return run;
+    } else {
+        return widen(Whole::load<kRun>(x, at));
+    }
+}
+
 template <int kBatch, class T>
 void narrow_4bit(sycl::queue& queue, const T* x, const PackedProduct& product) {
     using Word = WordOf<kRun / 2>;
@@ -47,8 +65,8 @@ void narrow_4bit(sycl::queue& queue, const T* x, const PackedProduct& product) {
             unroll<kWords>([&](int word) {
                 Run inputs[kBatch];
                 unroll<kBatch>([&](int b) {
-                    inputs[b] = widen(Whole::load<kRun>(x + tile.x_rows[b] + start,
-                                                        slot * kLaneWeights + word * kRun));
+                    inputs[b] = load_inputs(worker, x + tile.x_rows[b] + start,
+                                            slot * kLaneWeights + word * kRun);
                 });
                 unroll<kNarrowRows>([&](int r) {
                     const Run weights = decode_nibbles<kRun / 2>(table, words[r][word]);

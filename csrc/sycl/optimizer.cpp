@@ -107,7 +107,7 @@ private:
 
     RunPlace place_of(int64_t block, int run) const {
         const bool whole = entry_.aligned && block + kStateBlocksize <= end_;
-        return {block + run * kStep + worker_.lane() * kRun, end_, whole};
+        return {block + run * kStep + worker_.lane() * kLaneStride, end_, whole};
     }
 
     AdvancedRun advance_run(int64_t block, const RunPlace& place) const {
@@ -141,7 +141,8 @@ private:
     void store_param(const RunPlace& place, Run values) const {
         if (update_.stochastic) {
             const uint32_t counter = uint32_t(entry_.rows[NYBBLE_STREAMS]) + uint32_t(place.at);
-            unroll<kRun>([&](int i) { values[i] = round_at_random(values[i], counter + i); });
+            unroll<kRun>(
+                [&](int i) { values[i] = round_at_random(values[i], counter + i * kItemStride); });
         }
         place.store(entry_, NYBBLE_PARAMS, update_.param_dtype, values);
     }

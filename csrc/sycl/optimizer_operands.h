@@ -57,20 +57,37 @@ struct TensorTable {
     }
 };
 
+// The distance between the values of a run, and between the runs of neighbouring lanes.
+constexpr int kItemStride = Shape::kLanesAreWords ? kLanes : 1;
+constexpr int kLaneStride = Shape::kLanesAreWords ? 1 : kRun;
+
 // Where a lane's run lies in a tensor. Dtypes and edges are told apart at each access, so that one
 // kernel serves them all.
 struct RunPlace {
     int64_t at, count;
     bool whole;
 
-    bool holds(int item) const { return whole || at + item < count; }
+    bool holds(int item) const { return whole || at + item * kItemStride < count; }
 
     template <class T> Pack<T, kRun> load(const T* data) const {
-        return whole ? Whole::load<kRun>(data, at) : Partial::load<kRun>(data, at, count);
+        if constexpr (kItemStride == 1)
+            return whole ? Whole::load<kRun>(data, at) : Partial::load<kRun>(data, at, count);
+        Pack<T, kRun> pack;
+        with_access(whole, [&](auto access) {
+            unroll<kRun>([&](int i) {
+                pack[i] = access.template load<1>(data, at + i * kItemStride, count)[0];
+            });
+        });
+        return pack;
     }
 
     template <class T> void store(T* data, const Pack<T, kRun>& pack) const {
-        with_access(whole, [&](auto access) { access.store(data, at, pack, count); });
+        with_access(whole, [&](auto access) {
+            if constexpr (kItemStride == 1) return access.store(data, at, pack, count);
+            unroll<kRun>([&](int i) {
+                access.store(data, at + i * kItemStride, Pack<T, 1>{pack[i]}, count);
+            });
+        });
     }
 
     Run load(const TensorEntry& entry, int row, NybbleDtype dtype) const {
