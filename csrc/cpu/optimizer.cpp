@@ -1,7 +1,7 @@
 // Optimizer steps. A block of 256 values is decoded, updated and encoded while it is in the cache.
 #include <array>
 
-#include "cpu/runtime.h"
+#include "cpu/blocks.h"
 #include "cpu/state_codes.h"
 
 namespace nybble {
@@ -131,12 +131,14 @@ public:
 
     // Calls use(index, old parameter, what `advance` gives, new slots) for each vector, and raises
     // `maxima` to the new slots' magnitudes.
-    template <class Use> NYBBLE_INLINE void advance_all(Int (&maxima)[kSlots], const Use& use) {
-        const NybbleUpdate update = tensor_.update;  // a copy, which no store can alias
+    template <bool kPlain = false, class Use>
+    NYBBLE_INLINE void advance_all(Int (&maxima)[kSlots], const Use& use) {
+        // A copy, which no store can alias.
+        const NybbleUpdate update = kPlain ? without_special_cases(tensor_.update) : tensor_.update;
         // Memory would idle while the codes are worked on, so later blocks are asked for now.
         const int64_t ahead = std::min(first_ + kPrefetchDistance, tensor_.count - count_);
         const Floats params = tensor_.param, grads = tensor_.grad;
-        for (int i = 0; i < count_; i += kLanes) {
+        for (int i = 0; i < (kPlain ? kBlock : count_); i += kLanes) {
             __builtin_prefetch(params.at(ahead + i));
             __builtin_prefetch(grads.at(ahead + i));
             Float slots[kSlots] = {};
@@ -144,14 +146,13 @@ public:
                 if (!has_slot(update, slot)) return;
                 if constexpr (kQuantized)
                     slots[slot] =
-                        dynamic_entry<is_signed(kRule, slot)>(load_bytes(codes_[slot] + i)) *
-                        scales_[slot];
+                        decode_state<is_signed(kRule, slot)>(codes_[slot] + i) * scales_[slot];
                 else
                     slots[slot] = load(values_[slot] + i);
             });
             const Float old = load(param_ + i);
             Advanced<Float> advanced = advance<kRule>(update, old, load(grad_ + i), slots);
-            if (i + kLanes > count_) {  // with an eps of 0, the padding has become NaN
+            if (!kPlain && i + kLanes > count_) {  // with an eps of 0, the padding has become NaN
                 const Int is_inside = lane_numbers() < count_ - i;
                 advanced.direction = is_inside ? advanced.direction : Float{};
                 for_slots<kRule>(
@@ -161,18 +162,23 @@ public:
                 if (has_slot(update, slot))
                     maxima[slot] = max(maxima[slot], magnitude_bits(slots[slot]));
             });
-            use(i, old, advanced, slots);
+            use(i, update, old, advanced, slots);
         }
     }
 
     NYBBLE_INLINE void step() {
         Int maxima[kSlots] = {};
-        advance_all(maxima, [&](int i, Float, const Advanced<Float>& advanced, const Float* slots) {
+        const auto keep = [&](int i, const NybbleUpdate& update, Float,
+                              const Advanced<Float>& advanced, const Float* slots) {
             store(param_ + i, advanced.param);
             for_slots<kRule>([&](auto slot) {
-                if (values_[slot]) store(values_[slot] + i, slots[slot]);
+                if (has_slot(update, slot)) store(values_[slot] + i, slots[slot]);
             });
-        });
+        };
+        if (is_plain())
+            advance_all<true>(maxima, keep);
+        else
+            advance_all(maxima, keep);
         // All scales first, so that their divisions overlap.
         for_slots<kRule>([&](auto slot) {
             if (!kQuantized || !values_[slot]) return;
@@ -199,6 +205,25 @@ public:
     }
 
 private:
+    static constexpr int kUsualSlots = kRule == NYBBLE_ADEMAMIX ? 0b111
+                                       : kRule == NYBBLE_ADAM   ? 0b11
+                                                                : 0b1;
+
+    // Whether the block may take the loop that has no special cases. Float state waits for memory.
+    NYBBLE_INLINE bool is_plain() const {
+        const NybbleUpdate& update = tensor_.update;
+        return kQuantized && count_ == kBlock && update.slots == kUsualSlots &&
+               !update.skip_zeros && update.coupled_decay == 0 &&
+               absmax_of(grad_, kBlock) * std::abs(update.gradient_scale) < kGradientLimit;
+    }
+
+    static NybbleUpdate without_special_cases(NybbleUpdate update) {
+        update.slots = kUsualSlots;
+        update.skip_zeros = update.coupled_decay = 0;
+        update.storage = NYBBLE_STATE_FLOAT;  // which has no limit on the gradient
+        return update;
+    }
+
     bool is_blockwise() const { return tensor_.update.storage == NYBBLE_STATE_BLOCKWISE; }
 
     const Operands& tensor_;
@@ -220,7 +245,8 @@ template <class Block> Measures measure_chunk(const Operands& tensor, int64_t be
     Scratch scratch;
     Float sums[NYBBLE_MEASURED_MAXIMA] = {};
     Int maxima[kSlots] = {};
-    const auto add = [&](int, Float old, const Advanced<Float>& advanced, const Float*) {
+    const auto add = [&](int, const NybbleUpdate&, Float old, const Advanced<Float>& advanced,
+                         const Float*) {
         const Float terms[] = {advanced.grad, old, advanced.direction};
         for (int row = 0; row < NYBBLE_MEASURED_MAXIMA; ++row)
             sums[row] = fma(terms[row], terms[row], sums[row]);

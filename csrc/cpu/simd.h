@@ -3,8 +3,10 @@
 // Arithmetic and comparisons are the compiler's vector extensions. Each simd_*.h adds what those
 // cannot say well:
 //   Float, Int, Unsigned, kLanes, kRegisters
-//   fma, sqrt, gather, lookup8, any, load and store of Half, load_bytes, load_int8, store_bytes,
-//   store_nibbles
+//   fma, sqrt, gather, any, load and store of Half, load_bytes, load_int8, store_bytes,
+//   store_clamped_bytes (negative values as 0), store_nibbles
+//   lookup           entries of a table of kTableSize words, by indices modulo that size; it is one
+//                    instruction or few if kHasFastLookup
 //   NibbleDecoder    32 packed codes to floats, in order and exact
 //   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers
 //   ByteDot          exact sums of int8 weights times int8 activations
@@ -74,6 +76,7 @@ inline void store(BFloat16* to, Float values) {
 // As integers, magnitudes order like floats, with NaN above infinity: a maximum keeps it.
 inline Int magnitude_bits(Float values) { return Int(values) & kMagnitudeBits; }
 inline Int max(Int first, Int second) { return first > second ? first : second; }
+inline Int min(Int first, Int second) { return first < second ? first : second; }
 
 template <class T> inline void to_floats(const T* from, int64_t count, float* to) {
     const int64_t whole = count - count % kLanes;

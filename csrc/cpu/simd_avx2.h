@@ -9,6 +9,8 @@ namespace nybble {
 
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+constexpr int kTableSize = 8;
+constexpr bool kHasFastLookup = true;
 using Float = float __attribute__((vector_size(32)));
 using Int = int32_t __attribute__((vector_size(32)));
 using Unsigned = uint32_t __attribute__((vector_size(32)));
@@ -42,8 +44,7 @@ inline Int gather(const void* table, Int indices) {
     return Int(_mm256_i32gather_epi32(static_cast<const int*>(table), __m256i(indices), 4));
 }
 
-// Reads only the low three bits of each index.
-inline Float lookup8(const float* table, Int indices) {
+inline Float lookup(const void* table, Unsigned indices) {
     return _mm256_permutevar8x32_ps(load_as<Float>(table), __m256i(indices));
 }
 
@@ -69,7 +70,7 @@ inline void store_bytes(uint8_t* to, Int values) {
     const __m128i words = narrow(__m256i(values & 0xff));
     store_as(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
 }
-inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
+inline void store_clamped_bytes(uint8_t* to, const Int (&values)[4]) {
     const Int order = {0, 4, 1, 5, 2, 6, 3, 7};
     const __m256i low = _mm256_packus_epi32(__m256i(values[0]), __m256i(values[1]));
     const __m256i high = _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3]));

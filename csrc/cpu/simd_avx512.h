@@ -7,6 +7,8 @@ namespace nybble {
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
+constexpr int kTableSize = 16;
+constexpr bool kHasFastLookup = true;
 using Float = float __attribute__((vector_size(64)));
 using Int = int32_t __attribute__((vector_size(64)));
 using Unsigned = uint32_t __attribute__((vector_size(64)));
@@ -28,9 +30,11 @@ inline Int gather(const void* table, Int indices) {
     return Int(_mm512_i32gather_epi32(__m512i(indices), table, 4));
 }
 
-// Reads only the low three bits of each index.
-inline Float lookup8(const float* table, Int indices) {
-    return _mm512_permutexvar_ps(__m512i(indices), _mm512_broadcast_f32x8(load_as<__m256>(table)));
+inline Float lookup(Float table, Unsigned indices) {
+    return _mm512_permutexvar_ps(__m512i(indices), table);
+}
+inline Float lookup(const void* table, Unsigned indices) {
+    return lookup(load_as<Float>(table), indices);
 }
 
 inline Float load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
@@ -54,7 +58,7 @@ inline Int load_int8(const int8_t* from) {
 inline void store_bytes(uint8_t* to, Int values) {
     store_as(to, _mm512_cvtepi32_epi8(__m512i(values)));
 }
-inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
+inline void store_clamped_bytes(uint8_t* to, const Int (&values)[4]) {
     const Int order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     const __m512i low = _mm512_packus_epi32(__m512i(values[0]), __m512i(values[1]));
     const __m512i high = _mm512_packus_epi32(__m512i(values[2]), __m512i(values[3]));
@@ -65,11 +69,6 @@ inline void store_nibbles(uint8_t* to, Int codes) {
     const __m512i pairs =
         _mm512_slli_epi64(__m512i(codes), 4) | _mm512_srli_epi64(__m512i(codes), 32);
     store_as(to, _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(pairs)));
-}
-
-// Reads only the low four bits of each index.
-inline Float lookup(Float table, Unsigned indices) {
-    return _mm512_permutexvar_ps(__m512i(indices), table);
 }
 
 class NibbleDecoder {

@@ -5,6 +5,8 @@ namespace nybble {
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
+constexpr int kTableSize = 8;
+constexpr bool kHasFastLookup = false;
 using Float = float __attribute__((vector_size(16)));
 using Int = int32_t __attribute__((vector_size(16)));
 using Unsigned = uint32_t __attribute__((vector_size(16)));
@@ -25,7 +27,9 @@ inline Int gather(const void* table, Int indices) {
     return Int{at(0), at(1), at(2), at(3)};
 }
 
-inline Float lookup8(const float* table, Int indices) { return Float(gather(table, indices & 7)); }
+inline Float lookup(const void* table, Unsigned indices) {
+    return Float(gather(table, Int(indices % kTableSize)));
+}
 
 inline Float load(const Half* from) {
     return Float{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
@@ -47,8 +51,9 @@ inline Int load_int8(const int8_t* from) { return Int{from[0], from[1], from[2],
 inline void store_bytes(uint8_t* to, Int values) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = uint8_t(values[lane]);
 }
-inline void store_bytes(uint8_t* to, const Int (&values)[4]) {
-    for (int part = 0; part < 4; ++part) store_bytes(to + part * kLanes, values[part]);
+inline void store_clamped_bytes(uint8_t* to, const Int (&values)[4]) {
+    for (int part = 0; part < 4; ++part)
+        store_bytes(to + part * kLanes, values[part] < 0 ? 0 : values[part]);
 }
 
 inline void store_nibbles(uint8_t* to, Int codes) {

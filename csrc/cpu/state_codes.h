@@ -7,24 +7,102 @@
 
 namespace nybble {
 
-template <bool kSigned> NYBBLE_INLINE Float dynamic_entry(Int codes) {
-    static constexpr DecadeLines<kSigned> lines;
-    const auto on_its_line = [](Float centre) {
-        const Int exponent = Int(centre) >> 23;
-        return fma(centre, lookup8(lines.slopes, exponent), lookup8(lines.offsets, exponent));
-    };
-    const Float cell = __builtin_convertvector(codes - zero_code(kSigned), Float);
-    return dynamic_entry<kSigned>(cell, on_its_line);
+// Eight floats, as `lookup` takes them.
+struct EightFloats {
+    alignas(sizeof(Float)) float entries[kTableSize] = {};
+
+    template <class At> constexpr explicit EightFloats(const At& at) {
+        for (int i = 0; i < kTableSize; ++i) entries[i] = at(i % 8);
+    }
+
+    Float operator[](Unsigned indices) const { return lookup(entries, indices); }
+};
+
+template <bool kSigned> NYBBLE_INLINE Float decode_state(const uint8_t* codes) {
+    static constexpr EightFloats slopes([](int i) { return DecadeLines<kSigned>().slopes[i]; });
+    static constexpr EightFloats drops([](int i) { return DecadeLines<kSigned>().drops[i]; });
+    return dynamic_entry<kSigned>(__builtin_convertvector(load_bytes(codes), Float),
+                                  [](Unsigned i) { return Line<Float>{slopes[i], drops[i]}; });
+}
+
+// Looks up a magnitude's decade, which takes half the work of trying every decade's line.
+//
+// A magnitude's depth is 0 if it is nearest to the entry 1, then 1 to 7 for the decades from the
+// top down, and 8 if it is nearest to 0. A decade's line maps it onto [kUnit, 2 * kUnit), and
+// dropping `depth` bits of that position leaves the cell.
+template <bool kSigned> class DecadeSearch {
+public:
+    static constexpr float kFirstEntry = decade_top(0) * (0.1 + 0.45 / decade_cells(kSigned, 0));
+
+    constexpr DecadeSearch() : slopes_(slope_at) {
+        // A group without a border of its own takes that of the group above.
+        for (int below = 1; below >= 0; --below) {
+            for (uint32_t depth = 0; depth < 8; ++depth) {
+                const uint32_t border = __builtin_bit_cast(uint32_t, border_below(depth));
+                borders_[(group_of(border) - below) % kTableSize] =
+                    border + ((depth + 1) << kDepthShift);
+            }
+        }
+    }
+
+    // For the bits of magnitudes up to 1. Those below `least`, which is 1e-7 or more, count as it.
+    NYBBLE_INLINE Int cell_of(Int bits, float least) const {
+        const Unsigned size = Unsigned(max(bits, Int(broadcast(least))));
+        // A size above its border borrows from the depth.
+        const Unsigned depth = (Unsigned(lookup(borders_, group_of(size))) - size) >> kDepthShift;
+        const Float position = fma(Float(size), slopes_[depth], broadcast(kOffset));
+        return min(Lanes<Float>::truncate(position), Int{} + (2 * kUnit - 1)) >> Int(depth);
+    }
+
+private:
+    static constexpr int kUnit = decade_cells(kSigned, kDecades), kDepthShift = 27;
+    static constexpr float kOffset = kUnit * 8.0 / 9;
+
+    // Groups of 2 or 3.2 binades. None holds two borders, and the table has room for all.
+    template <class Bits> static constexpr Bits group_of(Bits bits) {
+        return kTableSize >= 16 ? bits >> 24 : (bits + (bits >> 2)) >> 25;
+    }
+
+    // Halfway between the last entry of the next depth and the first of this one.
+    static constexpr float border_below(int depth) {
+        if (depth == 0) return 1 - 0.45 / kUnit;
+        if (depth == kDecades) return kFirstEntry / 2;
+        const int decade = kDecades - depth;
+        return decade_top(decade) * (0.1 + 0.18 / decade_cells(kSigned, decade));
+    }
+
+    static constexpr float slope_at(int depth) {
+        return depth ? kUnit / (0.9 * decade_top(kDecades - depth)) : kUnit + 0.5 - kOffset;
+    }
+
+    EightFloats slopes_;
+    alignas(sizeof(Float)) uint32_t borders_[kTableSize] = {};
+};
+
+// As dynamic_code, except that the code 0 may come out as -1.
+template <bool kSigned, bool kSquare> NYBBLE_INLINE Int state_code(Float value) {
+    static constexpr DecadeSearch<kSigned> search;
+    constexpr int kZero = zero_code(kSigned);
+    if constexpr (!kHasFastLookup) {
+        return dynamic_code<kSigned, kSquare>(value);
+    } else if constexpr (kSquare) {
+        const Int cell = search.cell_of(Int(value), search.kFirstEntry);
+        return Int(value) > 0 ? cell + (kSigned ? kZero : -1) : kZero;
+    } else {
+        const Int cell = search.cell_of(magnitude_bits(value), 1e-7f);
+        return Int(value) < 0 ? kZero - cell : kZero + cell;
+    }
 }
 
 template <bool kSigned, bool kSquare>
 void encode_state(const float* values, float reciprocal, uint8_t* codes) {
     for (int i = 0; i < kStateBlocksize; i += 4 * kLanes) {
         Int quartet[4];
+#pragma GCC unroll 4
         for (int part = 0; part < 4; ++part)
             quartet[part] =
-                dynamic_code<kSigned, kSquare>(load(values + i + part * kLanes) * reciprocal);
-        store_bytes(codes + i, quartet);
+                state_code<kSigned, kSquare>(load(values + i + part * kLanes) * reciprocal);
+        store_clamped_bytes(codes + i, quartet);
     }
 }
 

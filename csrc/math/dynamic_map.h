@@ -55,29 +55,36 @@ NYBBLE_INLINE typename Lanes<V>::Integer dynamic_code(V value) {
     return L::truncate(is_one ? L::of(2 * cells) : cell) + (kSigned ? 127 : -1);
 }
 
-// From the centre of a cell to its entry: a line for each decade, found by the centre's exponent.
-// 0 and 1 lie eight binades apart, so they share the place that is left, and a line through both.
+// From a cell's number to its entry: a line for each decade, found by the number's exponent. The
+// cells of 0 and 1 share the place that is left, and a line through both. For that, a signed cell's
+// number is taken four times.
 template <bool kSigned> struct DecadeLines {
-    float slopes[8] = {}, offsets[8] = {};
+    float slopes[8] = {}, drops[8] = {};
 
     constexpr DecadeLines() {
-        constexpr int first = kSigned ? 127 : 128;  // the biased exponent of decade 0
+        constexpr int first = kSigned ? 129 : 128;  // the biased exponent of decade 0
         for (int decade = 0; decade < kDecades; ++decade) {
-            const double top = decade_top(decade);
-            slopes[(first + decade) % 8] = float(0.9 * top / decade_cells(kSigned, decade));
-            offsets[(first + decade) % 8] = float(-0.8 * top);
+            const double top = decade_top(decade),
+                         width = 0.9 * top / decade_cells(kSigned, decade);
+            slopes[(first + decade) % 8] = float(kSigned ? width / 4 : width);
+            drops[(first + decade) % 8] = float(0.8 * top - width / 2);
         }
-        // The slope is a power of two, so that 0 comes out exactly.
-        slopes[(first + kDecades) % 8] = 1.0f / 128;
-        offsets[(first + kDecades) % 8] = (kSigned ? -0.5f : -1.5f) / 128;
+        slopes[(first + kDecades) % 8] = kSigned ? 1.0f / 512 : 1.0f / 255;
+        drops[(first + kDecades) % 8] = kSigned ? 0 : 1.0f / 255;
     }
 };
 
-// The entry whose code is `cell` above that of zero. on_its_line(centre) applies the DecadeLines.
-template <bool kSigned, class V, class Line>
-NYBBLE_INLINE V dynamic_entry(V cell, const Line& on_its_line) {
-    const V size = on_its_line(kSigned ? abs_of(cell) + 0.5f : cell + 1.5f);
-    return kSigned ? with_sign_of(size, cell) : min_of(size, Lanes<V>::of(1));
+template <class V> struct Line {
+    V slope, drop;
+};
+
+// The entry that `code` names. line_at(i) gives the DecadeLines at the low three bits of i.
+template <bool kSigned, class V, class LineAt>
+NYBBLE_INLINE V dynamic_entry(V code, const LineAt& line_at) {
+    using L = Lanes<V>;
+    const V cell = kSigned ? L::fma(code, L::of(4), L::of(-4 * zero_code(true))) : code + 1;
+    const Line<V> line = line_at(bit_cast<typename L::Bits>(cell) >> 23);
+    return L::fma(cell, line.slope, -(kSigned ? with_sign_of(line.drop, cell) : line.drop));
 }
 
 }  // namespace nybble

@@ -109,13 +109,13 @@ constexpr Pack<float, 16> join(const float (&first)[8], const float (&second)[8]
     return both;
 }
 constexpr auto kSlopes = join(DecadeLines<false>().slopes, DecadeLines<true>().slopes);
-constexpr auto kOffsets = join(DecadeLines<false>().offsets, DecadeLines<true>().offsets);
+constexpr auto kDrops = join(DecadeLines<false>().drops, DecadeLines<true>().drops);
 
 // Decodes both dynamic maps. All lanes of the sub-group must call it together.
 class StateDecoder {
 public:
     explicit StateDecoder(const Worker& worker)
-        : slopes_(worker, kSlopes), offsets_(worker, kOffsets) {}
+        : slopes_(worker, kSlopes), drops_(worker, kDrops) {}
 
     Run operator()(const Codes<8>& codes, bool is_signed, float scale) const {
         return is_signed ? decode<true>(codes, scale) : decode<false>(codes, scale);
@@ -123,19 +123,17 @@ public:
 
 private:
     template <bool kSigned> Run decode(const Codes<8>& codes, float scale) const {
-        const auto on_its_line = [&](float centre) {
-            const uint32_t line = (bit_cast<uint32_t>(centre) >> 23 & 7) + 8 * kSigned;
-            return sycl::fma(centre, slopes_[line], offsets_[line]);
+        const auto line_at = [&](uint32_t exponent) {
+            const uint32_t line = (exponent & 7) + 8 * kSigned;
+            return Line<float>{slopes_[line], drops_[line]};
         };
         Run values;
-        unroll<kRun>([&](int i) {
-            values[i] =
-                dynamic_entry<kSigned>(float(codes[i] - zero_code(kSigned)), on_its_line) * scale;
-        });
+        unroll<kRun>(
+            [&](int i) { values[i] = dynamic_entry<kSigned>(float(codes[i]), line_at) * scale; });
         return values;
     }
 
-    LaneTable<float> slopes_, offsets_;
+    LaneTable<float> slopes_, drops_;
 };
 
 template <bool kSigned, bool kSquare> Codes<8> encode_run(const Run& values, float reciprocal) {
