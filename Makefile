@@ -19,13 +19,22 @@ SYCL_TARGET ?= CPU,INTEL,NVIDIA
 SYCL_TOOLS := $(SYCL_COMPILER) $(if $(findstring NVIDIA,$(SYCL_TARGET)),$(CUDA_HOME)/bin/ptxas)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
+BUILD_APART = $(PIP) --no-deps --upgrade --target build/$@ . -Cbuild-dir=build/$@/cmake
+KERNEL_TESTS := blockwise four_bit four_bit_matmul int8 int8_legacy optimizer known_faults properties
+TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/nybble/lib \
+	$(KERNEL_TESTS:%=tests/test_%.py)
+ARM_CXX ?= aarch64-linux-gnu-g++
+ARM_EMULATOR ?= qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
+
 # pip compiles no bytecode above, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Idle OpenMP threads would spin on the cores that the other test workers need.
-test test-sycl: export OMP_WAIT_POLICY ?= passive
+test test-sycl test-neon test-sanitizers: export OMP_WAIT_POLICY ?= passive
 
-.PHONY: demo test test-install sycl test-sycl lint format bench clean
+.PHONY: demo test test-install sycl test-sycl test-neon test-sanitizers lint format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/nybble generate "$(MODEL)" "$(PROMPT)" --device cpu --max-new-tokens 64
@@ -46,17 +55,30 @@ sycl: $(VENV)/.tools | $(SYCL_TOOLS)
 test-sycl: sycl
 	NYBBLE_BACKEND=sycl SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl/cache $(PYTEST)
 
+test-neon: $(VENV)/.tools
+	$(BUILD_APART) -Ccmake.define.CMAKE_CXX_COMPILER=$(ARM_CXX) \
+		-Ccmake.define.CMAKE_SYSTEM_NAME=Linux -Ccmake.define.CMAKE_SYSTEM_PROCESSOR=aarch64
+	$(ARM_CXX) -std=c++17 -Wall -Icsrc tests/support/runner.cpp -o build/$@/runner -ldl
+	$(TEST_APART) -k cpu-neon --arm-runner="$(ARM_EMULATOR) build/$@/runner"
+
+# This needs GCC. Python leaks by design, and a report must get past pytest before the process ends.
+test-sanitizers: $(VENV)/.tools
+	$(BUILD_APART) -Ccmake.define.CMAKE_CXX_COMPILER=g++ -Cinstall.strip=false \
+		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE="$(SANITIZE)"
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(TEST_APART) -k cpu- --capture=sys
+
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
 
 format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
 
 bench: $(VENV)/.tools
 	$(BIN)/python benchmarks/run.py

@@ -13,6 +13,8 @@ NYBBLE_API const char* nybble_best_isa() {
         return "avx512";
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
+#elif defined(__aarch64__) && defined(__AARCH64EL__)
+    return "neon";
 #endif
     return "portable";
 }

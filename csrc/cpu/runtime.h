@@ -8,6 +8,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "interface.h"
 #include "math/scales.h"
@@ -45,7 +48,13 @@ template <class T, class Slot> T* scratch(int64_t count) {
     thread_local std::vector<Line> lines;
     const size_t needed = size_t(ceil_div(count * int64_t{sizeof(T)}, sizeof(Line)));
     if (lines.size() < needed) lines = std::vector<Line>(needed);
-    return reinterpret_cast<T*>(lines.data());
+    T* const buffer = reinterpret_cast<T*>(lines.data());
+#ifdef __SANITIZE_ADDRESS__
+    // What an earlier call needed must not hide an overflow.
+    ASAN_POISON_MEMORY_REGION(buffer, lines.size() * sizeof(Line));
+    ASAN_UNPOISON_MEMORY_REGION(buffer, count * sizeof(T));
+#endif
+    return buffer;
 }
 
 }  // namespace nybble

@@ -40,6 +40,8 @@ constexpr int kDotRun = 64;
 #include "cpu/simd_avx512.h"
 #elif defined(NYBBLE_ISA_AVX2)
 #include "cpu/simd_avx2.h"
+#elif defined(NYBBLE_ISA_NEON)
+#include "cpu/simd_neon.h"
 #else
 #include "cpu/simd_portable.h"
 #endif

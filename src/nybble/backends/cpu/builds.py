@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import os
+import platform
 
 import torch
 
 from nybble.backends.native.library import Library, find_library
 from nybble.errors import BackendError, BackendMissing
 
-ISAS = ("portable", "avx2", "avx512")
+ARM_ISAS, X86_ISAS = ("portable", "neon"), ("portable", "avx2", "avx512")
+ISAS = ARM_ISAS if platform.machine() in ("aarch64", "arm64") else X86_ISAS
 
 
 @functools.cache

@@ -1,0 +1,39 @@
+"""A pytest plugin that runs the cases of the CPU builds on libraries other than those installed."""
+
+import functools
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nybble.backends import native
+from nybble.backends.cpu import builds
+
+from support.emulated import EmulatedLibrary, noting_storages
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cpu-libraries", type=Path, required=True, help="the folder that has them")
+    parser.addoption("--arm-runner", help="the command that runs runner.cpp, if they are for Arm")
+
+
+# Before conftest.py lists the builds.
+def pytest_load_initial_conftests(early_config):
+    options = early_config.known_args_namespace
+
+    def path_of(name):
+        return (options.cpu_libraries / f"lib{name}.so").resolve(strict=True)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(builds, "find_library", path_of)
+    if options.arm_runner:
+
+        @functools.cache
+        def load(isa):
+            return EmulatedLibrary([*shlex.split(options.arm_runner), path_of(f"nybble_cpu_{isa}")])
+
+        patch.setattr(builds, "_load", load)
+        patch.setattr(builds, "ISAS", builds.ARM_ISAS)
+        patch.setattr(native, "BINDINGS", [noting_storages(each) for each in native.BINDINGS])
+        # Otherwise its cases would be skipped.
+        assert builds.supported_isas()[-1] == "neon"
