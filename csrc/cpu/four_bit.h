@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cpu/simd.h"
-#include "math/codebook.h"
 #include "math/scales.h"
 
 namespace nybble {
@@ -15,20 +14,27 @@ struct PackedTensor {
     // Decodes the values [first, first + count) of the flattened tensor.
     template <class T>
     void decode(const NibbleDecoder& decoder, int64_t first, int64_t count, T* out) const {
-        const auto one_at = [&](int64_t at) {
-            return from_float<T>(table[nibble_at(packed, at)] *
-                                 scales.of_block(at >> scales.block_shift));
-        };
         const int64_t end = first + count;
         int64_t at = first;
         // An aligned run lies within one block.
-        for (; at < end && at % kDecodeRun; ++at) *out++ = one_at(at);
+        const auto decode_up_to = [&](int64_t stop) {
+            if (at == stop) return;
+            const float scale = scales.of_block(at >> scales.block_shift);
+            const auto put = [&](int code) { *out++ = from_float<T>(table[code] * scale); };
+            if (at & 1) put(packed[at++ >> 1] & 15);
+            for (; at + 2 <= stop; at += 2) {
+                const int byte = packed[at >> 1];
+                put(byte >> 4), put(byte & 15);
+            }
+            if (at < stop) put(packed[at++ >> 1] >> 4);
+        };
+        decode_up_to(std::min(end, ceil_div(first, kDecodeRun) * kDecodeRun));
         for (; at + kDecodeRun <= end; at += kDecodeRun) {
             Float values[kDecodeRun / kLanes];
             decoder.decode(packed + (at >> 1), scales.of_block(at >> scales.block_shift), values);
             for (const Float& vector : values) store(out, vector), out += kLanes;
         }
-        for (; at < end; ++at) *out++ = one_at(at);
+        decode_up_to(end);
     }
 };
 

@@ -21,78 +21,153 @@ struct Product {
 
 // ---- Small batches ----
 
-constexpr int kDotRows = 4, kDotBatch = 4;
+constexpr int kDotRows = 4, kDotBatch = 4, kRunBytes = kDotRun / 2;
+// Preparing a row of x costs about as much as multiplying it by this many rows of W.
+constexpr int kRowsForPreparing = 16;
 using Activations = NibbleDot::Activations;
 
-// sums[m][r] for kRows rows of W from `first_row` on, and kBatch rows of x.
-template <int kRows, int kBatch>
-void dot_tile(const Product& p, const NibbleDot& dot, int64_t first_row, const float* scales,
-              const Activations* x, float (*sums)[kDotRows]) {
-    const int64_t inputs = p.inputs, runs = inputs / kDotRun, first = first_row * inputs;
-    const int shift = p.weight.scales.block_shift;
-    const int64_t into_block = first & ((int64_t{1} << shift) - 1);
-    const uint8_t* packed = p.weight.packed + first / 2;
-    // The rows are too short for the hardware prefetcher, but the tiles follow one another.
-    const uintptr_t ahead = uintptr_t(packed) + std::max<int64_t>(kRows * inputs / 2, 4096);
+// Rows of W that are this far apart begin equally far into a run of the flattened tensor.
+int64_t period_of(int64_t inputs) { return kDotRun >> __builtin_ctzll(inputs | kDotRun); }
 
-    Float acc[kRows][kBatch] = {};
-    for (int64_t run = 0; run < runs; ++run) {
-        for (int r = 0; r < kRows; r += 2)
-            __builtin_prefetch(
-                reinterpret_cast<const void*>(ahead + (run * kRows + r) * kDotRun / 2));
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-            const int64_t at = r * inputs + run * kDotRun;
-            const auto weights = dot.decode(packed + (at >> 1), scales[(into_block + at) >> shift]);
-#pragma GCC unroll 4
-            for (int m = 0; m < kBatch; ++m)
-                acc[r][m] = dot.accumulate(weights, x[m * runs + run], acc[r][m]);
+// One set of such rows. They are read in whole runs, so x is shifted and padded with zeros to suit.
+class RowSet {
+public:
+    template <class T>
+    RowSet(const Product& p, int64_t first, const T* x)
+        : p_(p), first_(first), period_(period_of(p.inputs)), lead_(first * p.inputs % kDotRun),
+          runs_(ceil_div(lead_ + p.inputs, kDotRun)), stride_(period_ * p.inputs / kDotRun),
+          x_(scratch<Activations, RowSet>(p.batch * runs_)) {
+        float* padded = scratch<float, struct PaddedInput>(runs_ * kDotRun);
+        std::fill_n(padded, lead_, 0.0f);
+        std::fill(padded + lead_ + p.inputs, padded + runs_ * kDotRun, 0.0f);
+        for (int64_t m = 0; m < p.batch; ++m) {
+            to_floats(x + m * p.inputs, p.inputs, padded + lead_);
+            for (int64_t run = 0; run < runs_; ++run)
+                x_[m * runs_ + run] = NibbleDot::prepare(padded + run * kDotRun);
         }
     }
-    for (int r = 0; r < kRows; ++r)
-        for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]);
-}
 
-template <int kRows, class T>
-void dot_rows(const Product& p, const NibbleDot& dot, int64_t row, const Activations* x,
-              float* scale_buffer, T* out) {
-    const int shift = p.weight.scales.block_shift;
-    const float* scales = float_scales(p.weight.scales, row * p.inputs >> shift,
-                                       (((row + kRows) * p.inputs - 1) >> shift) + 1, scale_buffer);
-    for (int64_t first = 0; first < p.batch; first += kDotBatch) {
-        with_constant<kDotBatch>(p.batch - first, [&](auto batch) {
-            float sums[kDotBatch][kDotRows];
-            dot_tile<kRows, batch()>(p, dot, row, scales, x + first * (p.inputs / kDotRun), sums);
-            for (int m = 0; m < batch(); ++m)
-                for (int r = 0; r < kRows; ++r)
-                    out[(first + m) * p.outputs + row + r] =
-                        from_float<T>(sums[m][r] + p.bias[row + r]);
-        });
+    template <class T> void multiply(T* out) const {
+        // The slack keeps threads off each other's lines.
+        const int64_t scales_per_thread = kDotRows * runs_ + 32;
+        float* scale_buffers = scratch<float, struct ScaleBuffers>(p_.threads * scales_per_thread);
+        int64_t count = ceil_div(p_.outputs - first_, period_);
+
+        // The tensor may end within the last row's last run.
+        const int64_t bytes_left =
+            ceil_div(p_.outputs * p_.inputs, 2) - first_run(count - 1) * kRunBytes;
+        if (bytes_left < runs_ * kRunBytes) {
+            uint8_t* padded = scratch<uint8_t, struct LastRow>(runs_ * kRunBytes);
+            std::copy_n(packed_at(--count), bytes_left, padded);
+            multiply_rows<1>(NibbleDot(p_.weight.table), count, padded, scale_buffers, out);
+        }
+
+        const auto multiply_tiles = [&](int thread, int64_t begin, int64_t end) {
+            const NibbleDot dot(p_.weight.table);
+            float* buffer = scale_buffers + thread * scales_per_thread;
+            const int64_t stop = std::min(end * kDotRows, count);
+            int64_t row = begin * kDotRows;
+            for (; row + kDotRows <= stop; row += kDotRows)
+                multiply_rows<kDotRows>(dot, row, packed_at(row), buffer, out);
+            for (; row < stop; ++row) multiply_rows<1>(dot, row, packed_at(row), buffer, out);
+        };
+        parallel_for(p_.threads, ceil_div(count, kDotRows), multiply_tiles);
     }
+
+private:
+    // Rows are counted within the set.
+    int64_t first_run(int64_t row) const { return first_ * p_.inputs / kDotRun + row * stride_; }
+    const uint8_t* packed_at(int64_t row) const {
+        return p_.weight.packed + first_run(row) * kRunBytes;
+    }
+
+    // The scale of each of `count` runs. They may lie in `buffer`, or where they are stored.
+    const float* scales_of_runs(int64_t first, int64_t count, float* buffer) const {
+        const int shift = p_.weight.scales.block_shift - log2_of(kDotRun);
+        const float* scales = float_scales(p_.weight.scales, first >> shift,
+                                           ((first + count - 1) >> shift) + 1, buffer);
+        if (shift == 0) return scales;
+        for (int64_t i = count - 1; i >= 0; --i)
+            buffer[i] = scales[((first + i) >> shift) - (first >> shift)];
+        return buffer;
+    }
+
+    // [rows, runs]
+    const float* scales_of_rows(int64_t row, int rows, float* buffer) const {
+        if (period_ == 1) return scales_of_runs(first_run(row), rows * runs_, buffer);
+        for (int r = 0; r < rows; ++r) {
+            float* place = buffer + r * runs_;
+            std::memmove(place, scales_of_runs(first_run(row + r), runs_, place),
+                         runs_ * sizeof(float));
+        }
+        return buffer;
+    }
+
+    template <int kRows, class T>
+    void multiply_rows(const NibbleDot& dot, int64_t row, const uint8_t* packed,
+                       float* scale_buffer, T* out) const {
+        const float* scales = scales_of_rows(row, kRows, scale_buffer);
+        for (int64_t first = 0; first < p_.batch; first += kDotBatch) {
+            with_constant<kDotBatch>(p_.batch - first, [&](auto batch) {
+                float sums[kDotBatch][kDotRows];
+                multiply_tile<kRows, batch()>(dot, packed, scales, x_ + first * runs_, sums);
+                for (int m = 0; m < batch(); ++m) {
+                    for (int r = 0; r < kRows; ++r) {
+                        const int64_t output = first_ + (row + r) * period_;
+                        out[(first + m) * p_.outputs + output] =
+                            from_float<T>(sums[m][r] + p_.bias[output]);
+                    }
+                }
+            });
+        }
+    }
+
+    // sums[m][r] for kRows rows of the set, and kBatch rows of x.
+    template <int kRows, int kBatch>
+    void multiply_tile(const NibbleDot& dot, const uint8_t* packed, const float* scales,
+                       const Activations* x, float (*sums)[kDotRows]) const {
+        const int64_t runs = runs_, stride = stride_ * kRunBytes;
+        const bool is_contiguous = period_ == 1;
+        // The rows are too short for the hardware prefetcher, but the tiles follow one another.
+        const int64_t ahead = std::max<int64_t>(kRows * stride, 4096);
+
+        Float acc[kRows][kBatch] = {};
+        for (int64_t run = 0; run < runs; ++run) {
+            // A cache line holds two runs. Memory is fastest when it is read in order.
+            for (int r = 0; r < kRows; r += 2)
+                prefetch(packed,
+                         ahead + (is_contiguous ? (run * kRows + r) * kRunBytes
+                                                : (r + (run & 1)) * stride + run * kRunBytes));
+            prefetch(scales, (2 * runs + run) * kRows * int{sizeof(float)});
+#pragma GCC unroll 4
+            for (int r = 0; r < kRows; ++r) {
+                const auto weights =
+                    dot.decode(packed + r * stride + run * kRunBytes, scales[r * runs + run]);
+#pragma GCC unroll 4
+                for (int m = 0; m < kBatch; ++m)
+                    acc[r][m] = dot.accumulate(weights, x[m * runs + run], acc[r][m]);
+            }
+        }
+        for (int r = 0; r < kRows; ++r)
+            for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]);
+    }
+
+    const Product& p_;
+    // The set's first row in W; the values before each row in its first run; a row's runs; and the
+    // runs from one row to the next.
+    const int64_t first_, period_, lead_, runs_, stride_;
+    Activations* const x_;
+};
+
+bool suits_registers(const Product& p) {
+    const int64_t period = period_of(p.inputs);
+    return p.transpose && p.inputs >= kDotRun && (1 << p.weight.scales.block_shift) >= kDotRun &&
+           p.batch <= NibbleDot::kMaxBatch && p.outputs >= NibbleDot::kMinOutputs &&
+           (period == 1 || p.outputs >= period * kRowsForPreparing);
 }
 
 template <class T> void multiply_in_registers(const Product& p, const T* x, T* out) {
-    const int64_t runs = p.batch * p.inputs / kDotRun;
-    auto* prepared = scratch<Activations, struct PreparedInput>(runs);
-    for (int64_t run = 0; run < runs; ++run) {
-        float values[kDotRun];
-        to_floats(x + run * kDotRun, kDotRun, values);
-        prepared[run] = NibbleDot::prepare(values);
-    }
-    // The slack holds a block that is cut at either end, and keeps threads off each other's lines.
-    const int64_t scales_per_thread = kDotRows * p.inputs / kDotRun + 32;
-    float* scale_buffers = scratch<float, struct ScaleBuffers>(p.threads * scales_per_thread);
-
-    parallel_for(p.threads, ceil_div(p.outputs, kDotRows),
-                 [&](int thread, int64_t begin, int64_t end) {
-                     const NibbleDot dot(p.weight.table);
-                     float* buffer = scale_buffers + thread * scales_per_thread;
-                     const int64_t stop = std::min(end * kDotRows, p.outputs);
-                     int64_t row = begin * kDotRows;
-                     for (; row + kDotRows <= stop; row += kDotRows)
-                         dot_rows<kDotRows>(p, dot, row, prepared, buffer, out);
-                     for (; row < stop; ++row) dot_rows<1>(p, dot, row, prepared, buffer, out);
-                 });
+    for (int64_t first = 0; first < period_of(p.inputs); ++first) RowSet(p, first, x).multiply(out);
 }
 
 // ---- Larger batches ----
@@ -187,9 +262,7 @@ void multiply_panel(const Product& p, const NibbleDecoder& decoder, const Chunk&
                  kTranspose && first == 0 && r < std::min<int64_t>(kStrip, count - j); ++r) {
                 const int64_t at = (output + j + r) * p.inputs + input;
                 for (int line = 0; line < kPanelInputs / 2; line += 64)
-                    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(p.weight.packed) +
-                                                                     (at + depth) / 2 + line),
-                                       0, 2);
+                    prefetch<kToL2>(p.weight.packed, (at + depth) / 2 + line);
                 p.weight.decode(decoder, at, depth, strip + r * kPanelInputs);
             }
             // A short strip also multiplies stale rows; their sums are never read.
@@ -240,10 +313,7 @@ template <class T> void multiply_in_panels(const Product& p, const T* x, T* out)
 }
 
 template <class T> void multiply(const Product& p, const T* x, T* out) {
-    const bool whole_runs =
-        p.inputs % kDotRun == 0 && (1 << p.weight.scales.block_shift) >= kDotRun;
-    if (p.transpose && p.inputs && whole_runs && p.batch <= NibbleDot::kMaxBatch &&
-        p.outputs >= NibbleDot::kMinOutputs)
+    if (suits_registers(p))
         multiply_in_registers(p, x, out);
     else
         multiply_in_panels(p, x, out);

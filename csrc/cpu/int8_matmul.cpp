@@ -73,12 +73,10 @@ void dot_tile(const int8_t* weight, const typename Dot::Activation* x, int64_t d
         step(padded[0], Dot::kStep, whole);
     }
     // The rows are too short for the hardware prefetcher, but the tiles follow one another.
-    const uintptr_t ahead =
-        uintptr_t(weight) + (prefetches ? std::max<int64_t>(kRows * depth, 4096) : 0);
+    const int64_t ahead = std::max<int64_t>(kRows * depth, 4096);
     for (int64_t k = 0; k < whole; k += Dot::kStep) {
         for (int line = 0; line < kRows * Dot::kStep; line += 64)
-            __builtin_prefetch(
-                reinterpret_cast<const void*>(ahead + (prefetches ? k * kRows + line : 0)), 0, 2);
+            prefetch<kToL2>(weight, prefetches ? ahead + k * kRows + line : 0);
         step(weight + k, depth, k);
     }
 #pragma GCC unroll 24

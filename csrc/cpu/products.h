@@ -16,6 +16,13 @@ template <int kMax, class Body> void with_constant(int64_t value, const Body& bo
     body(std::integral_constant<int, kMax>{});
 }
 
+constexpr int kToL1 = 3, kToL2 = 2;
+
+// The place may lie past the end of the buffer.
+template <int kCache = kToL1> NYBBLE_INLINE void prefetch(const void* buffer, int64_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(buffer) + offset), 0, kCache);
+}
+
 // The bias as floats, or zeros if it is null.
 inline const float* float_bias(const void* bias, NybbleDtype dtype, int64_t count) {
     if (bias && dtype == NYBBLE_FLOAT32) return static_cast<const float*>(bias);

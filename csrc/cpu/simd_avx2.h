@@ -116,7 +116,7 @@ public:
         Float scale;
     };
     using Activations = Weights;
-    static constexpr int kMaxBatch = 12;
+    static constexpr int kMaxBatch = 16;
     // A lone output may be a near cancellation, which fixed point would get wrong by more.
     static constexpr int kMinOutputs = 16;
 

@@ -98,14 +98,19 @@ public:
         Float steps[4];
     };
     using Activations = Weights;
-    static constexpr int kMaxBatch = 12, kMinOutputs = 1;
+    static constexpr int kMaxBatch = 24, kMinOutputs = 1;
 
     explicit NibbleDot(const float* table) : table_(load_as<Float>(table)) {}
 
     static Activations prepare(const float* x) {
         const Int order = {0, 8, 16, 24, 32, 40, 48, 56, 1, 9, 17, 25, 33, 41, 49, 57};
+        const auto pick = [](const float* values, Int indices) {
+            return Float(_mm512_permutex2var_ps(load_as<Float>(values), __m512i(indices),
+                                                load_as<Float>(values + kLanes)));
+        };
         Activations prepared;
-        for (int s = 0; s < 4; ++s) prepared.steps[s] = Float(gather(x, order + 2 * s));
+        for (int s = 0; s < 4; ++s)
+            prepared.steps[s] = order < 32 ? pick(x, order + 2 * s) : pick(x + 32, order + 2 * s);
         return prepared;
     }
 
