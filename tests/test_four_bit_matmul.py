@@ -39,7 +39,7 @@ def test_batch_sizes(device, batch, dtype):
     check_product(x, packed, state, bias)
 
 
-@pytest.mark.parametrize("batch", [1, 20])
+@pytest.mark.parametrize("batch", [1, 26])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(
     ("rows", "columns", "options"),
@@ -60,6 +60,22 @@ def test_batch_sizes(device, batch, dtype):
 def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch):
     packed, state = quantized(rows, columns, device, **options)
     check_product(torch.randn(batch, columns).to(device, dtype), packed, state)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 6])
+@pytest.mark.parametrize(
+    ("rows", "columns", "options"),
+    [
+        (1031, 67, {"compress_statistics": True}),
+        (261, 196, {"quant_type": "fp4"}),
+        (135, 200, {"blocksize": 256, "compress_statistics": True}),
+        (70, 4000, {"blocksize": 128}),
+    ],
+)
+def test_many_rows_that_begin_within_a_block(fast_device, rows, columns, options, batch):
+    packed, state = quantized(rows, columns, fast_device, **options)
+    x, bias = torch.randn(batch, columns).to(fast_device), torch.randn(rows).to(fast_device)
+    check_product(x, packed, state, bias)
 
 
 @pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
@@ -94,7 +110,7 @@ def test_no_inputs_give_the_bias(device):
     check_product(torch.randn(3, 0).to(device), *quantized(5, 0, device), torch.randn(5).to(device))
 
 
-@pytest.mark.parametrize("batch", [2, 20])
+@pytest.mark.parametrize("batch", [2, 26])
 def test_awkward_addresses_and_buffers(device, batch):
     packed, state = quantized(37, 128, device)
     x = torch.randn(batch * 128 + 1).to(device, torch.float16)[1:].view(batch, 128)
@@ -114,14 +130,14 @@ def test_the_output_may_overwrite_the_input(device):
     assert_same_bits(nybble.matmul_4bit(x, packed, state, out=x), expected)
 
 
-@pytest.mark.parametrize("batch", [3, 20])
+@pytest.mark.parametrize("batch", [3, 26])
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
 def test_the_range_of_bfloat16_is_kept(device, batch, scale):
     x = (torch.randn(batch, 128) * scale).to(device, torch.bfloat16)
     check_product(x, *quantized(32, 128, device))
 
 
-@pytest.mark.parametrize("batch", [3, 20])
+@pytest.mark.parametrize("batch", [3, 26])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_non_finite_input_spoils_its_own_row(device, batch, bad):
     packed, state = quantized(32, 192, device)
