@@ -22,7 +22,8 @@ case $kind in
     # `build` makes the wheel from the sdist, so this also shows that the sdist is whole.
     wheel) build && source=$(echo "$work"/dist/*.whl) ;;
     sdist) build --sdist && source=$(echo "$work"/dist/*.tar.gz) ;;
-    git) source=git+file://$checkout ;;
+    # Older versions of pip refuse a URL without a host.
+    git) source=git+file://localhost$checkout ;;
     *) echo "give wheel, sdist or git, not $kind" >&2 && exit 2 ;;
 esac
 [[ $kind = git ]] || source=file://$source
@@ -51,4 +52,4 @@ for version in "$@"; do
     install "torch==$version"
     check
 done
-echo "nybble works when it is installed from its $kind."
+echo "The install from $kind works."
