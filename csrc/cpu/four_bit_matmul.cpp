@@ -23,7 +23,7 @@ struct Product {
 
 constexpr int kDotRows = 4, kDotBatch = 4, kRunBytes = kDotRun / 2;
 // Preparing a row of x costs about as much as multiplying it by this many rows of W.
-constexpr int kRowsForPreparing = 16;
+constexpr int kRowsForPreparing = 24;
 using Activations = NibbleDot::Activations;
 
 // Rows of W that are this far apart begin equally far into a run of the flattened tensor.
@@ -161,9 +161,10 @@ private:
 
 bool suits_registers(const Product& p) {
     const int64_t period = period_of(p.inputs);
+    const int64_t rows_of_work = p.outputs + (period - 1) * kRowsForPreparing;
     return p.transpose && p.inputs >= kDotRun && (1 << p.weight.scales.block_shift) >= kDotRun &&
-           p.batch <= NibbleDot::kMaxBatch && p.outputs >= NibbleDot::kMinOutputs &&
-           (period == 1 || p.outputs >= period * kRowsForPreparing);
+           p.outputs >= std::max<int64_t>(NibbleDot::kMinOutputs, period) &&
+           p.batch * rows_of_work <= NibbleDot::kMaxBatch * p.outputs;
 }
 
 template <class T> void multiply_in_registers(const Product& p, const T* x, T* out) {
