@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -108,8 +109,10 @@ def measure(
 
 
 def take_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The order changes, because a GPU's clock depends on how hard it has just worked."""
     turns = range(1 if is_rehearsal else rounds)
-    samples = [{name: timer() for name, timer in timers.items()} for _ in turns]
+    orders = (random.Random(turn).sample(list(timers), len(timers)) for turn in turns)
+    samples = [{name: timers[name]() for name in order} for order in orders]
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 

@@ -59,6 +59,12 @@ def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
     )
 
 
+@pytest.mark.parametrize("batch", [65, 127, 128])
+def test_halves_that_overlap(triton_device, batch):
+    tile = next(tile for tile, _ in four_bit_tiles.shipped_tiles() if tile.is_halved)
+    Product(batch, (20, 256), torch.float16, triton_device).run(partial(fused_matmul, tile, 2))
+
+
 @pytest.mark.parametrize("garbage", [0, -1, 3, torch.iinfo(torch.int64).max])
 def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
     tile, _ = four_bit_tiles.shipped_tiles()[0]

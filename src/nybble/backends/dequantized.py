@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nybble.backends import Kernel
 from nybble.formats.scales import Scales
+
+# With other sizes, cuBLAS is so slow in 16 bits that padding everything pays.
+ALIGNMENT = 8
 
 
 def matmul_dequantized(
@@ -27,6 +31,18 @@ def matmul_dequantized(
 
 
 def matmul_dense(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    depth, width = matrix.shape
+    if (depth | width) % ALIGNMENT and x.is_cuda and x.dtype != torch.float32:
+        more_depth, more_width = -depth % ALIGNMENT, -width % ALIGNMENT
+        if matrix.is_contiguous():
+            matrix = pad(matrix, (0, more_width, 0, more_depth))
+        else:
+            matrix = pad(matrix.T, (0, more_depth, 0, more_width)).T
+        bias = None if bias is None else pad(bias.detach(), (0, more_width))
+        padded = out.new_empty(*out.shape[:-1], width + more_width)
+        matmul_dense(pad(x.detach(), (0, more_depth)), matrix, bias, padded)
+        out.copy_(padded[..., :width])
+        return
     # Autocast leaves calls with `out` alone.
     if bias is None and x.dim() > 1:
         torch.matmul(x.detach(), matrix, out=out)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.triton.blocks import load_scales, store_rounded
+from nybble.backends.triton.halves import halved_rows
 from nybble.backends.triton.hopper import wait_for
 from nybble.backends.triton.nibbles import decode_bytes, decode_words, is_ptx
 from nybble.backends.triton.split_sum import peek_counter, sum_splits
@@ -152,12 +153,16 @@ def wide_matmul(
     STEPS: tl.constexpr,
     SPLITS: tl.constexpr,
     PRECISION: tl.constexpr,
+    HALVED: tl.constexpr,
 ) -> None:
     """For middling batches, which have more sums than weights: scales the weights, in 16 bits."""
     ROW_RUNS: tl.constexpr = K // RUN
     EVEN: tl.constexpr = STEPS * RUNS * SPLITS == ROW_RUNS
     first_m, n, rows = _locate(batch, N, K, TILE_M, TILE_N)
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
+    m = first_m + tl.arange(0, TILE_M)
+    if HALVED:
+        first_m, m = halved_rows(first_m, tl.arange(0, TILE_M), batch, TILE_M)
     first_run = tl.program_id(1) * (STEPS * RUNS)
     row_words = packed.to(tl.pointer_type(tl.uint64)) + rows[:, None] * (K // 16)
 
@@ -174,11 +179,14 @@ def wide_matmul(
         words = tl.load(row_words + word, mask=EVEN | (word < K // 16), other=0)
         blocks = (rows[:, None] * ROW_RUNS + runs) >> RUN_SHIFT
         scales = tl.load(absmax + blocks, mask=EVEN | (runs < ROW_RUNS), other=0)
-        inputs = x.load([first_m.to(tl.int32), run * RUN]).T.to(OPERAND)
+        if HALVED:
+            inputs = x.load([0, first_m.to(tl.int32), run * RUN]).reshape(TILE_M, RUNS * RUN)
+        else:
+            inputs = x.load([first_m.to(tl.int32), run * RUN])
+        inputs = inputs.T.to(OPERAND)
         words = words.reshape(TILE_N, RUNS, RUN // 16, 1)
         weights = decode_words(words, lane, scales[:, :, None, None], DECODER, OPERAND)
         weights = weights.reshape(TILE_N, RUNS * RUN)
         sums = wait_for(tl.dot(weights, inputs, sums, input_precision=PRECISION), is_ptx(DECODER))
 
-    m = first_m + tl.arange(0, TILE_M)
     _finish(sums, bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)

@@ -17,12 +17,13 @@ from triton import TritonError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends.cuda import four_bit_matmul as cuda
-from nybble.backends.dequantized import matmul_dense, matmul_dequantized
+from nybble.backends.dequantized import ALIGNMENT, matmul_dense, matmul_dequantized
 from nybble.backends.triton import split_sum
 from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
 from nybble.backends.triton.four_bit_tiles import OVERLAPPED, Tile, choose_tile
+from nybble.backends.triton.halves import halved_shape
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
 from nybble.backends.triton.replay import replayed
@@ -81,7 +82,7 @@ def _fused_launch(
     if tile.kernel != "narrow":
         constants["DECODER"] = word_decoder(quant_type, dtype, target.has_ptx)
     if tile.kernel == "wide":
-        return Launch(wide_matmul, options, **constants)
+        return Launch(wide_matmul, options, HALVED=tile.is_halved, **constants)
     if tile.kernel == "overlapped":
         kernel = _gluon().overlapped_matmul
         constants = {name: constants[name] for name in kernel.arg_names if name in constants}
@@ -121,8 +122,9 @@ def fused_matmul(
     )
     run = _run_length(columns, scales.blocksize)
     inputs: Any = x
-    if tile.kernel == "overlapped":
-        inputs = _gluon().descriptor_of(x, batch, columns, tile.batch)
+    if tile.is_halved:
+        describe = _gluon().descriptor_of if tile.kernel == "overlapped" else TensorDescriptor
+        inputs = describe(x, *halved_shape(batch, columns, tile.batch, tile.runs * run))
     elif tile.kernel == "wide":
         inputs = TensorDescriptor(x, [batch, columns], [columns, 1], [tile.batch, tile.runs * run])
     elif tile.uses_descriptor:
@@ -213,6 +215,10 @@ def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> _Repeat | No
     return repeat
 
 
+def _is_recast(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != x.dtype
+
+
 def _bind_dequantized(
     dtype: torch.dtype,
     packed: Tensor,
@@ -224,10 +230,15 @@ def _bind_dequantized(
     pattern = torch.empty(shape, dtype=dtype, device="meta")
     dequantize = vars(dequantize_4bit)["bind"](packed, scales, quant_type, shape, dtype, pattern)
     address, (rows, columns) = packed.data_ptr(), shape
+    is_aligned = (rows | columns) % ALIGNMENT == 0
 
     def repeat(x: Tensor, bias: Tensor | None) -> Tensor:
         weight = x.new_empty(rows, columns)
         dequantize(address, weight.data_ptr())
+        if (
+            bias is None and is_aligned and x.dim() > 1 and not _is_recast(x)
+        ):  # a third less host time
+            return torch.nn.functional.linear(x, weight) if transpose else x @ weight
         out = x.new_empty(*x.shape[:-1], rows if transpose else columns)
         matmul_dense(x, weight.T if transpose else weight, bias, out)
         return out

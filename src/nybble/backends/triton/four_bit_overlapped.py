@@ -12,13 +12,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from nybble.backends.triton.halves import halved_rows
 from nybble.backends.triton.nibbles import decode_words
 from nybble.backends.triton.split_sum import peek_counter, sum_splits_at
 
 
-def descriptor_of(x: Tensor, batch: int, columns: int, tile_batch: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
-    return TensorDescriptor(x, [batch, columns], [columns, 1], [tile_batch, 64], layout)
+def descriptor_of(x: Tensor, *geometry: list[int]) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+    return TensorDescriptor(x, *geometry, layout)
 
 
 @triton.constexpr_function
@@ -44,7 +45,7 @@ def _request(
     run = gl.program_id(1) * STEPS + gl.minimum(step, STEPS - 1)
     mbarrier.expect(arrived.index(slot), x.block_type.nbytes, wanted)
     tma.async_copy_global_to_shared(
-        x, [first_m, run * 64], arrived.index(slot), inputs.index(slot), wanted
+        x, [0, first_m, run * 64], arrived.index(slot), inputs.index(slot), wanted
     )
     async_copy.async_copy_global_to_shared(stored_words.index(slot), words + run * 4)
     scales = absmax + ((row_starts + run) >> RUN_SHIFT)
@@ -76,21 +77,6 @@ def _rows(first_n: gl.tensor, N: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tenso
     return gl.minimum(rows, N - 1)[:, None]
 
 
-@gluon.jit
-def _store_transposed(
-    out: gl.tensor,
-    values: gl.tensor,
-    first_m: gl.tensor,
-    first_n: gl.tensor,
-    batch: gl.tensor,
-    N: gl.constexpr,
-) -> None:
-    BY_ROW: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
-    n = (first_n + gl.arange(0, values.shape[0], gl.SliceLayout(1, BY_ROW)))[:, None]
-    m = (first_m + gl.arange(0, values.shape[1], gl.SliceLayout(0, BY_ROW)))[None, :]
-    gl.store(out + m.to(gl.int64) * N + n, gl.convert_layout(values, BY_ROW), (n < N) & (m < batch))
-
-
 @gluon.jit(do_not_specialize=["batch", "stamp"])
 def overlapped_matmul(
     packed: gl.tensor,
@@ -116,8 +102,10 @@ def overlapped_matmul(
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     WORDS: gl.constexpr = gl.BlockedLayout([1, 2], [16, 2], [WARPS, 1], [1, 0])
     SCALES: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [WARPS, 1], [1, 0])
+    BY_ROW: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, WARPS], [0, 1])
     batch_tiles = gl.cdiv(batch, TILE_M)
-    first_m = gl.program_id(0) % batch_tiles * TILE_M
+    places = gl.arange(0, TILE_M, gl.SliceLayout(0, BY_ROW))[None, :]
+    first_m, out_m = halved_rows(gl.program_id(0) % batch_tiles * TILE_M, places, batch, TILE_M)
     first_n = (gl.program_id(0) // batch_tiles).to(gl.int64) * TILE_N
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
     words = packed.to(gl.pointer_type(gl.uint64)) + _rows(first_n, N, WORDS) * (K // 16)
@@ -125,7 +113,7 @@ def overlapped_matmul(
     sources = x, first_m, words, absmax, _rows(first_n, N, SCALES) * (K // 64)
 
     arrived = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    inputs = gl.allocate_shared_memory(x.dtype, [STAGES, TILE_M, 64], x.layout)
+    inputs = gl.allocate_shared_memory(x.dtype, [STAGES, 2, TILE_M // 2, 64], x.layout)
     rings = (
         inputs,
         gl.allocate_shared_memory(gl.uint64, [STAGES, TILE_N, 4], gl.NVMMASharedLayout(32, 64)),
@@ -144,7 +132,7 @@ def overlapped_matmul(
     sums = gl.zeros([TILE_N, TILE_M], gl.float32, SUMS)
     for step in range(STEPS):
         mbarrier.wait(arrived.index(step % STAGES), step // STAGES & 1)
-        right = inputs.index(step % STAGES).permute((1, 0))
+        right = inputs.index(step % STAGES).reshape([TILE_M, 64]).permute((1, 0))
         pending = hopper.warpgroup_mma(weights, right, sums, is_async=True)
         # Gluon follows this with a barrier, so every warp is done with the slot that is refilled.
         async_copy.wait_group(STAGES - 3)
@@ -164,4 +152,6 @@ def overlapped_matmul(
     if is_last:
         if bias is not None:
             total += gl.load(bias + _rows(first_n, N, SUMS)).to(gl.float32)
-        _store_transposed(out, total.to(x.dtype), first_m, first_n, batch, N)
+        out_n = (first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, BY_ROW)))[:, None]
+        rounded = gl.convert_layout(total.to(x.dtype), BY_ROW)
+        gl.store(out + out_m.to(gl.int64) * N + out_n, rounded, out_n < N)

@@ -24,6 +24,11 @@ class Tile(NamedTuple):
     min_depth: int  # the shortest share of K that is worth a split
     uses_descriptor: bool = True  # for x
 
+    @property
+    def is_halved(self) -> bool:
+        """See `halves.py`. A smaller tile has too few missing rows to be slowed by them."""
+        return self.batch > 64
+
 
 _NARROW_8 = Tile("narrow", 8, 16, 8, 4, 3, resident=7, min_depth=4096, uses_descriptor=False)
 _NARROW_16 = Tile("narrow", 16, 32, 4, 2, 3, resident=4, min_depth=1024)

@@ -12,6 +12,7 @@ from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.int8_tiles import Tile, choose_tile
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.replay import replayed, scratch
+from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 
 _MAX_MATRICES = 65535  # the grid's limit
@@ -138,10 +139,9 @@ def tiled_linear(
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = columns // 256 * 16  # gathering more costs as much as a pass over the whole weight
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
-    codes, absmax = (
-        scratch((batch, columns), torch.int8, device),
-        scratch(batch, torch.float32, device),
-    )
+    # Whole tiles, because a descriptor is slow to fill in missing rows. Their sums are not stored.
+    codes = scratch((round_up(batch, tile.batch), columns), torch.int8, device)
+    absmax = scratch(batch, torch.float32, device)
     marks = scratch(columns, torch.int64, device) if has_outliers else None
     _quantize(target, x, threshold, codes, absmax, marks, split_sum.STAMP)
 
