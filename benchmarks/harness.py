@@ -102,7 +102,7 @@ def measure(
             else wall_timer(calls, 0.01 if device.type == "cuda" else 0.05)
             for name, calls in contenders.items()
         },
-        rounds=5 if device.type == "cuda" else 9,
+        rounds=9,
     )
     torch.cuda.empty_cache()  # each graph has had a pool of its own
     return times
