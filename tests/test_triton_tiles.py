@@ -112,6 +112,12 @@ def test_int8_ragged_edges(triton_device, tile, dtype, columns, splits, outlier_
     check_int8_tile(tile, splits, x, tile.rows + 5, outlier_step)
 
 
+@pytest.mark.parametrize("outlier_step", [50, 2])
+def test_int8_with_more_rows_for_each_gathering_program(triton_device, outlier_step):
+    x = torch.randn(1030, 272).to(triton_device, torch.float16)
+    check_int8_tile(max(tile for tile, _ in int8_tiles.shipped_tiles()), 1, x, 5, outlier_step)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tile", "dtype"), INT8_CASES)
 @pytest.mark.parametrize(("rows", "columns", "splits"), [(14336, 4096, 1), (4096, 14336, 4)])

@@ -16,7 +16,7 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 
 _MAX_MATRICES = 65535  # the grid's limit
-_INPUT_ROWS, _WEIGHT_ROWS = 16, 256  # for one program that gathers
+_WEIGHT_ROWS = 256  # for one program that gathers
 
 
 def _chunk(columns: int, most: int) -> int:
@@ -30,12 +30,12 @@ def _quantize_launch(target: Target, chunk: int) -> Launch:
 
 
 @functools.cache
-def _gather_launch(target: Target, chunk: int) -> Launch:
+def _gather_launch(target: Target, chunk: int, input_rows: int) -> Launch:
     return Launch(
         int8_kernels.gather_outliers,
         {"num_warps": 8} | early_launch(target),
         CHUNK=chunk,
-        INPUT_ROWS=_INPUT_ROWS,
+        INPUT_ROWS=input_rows,
         WEIGHT_ROWS=_WEIGHT_ROWS,
         OVERLAP=target.is_hopper,
     )
@@ -151,8 +151,10 @@ def tiled_linear(
         indices = scratch(columns + 1, torch.int32, device)
         rest = scratch(batch * columns, x.dtype, device)
         outliers = indices, rest, scratch(rows * room, torch.int8, device)
-        programs = block_count(batch, _INPUT_ROWS) + block_count(rows, _WEIGHT_ROWS)
-        gather = _gather_launch(target, _chunk(columns, 4096))
+        # Each program keeps the product off its multiprocessor, so there must not be too many.
+        input_rows = 16 if batch <= 1024 else 64
+        programs = block_count(batch, input_rows) + block_count(rows, _WEIGHT_ROWS)
+        gather = _gather_launch(target, _chunk(columns, 4096), input_rows)
         gather((programs, 1, 1), x, codes, absmax, marks, weight, *outliers, *sizes)
     launch = _matmul_launch(target, tile, splits, x.dtype if has_outliers else None)
     operands = codes, weight, *_descriptors(tile, codes, weight)

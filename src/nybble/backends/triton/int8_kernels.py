@@ -135,8 +135,8 @@ def gather_outliers(
                 missed = _missed(x, codes, m * K + column, (m < M) & (slot < count), step)
                 store_rounded(rest + m * K + slot, missed, m < M)
         else:
-            for first in range(0, K, 512):
-                wide = first + tl.arange(0, 512)[None, :]
+            for first in range(0, K, 8192 // INPUT_ROWS):
+                wide = first + tl.arange(0, 8192 // INPUT_ROWS)[None, :]
                 inside = (m < M) & (wide < K)
                 all_missed = _missed(x, codes, m * K + wide, inside, step)
                 is_marked = tl.load(marks + wide, mask=wide < K, other=0) == stamp

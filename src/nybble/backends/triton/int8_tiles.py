@@ -28,11 +28,10 @@ _TILE_16 = Tile(16, 64, 256, 128, 4, 3, resident=2)
 _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
 _TILE_128 = Tile(128, 64, 128, 64, 4, 4, resident=2)
 _TILE_256 = Tile(256, 128, 128, 64, 8, 4, resident=1, uses_descriptors=True)
-_TILE_LARGE = Tile(128, 256, 128, 64, 8, 4, resident=1, uses_descriptors=True)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
 
 # The largest batch for each tile; the last serves all larger ones too.
-_HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128, 1024: _TILE_256, 2048: _TILE_LARGE}
+_HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128, 256: _TILE_256}
 _OTHER = {16: _TILE_16, 64: _SMALL_64}
 
 _MIN_SPLIT_DEPTH = 1024
@@ -58,7 +57,7 @@ def choose_tile(
     tiles = tiles_for(target, dtype)
     tile = tiles[min((most for most in tiles if batch <= most), default=max(tiles))]
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    if tile.resident == 1 and 2 * programs < target.multiprocessors:
+    if tile is _TILE_256 and 2 * programs < target.multiprocessors:
         tile = _TILE_128  # splitting so large a tile moves too many partial sums
         programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = tile.resident * target.multiprocessors // programs
