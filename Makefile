@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp src/nybble/backends/cuda/*.cu)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE) \
 	$(shell find src -name __init__.py)
 
@@ -73,12 +74,12 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
+	$(BIN)/clang-format -i $(FORMATTED)
 
 bench: $(VENV)/.tools
 	$(BIN)/python benchmarks/run.py

@@ -10,25 +10,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
 from nybble.autograd.four_bit import linear_4bit
+from nybble.autograd.int8 import linear_int8
+from nybble.backends import ANY_BATCH
 from nybble.backends.triton import four_bit_tiles
 from nybble.backends.triton.launch import Target
 from nybble.ops.selection import kernel_for
-from nybble.ops.shortcuts import ANY_BATCH
 
 from support.numerics import assert_same_bits
 
 
 @pytest.fixture
 def repeats(layer_device, monkeypatch):
-    """Counts the repeated calls. The CPU kernel gets a `bind` that works as Triton's does."""
-    kernel, count = kernel_for("matmul_4bit", layer_device.type), []
+    """Counts the repeated calls. The CPU kernels get a `bind` that works as Triton's does."""
+    count = []
 
-    def bind_on_cpu(x, *rest):
-        *operand, _, transpose, first = rest
-
-        def repeat(x, bias):
-            out = x.new_empty(*x.shape[:-1], first.shape[-1])
-            kernel(x, *operand, bias, transpose, out)
+    def bind_on_cpu(kernel, x, *rest):
+        def repeat(x, _):
+            out = x.new_empty(*x.shape[:-1], rest[-1].shape[-1])
+            kernel(x, *rest[:-1], out)
             return out
 
         return repeat
@@ -37,10 +36,12 @@ def repeats(layer_device, monkeypatch):
         repeat = bind(*args)
         return repeat and (lambda *inputs: count.append(1) or repeat(*inputs))
 
-    if layer_device.type != "cpu" and not hasattr(kernel, "bind"):
-        pytest.skip("only Triton's kernel repeats its calls")
-    bind = kernel.bind if layer_device.type == "cuda" else bind_on_cpu
-    monkeypatch.setattr(kernel, "bind", functools.partial(counting, bind), raising=False)
+    for name in ("matmul_4bit", "int8_linear"):
+        kernel = kernel_for(name, layer_device.type)
+        if layer_device.type != "cpu" and not hasattr(kernel, "bind"):
+            pytest.skip("only Triton's kernels repeat their calls")
+        bind = getattr(kernel, "bind", functools.partial(bind_on_cpu, kernel))
+        monkeypatch.setattr(kernel, "bind", functools.partial(counting, bind), raising=False)
     return count
 
 
@@ -111,6 +112,23 @@ def test_training_repeats_both_directions_at_any_length(layer_device, repeats, h
         for pair in zip(*gradients, strict=True):
             assert_same_bits(*pair)
     assert len(repeats) == 6
+
+
+def test_an_int8_layer_repeats_its_calls_and_notices_changes(layer_device, repeats):
+    layer = nybble.nn.Linear8bitLt(1024, 96, has_fp16_weights=False, threshold=2.0)
+    layer.requires_grad_(False).to(layer_device, torch.bfloat16)
+    for change in [
+        lambda: None,
+        lambda: setattr(layer.state, "threshold", 0.0),
+        lambda: setattr(layer.weight, "SCB", layer.weight.SCB * 2),
+        lambda: setattr(layer, "bias", None),
+    ]:
+        change()
+        operands = layer.weight, layer.weight, layer.weight.SCB, layer.bias, layer.state.threshold
+        for x in torch.randn(2, 3, 1024).to(layer_device, torch.bfloat16):
+            found = layer(x) if x.is_cuda else linear_int8(x, *operands, layer._shortcuts)
+            assert_same_bits(found, linear_int8(x, *operands))
+    assert len(repeats) == 4
 
 
 def test_second_derivatives(layer_device):

@@ -11,6 +11,7 @@ from nybble.autograd.autocast import autocast_input
 from nybble.autograd.gradients import bias_gradient, compute_dtype, weight_gradient
 from nybble.functional.int8 import dequantize_rows
 from nybble.ops.int8 import check_threshold
+from nybble.ops.shortcuts import Shortcuts
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,7 +113,13 @@ class _Int8Linear(torch.autograd.Function):
 
 
 def linear_int8(
-    x: Tensor, weight: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
+    x: Tensor,
+    weight: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    threshold: float,
+    shortcuts: Shortcuts | None = None,
 ) -> Tensor:
     """`torch.nn.functional.linear` for a `weight` that `codes` and `scales` stand for."""
     x = autocast_input(x)
@@ -123,7 +130,13 @@ def linear_int8(
         return _Int8Linear.apply(
             x, weight if weight.requires_grad else None, bias, codes, scales, threshold
         )
-    return ops.int8_linear(x, codes, scales, bias, threshold)
+    if shortcuts is None:
+        return ops.int8_linear(x, codes, scales, bias, threshold)
+    fixed = (codes, scales) if bias is None else (codes, scales, bias)
+    settings = threshold, len(fixed)
+    if (out := shortcuts.repeat(x, bias, fixed, settings)) is not None:
+        return out
+    return shortcuts.call(ops.int8_linear, (x, codes, scales, bias, threshold), fixed, settings)
 
 
 class MatMul8bitLt(torch.autograd.Function):

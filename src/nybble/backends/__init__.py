@@ -7,7 +7,12 @@ has checked them: all are contiguous and on one device, and their sizes agree.
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
 
+from torch import Tensor
+
 Kernel = Callable[..., None]
+# What a kernel's `bind` returns; see `ops/shortcuts.py`.
+Repeat = Callable[[Tensor, Tensor | None], Tensor]
+ANY_BATCH = 512
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from nybble.autograd.int8 import MatmulLtState, linear_int8
 from nybble.nn.int8params import Int8Params
 from nybble.nn.layer8bit import Layer8bit
 from nybble.ops.int8 import check_threshold
+from nybble.ops.shortcuts import Shortcuts
 
 
 class _LayerState(MatmulLtState):
@@ -77,6 +78,7 @@ class Linear8bitLt(Layer8bit, torch.nn.Linear):
         check_threshold(threshold)
         super().__init__(input_features, output_features, bias, device)
         self.index = index
+        self._shortcuts = Shortcuts()
         self.weight = Int8Params(self.weight.data, has_fp16_weights, has_fp16_weights)
         self.state: MatmulLtState = _LayerState(
             threshold=threshold, has_fp16_weights=has_fp16_weights
@@ -103,10 +105,10 @@ class Linear8bitLt(Layer8bit, torch.nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, state = self.weight, self.state
         if weight.dtype != torch.int8 and getattr(weight, "has_fp16_weights", True):
-            codes, scales = state.quantized(weight)
-        else:
-            codes, scales = weight, self._scales_for_forward(weight)
-        return linear_int8(x, weight, codes, scales, self.bias, state.threshold)
+            return linear_int8(x, weight, *state.quantized(weight), self.bias, state.threshold)
+        scales = self._scales_for_forward(weight)
+        shortcuts = self._shortcuts if x.is_cuda and not torch.compiler.is_compiling() else None
+        return linear_int8(x, weight, weight, scales, self.bias, state.threshold, shortcuts)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, threshold={self.state.threshold}"

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from nybble.backends import ANY_BATCH, Repeat
 from nybble.ops.op import Op, is_traced
 from nybble.ops.selection import forced_backend, kernel_for
 
-ANY_BATCH = 512
 _MAX_SHAPES = 16
 _ALIGNMENT = 16
 _current_device = torch._C._accelerator_getDeviceIndex
@@ -24,7 +24,7 @@ _address_of = Tensor.data_ptr
 
 
 class _Shortcut(NamedTuple):
-    run: Callable[[Tensor, Tensor | None], Tensor] | None  # None if the kernel has no way to
+    run: Repeat | None  # None if the kernel has no way to
     # The guards of `torch.compile` compare the tensors' types, dtypes, devices, shapes and strides,
     # and the thread's dispatch modes, all in one call.
     guards: Callable[..., bool]

@@ -16,6 +16,7 @@ from torch import Tensor
 from triton import TritonError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nybble.backends import Repeat
 from nybble.backends.cuda import four_bit_matmul as cuda
 from nybble.backends.dequantized import ALIGNMENT, matmul_dense, matmul_dequantized
 from nybble.backends.triton import split_sum
@@ -26,11 +27,9 @@ from nybble.backends.triton.four_bit_tiles import OVERLAPPED, Tile, choose_tile
 from nybble.backends.triton.halves import halved_shape
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
-from nybble.backends.triton.replay import replayed
+from nybble.backends.triton.replay import allocating, replayed
 from nybble.errors import BackendError
 from nybble.formats.scales import Scales, block_count
-
-_Repeat = Callable[[Tensor, Tensor | None], Tensor]
 
 _MIN_RUN = 32
 # Kernels that this installation cannot build. Others do their work, more slowly.
@@ -196,23 +195,16 @@ def _fused_choice(
     return choice
 
 
-def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> _Repeat | None:
+def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> Repeat | None:
     """See `ops/shortcuts.py`."""
     quant_type, shape, bias, transpose, out = rest
-    arguments, out_shape = (x, packed, scales, quant_type, shape, bias), tuple(out.shape)
-    launch = _cuda_kernel(*arguments) if transpose else None
-    if launch is None:
-        if not transpose or (choice := _fused_choice(x, packed, scales, shape)) is None:
-            return _bind_dequantized(x.dtype, packed, scales, quant_type, shape, transpose)
-        if (launch := vars(fused_matmul)["bind"](*choice, *arguments, out)) is None:
-            return None
-
-    def repeat(x: Tensor, _: Tensor | None) -> Tensor:
-        out = x.new_empty(*out_shape)
-        launch(x.data_ptr(), out.data_ptr())
-        return out
-
-    return repeat
+    arguments = x, packed, scales, quant_type, shape, bias
+    if transpose and (launch := _cuda_kernel(*arguments)) is not None:
+        return allocating(launch, out)
+    if transpose and (choice := _fused_choice(x, packed, scales, shape)) is not None:
+        launch = vars(fused_matmul)["bind"](*choice, *arguments, out)
+        return launch and allocating(launch, out)
+    return _bind_dequantized(x.dtype, packed, scales, quant_type, shape, transpose)
 
 
 def _is_recast(x: Tensor) -> bool:
@@ -226,7 +218,7 @@ def _bind_dequantized(
     quant_type: str,
     shape: Sequence[int],
     transpose: bool,
-) -> _Repeat | None:
+) -> Repeat | None:
     pattern = torch.empty(shape, dtype=dtype, device="meta")
     dequantize = vars(dequantize_4bit)["bind"](packed, scales, quant_type, shape, dtype, pattern)
     address, (rows, columns) = packed.data_ptr(), shape

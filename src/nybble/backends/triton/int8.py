@@ -2,16 +2,18 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nybble.backends import ANY_BATCH, Repeat
 from nybble.backends.triton import int8_kernels, split_sum
 from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.int8_tiles import Tile, choose_tile
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
-from nybble.backends.triton.replay import replayed, scratch
+from nybble.backends.triton.replay import allocating, replayed, scratch
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 
@@ -175,4 +177,15 @@ def int8_linear(
     tiled_linear(*choice, x, weight, row_scales, bias, threshold, out)
 
 
+def _bind(x: Tensor, weight: Tensor, *rest: Any) -> Repeat | None:
+    """See `ops/shortcuts.py`."""
+    out, (rows, columns) = rest[-1], weight.shape
+    if (batch := out.numel() // rows) > ANY_BATCH:
+        return None
+    choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
+    launch = vars(tiled_linear)["bind"](*choice, x, weight, *rest)
+    return launch and allocating(launch, out)
+
+
+vars(int8_linear)["bind"] = _bind
 KERNELS = (int8_quantize_rows, int8_matmul, int8_linear)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nybble.backends import Repeat
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales
 
@@ -72,6 +73,18 @@ def replayed(function: Callable[..., None]) -> Callable[..., None]:
 
     vars(wrapper).update(forget=plans.clear, bind=bind)
     return wrapper
+
+
+def allocating(launch: Callable[[int, int], None], out: Tensor) -> Repeat:
+    """Turn a function of the addresses of x and of a result like `out` into one that returns it."""
+    shape = tuple(out.shape)
+
+    def repeat(x: Tensor, _: Tensor | None) -> Tensor:
+        out = x.new_empty(*shape)
+        launch(x.data_ptr(), out.data_ptr())
+        return out
+
+    return repeat
 
 
 def _describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor], list[int]]:
