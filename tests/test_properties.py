@@ -137,28 +137,43 @@ def drawn_bias(has_bias, count, content, dtype):
     return content._replace(runs=[]).make(count, dtype) if has_bias else None
 
 
+def check_4bit_product(device, transpose, leading, rows, columns, dtype, content, layout, *options):
+    has_bias, blocksize, nested, quant_type = options
+    x, bias = content.make((*leading, columns), dtype), drawn_bias(has_bias, rows, content, dtype)
+    shape = (rows, columns) if transpose else (columns, rows)
+    values = drawing.Content(content.seed + 1, 1.0, []).make(shape, torch.float32)
+    values *= torch.linspace(0.3, 2, values.numel()).view(shape)  # so that a wrong scale shows
+    packed, state = on_reference(F.quantize_4bit, values, None, None, blocksize, nested, quant_type)
+    weight = decode_4bit(packed, state) if transpose else decode_4bit(packed, state).T
+    expected = x.double() @ weight.T + (bias if has_bias else 0)
+
+    state = state.map_tensors(lambda tensor: drawing.aligned(tensor, device))
+    operand = drawing.aligned(packed, device), state.scales(), quant_type, shape
+    args = layout(x, device), *operand, layout(bias, device) if has_bias else None, transpose
+    (result,) = run_guarded(ops.matmul_4bit, args, [expected.to(dtype)], layout)
+    assert_rows_agree(result, expected, x, weight, PRODUCT_ERROR[dtype])
+
+
 @pytest.mark.parametrize("transpose", [True, False])
 def test_four_bit_product(device, transpose):
-    def check(leading, rows, columns, dtype, content, layout, has_bias, options):
-        x, bias = (
-            content.make((*leading, columns), dtype),
-            drawn_bias(has_bias, rows, content, dtype),
-        )
-        shape = (rows, columns) if transpose else (columns, rows)
-        values = drawing.Content(content.seed + 1, 1.0, []).make(shape, torch.float32)
-        values *= torch.linspace(0.3, 2, values.numel()).view(shape)  # so a wrong scale shows
-        packed, state = on_reference(F.quantize_4bit, values, None, None, *options)
-        weight = decode_4bit(packed, state) if transpose else decode_4bit(packed, state).T
-        expected = x.double() @ weight.T + (bias if has_bias else 0)
+    def check(arguments):
+        check_4bit_product(device, transpose, *arguments)
 
-        operand = drawing.aligned(packed, device), state.to(device).scales(), options[2], shape
-        args = layout(x, device), *operand, layout(bias, device) if has_bias else None, transpose
-        (result,) = run_guarded(ops.matmul_4bit, args, [expected.to(dtype)], layout)
-        assert_rows_agree(result, expected, x, weight, PRODUCT_ERROR[dtype])
-
-    options = st.tuples(st.just(64) | blocksizes, st.booleans(), quant_types)
     operands = drawing.leading_shapes(140), sizes(140, 1), widths, floats, contents, layouts
-    check_examples(check, *operands, st.booleans(), options, count=48 if transpose else 18)
+    options = st.booleans(), st.just(64) | blocksizes, st.booleans(), quant_types
+    check_examples(check, st.tuples(*operands, *options), count=48 if transpose else 18)
+
+
+def test_four_bit_product_in_the_usual_format(fast_device):
+    """The most highly tuned kernels take only such shapes, which the draws above seldom give."""
+
+    def check(arguments):
+        check_4bit_product(fast_device, True, *arguments)
+
+    shape = drawing.leading_shapes(600), sizes(300, 16), st.sampled_from([768, 2304])
+    operands = *shape, st.sampled_from([torch.bfloat16, torch.float16]), contents, layouts
+    options = st.booleans(), st.just(64), st.booleans(), st.just("nf4")
+    check_examples(check, st.tuples(*operands, *options), count=48)
 
 
 def test_llm_int8(device):
