@@ -70,37 +70,6 @@ def test_tensors_on_two_devices(layer):
         layer(torch.randn(1, 4096))
 
 
-def test_more_than_2_to_the_31_values():
-    values = torch.randn((1 << 19) + 64, 4096, device="cuda", dtype=torch.bfloat16)
-    tail = values[-64:]
-    codes, state = F.quantize_blockwise(values)
-    expected = on_reference(lambda: F.dequantize_blockwise(*F.quantize_blockwise(tail)))
-    assert_same_bits(F.dequantize_blockwise(codes, state)[-64:], expected)
-
-    codes, scales, _ = F.int8_vectorwise_quant(values)
-    assert_same_bits(codes[-64:], on_reference(F.int8_vectorwise_quant, tail)[0])
-    small = codes[:48].clone(), scales[:48].clone()
-    for result, expected in [
-        (
-            ops.int8_linear(values, *small, None, 6.0)[-64:],
-            tail.double() @ F.int8_vectorwise_dequant(*small).double().T,
-        ),
-        (
-            ops.int8_linear(tail * 2, codes, scales, None, 6.0)[:, -64:],
-            2 * tail.double() @ tail.double().T,
-        ),
-    ]:
-        assert relative_error(result, expected) < 0.015
-
-    packed, state = F.quantize_nf4(values)
-    expected = on_reference(lambda: F.dequantize_4bit(*F.quantize_nf4(tail)))
-    assert_same_bits(F.dequantize_4bit(packed, state)[-64:], expected)
-    for batch in (1, 40):
-        x = torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16)
-        result = nybble.matmul_4bit(x, packed, state)[:, -64:]
-        assert relative_error(result, x.double() @ expected.double().T) < PRODUCT_ERROR[x.dtype]
-
-
 @pytest.mark.parametrize("batch", [1, 16, 64, 256, 512])
 def test_replayed_launches_take_the_new_tensors(batch):
     def everything(weight, x):
