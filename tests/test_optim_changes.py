@@ -127,6 +127,9 @@ def spoil(fault, optimizer, param):
         param.data = param.data[:1].expand(5000)
     elif fault == "freed":
         state["state2"].untyped_storage().resize_(0)
+    elif fault == "freed view":
+        param.grad = torch.ones(6000)[1000:]
+        param.grad.untyped_storage().resize_(0)
     else:
         group["stochastic_rounding"] = True
         param.data, param.grad = param.data.to(fault), None
@@ -149,6 +152,7 @@ def spoil(fault, optimizer, param):
         ("device", "state2.* is on meta"),
         ("expanded", "is expanded"),
         ("freed", "no memory of its own"),
+        ("freed view", "no memory of its own"),
         (torch.float64, "must be float32, float16 or bfloat16, got torch.float64"),
         (torch.float16, "stochastic_rounding is for bfloat16"),
     ],

@@ -131,6 +131,32 @@ def test_an_int8_layer_repeats_its_calls_and_notices_changes(layer_device, repea
     assert len(repeats) == 4
 
 
+def test_a_view_of_freed_storage_is_refused(layer_device, repeats):
+    layer, x = fresh(layer_device), torch.randn(3, 4096).to(layer_device, torch.bfloat16)[1:]
+    assert_right(layer, x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="the storage of x has been freed"):
+        both_ways(layer, x)
+
+
+def test_calls_with_and_without_gradients_may_alternate(layer_device, repeats):
+    layer = fresh(layer_device)
+    for needs_gradient in (False, True) * 3:
+        x = torch.randn(2, 4096).to(layer_device, torch.bfloat16)
+        assert_right(layer, x.requires_grad_(needs_gradient))
+    assert len(repeats) == 4
+
+
+def test_compiled_autograd_sees_the_backward_product(layer_device, repeats):
+    layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device, torch.bfloat16)
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        found, expected = both_ways(layer, x.requires_grad_())
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            slope = torch.autograd.grad(found.sum(), x)[0]
+        assert_same_bits(slope, torch.autograd.grad(expected.sum(), x)[0])
+
+
 def test_second_derivatives(layer_device):
     layer, x = fresh(layer_device), torch.randn(2, 4096).to(layer_device).requires_grad_()
     slopes = [

@@ -77,7 +77,8 @@ class _Linear4Bit(torch.autograd.Function):
         (stored,), (state, shortcuts, bias_dtype) = ctx.saved_tensors, ctx.context
         needs_input, needs_bias = ctx.needs_input_grad[:2]
         grad_input = None
-        if needs_input and torch.is_grad_enabled():  # for a second derivative
+        # A second derivative and compiled autograd must both see the product.
+        if needs_input and (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             grad_input = _product(grad, stored, state, None, False)
         elif needs_input:
             grad_input = _repeated(grad, stored, state, None, False, shortcuts)

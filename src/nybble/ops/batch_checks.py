@@ -14,7 +14,7 @@ from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
 from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, STORAGES
 from nybble.formats.scales import block_count
-from nybble.ops.checks import check_float
+from nybble.ops.checks import LOW_ADDRESS, check_float, has_memory
 
 _dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
@@ -85,9 +85,9 @@ def check_memory(batch: Batch) -> None:
     if batch.has_memory:
         return
     for tensors, addresses in zip(batch.columns, batch.addresses, strict=True):
-        if not all(addresses):
+        if min(addresses, default=LOW_ADDRESS) < LOW_ADDRESS:
             for param, tensor in zip(batch.params, tensors, strict=True):
-                if tensor.numel() and not tensor.data_ptr():
+                if tensor.numel() and not has_memory(tensor):
                     raise ValueError(
                         f"the parameter of shape {tuple(param.shape)}, its gradient or its state "
                         "has no memory of its own: it was freed, or it wraps another tensor"

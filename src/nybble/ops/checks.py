@@ -6,6 +6,13 @@ from torch import Tensor
 from nybble.errors import DtypeError, OutOfRange, SparseGradient
 from nybble.formats.scales import FLOAT_DTYPES
 
+# A view of freed storage has its offset for an address. Above this one, hot paths need not ask.
+LOW_ADDRESS = 1 << 38
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
 
 def check_float(name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOAT_DTYPES:

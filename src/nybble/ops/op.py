@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nybble.errors import DtypeError
 from nybble.formats.scales import Scales
+from nybble.ops.checks import LOW_ADDRESS, has_memory
 from nybble.ops.selection import kernel_for
 
 Output = tuple[Sequence[int], torch.dtype]
@@ -111,7 +112,7 @@ class Op(RegisteredOp):
                 and not item._python_dispatch
                 and item.device == device
                 and item.is_contiguous()
-                and item.data_ptr()
+                and (item.data_ptr() > LOW_ADDRESS or has_memory(item))
                 and not item.is_neg()
             ):
                 return self._make_dense(args, self._argument_names, device)
@@ -132,7 +133,7 @@ class Op(RegisteredOp):
                     )
                 if item.is_meta:
                     continue
-                if not item.data_ptr() and item.numel():
+                if item.numel() and not has_memory(item):
                     raise ValueError(f"{self.name}: the storage of {names[index]} has been freed")
                 if not item.is_contiguous() or item.is_neg():
                     dense[index] = item.resolve_neg().contiguous()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from nybble.backends import ANY_BATCH, Repeat
+from nybble.ops.checks import LOW_ADDRESS, has_memory
 from nybble.ops.op import Op, is_traced
 from nybble.ops.selection import forced_backend, kernel_for
 
@@ -35,8 +36,10 @@ class _Shortcut(NamedTuple):
 
 
 def _key(x: Tensor) -> Any:
+    """Reentrant checkpointing alternates inputs that the guards tell apart by `requires_grad`."""
     shape = x.shape
-    return (None, shape[-1]) if shape and x.numel() > ANY_BATCH * shape[-1] else shape
+    is_large = shape and x.numel() > ANY_BATCH * shape[-1]
+    return shape[-1] if is_large else shape, x.requires_grad
 
 
 def _guards(x: Tensor, fixed: Sequence[Tensor]) -> Callable[..., bool]:
@@ -56,7 +59,7 @@ def _is_plain(tensor: Any) -> bool:
         and not tensor._python_dispatch  # type: ignore[attr-defined]
         and tensor.is_contiguous()
         and not tensor.is_neg()
-        and tensor.data_ptr() != 0
+        and has_memory(tensor)
     )
 
 
@@ -76,7 +79,7 @@ class Shortcuts:
         self, x: Tensor, bias: Tensor | None, fixed: Sequence[Tensor], settings: Any
     ) -> Tensor | None:
         """Return the op's result if a call like this one has been made, else None."""
-        known = self._known.get(x.shape) or self._known.get(_key(x))
+        known = self._known.get((x.shape, x.requires_grad)) or self._known.get(_key(x))
         if known is None:
             return None
         run, guards, addresses, known_settings, backend, device_index = known
@@ -86,7 +89,7 @@ class Shortcuts:
             and guards(x, *fixed)
             and list(map(_address_of, fixed)) == addresses
             and x.is_contiguous()
-            and (address := x.data_ptr()) != 0
+            and ((address := x.data_ptr()) > LOW_ADDRESS or has_memory(x))
             and address % _ALIGNMENT == 0
             and backend == forced_backend()
             and (device_index < 0 or device_index == _current_device())
