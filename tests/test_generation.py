@@ -136,6 +136,18 @@ def test_another_kind_of_model_is_left_to_transformers():
     assert "without a static cache or a CUDA graph: BloomForCausalLM" in notice
 
 
+def test_attention_that_may_ignore_the_mask_is_left_to_transformers():
+    model = model_of()
+    model.config._attn_implementation_internal = "flash_attention_2"
+    assert "flash_attention_2" in static_decoding.obstacle_to_static_cache(model)
+
+
+def test_a_model_on_several_devices_is_left_to_transformers():
+    model = model_of()
+    model.model.layers[-1].to("meta")
+    assert "several devices" in static_decoding.obstacle_to_static_cache(model)
+
+
 def test_a_model_that_adds_to_its_cache_keeps_it():
     def add_layer(module, args, kwargs):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))

@@ -42,6 +42,11 @@ def obstacle_to_static_cache(model: Any) -> str | None:
         or "position_ids" not in inspect.signature(model.forward).parameters
     ):
         return f"{kind.__name__} does not take transformers' standard step"
+    # Others, such as FlashAttention, take no mask that could hide the cache's empty places.
+    if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
+        return f"the model attends by {attention}"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model is spread over several devices"
     layers = DynamicCache(config=model.config).layers
     if not set(map(type, layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
         return f"{kind.__name__} caches more than keys and values"
@@ -167,7 +172,8 @@ class StaticDecoder:
                 )
                 waiting.append((at, event))
                 # The host reads a token while the GPU works on the next, except at the two ends.
-                while len(waiting) > (start < at < end - 1):
+                lookahead = 1 if start < at < end - 1 else 0
+                while len(waiting) > lookahead:
                     place, event = waiting.popleft()
                     if event is not None:
                         event.synchronize()
