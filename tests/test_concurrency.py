@@ -95,10 +95,10 @@ def test_threads_may_race_for_the_call_that_quantizes():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 16, 300])
+@pytest.mark.parametrize("batch", [1, 16, 64, 300, 600])
 def test_a_thread_that_has_never_used_the_gpu(batch):
-    x = torch.randn(batch, 1024, device="cuda", dtype=torch.bfloat16)
-    for layer in make_model(1024).to("cuda", torch.bfloat16).requires_grad_(False):
+    x = torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16)
+    for layer in make_model(4096).to("cuda", torch.bfloat16).requires_grad_(False):
         expected = [layer(x) for _ in range(3)][-1]
         with ThreadPoolExecutor(1) as pool:
             assert_same_bits(pool.submit(layer, x).result(), expected)

@@ -133,7 +133,11 @@ def test_a_thread_that_has_not_used_cuda_yet():
 @needs_hopper
 @pytest.mark.parametrize(
     ("module", "name", "error", "batch"),
-    [(cuda, "bind", BackendError, 1), (four_bit_matmul, "_gluon", ImportError, 256)],
+    [
+        (cuda, "bind", BackendError, 1),
+        (four_bit_matmul, "_gluon", ImportError, 256),
+        (four_bit_matmul, "_gluon", AttributeError, 256),
+    ],
 )
 def test_a_kernel_that_cannot_be_built_warns_once(module, name, error, batch, monkeypatch, recwarn):
     def fail(*_):

@@ -33,11 +33,13 @@ def _check(status: int) -> None:
         raise BackendError(f"CUDA error {status}: {(cause.value or b'unknown').decode()}")
 
 
-def _enter_context(device_index: int) -> None:
+def ensure_context(device_index: int) -> None:
     """A new thread has no context until PyTorch first needs one there."""
     context = ctypes.c_void_p()
-    _check(_library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device_index))
-    _check(_library().cuCtxSetCurrent(context))
+    _check(_library().cuCtxGetCurrent(ctypes.byref(context)))
+    if not context:
+        _check(_library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device_index))
+        _check(_library().cuCtxSetCurrent(context))
 
 
 class Kernel:
@@ -52,7 +54,7 @@ class Kernel:
         self._device_index = device_index
         self._block = threads, 1, 1, shared_bytes
         self._function, module, driver = ctypes.c_void_p(), ctypes.c_void_p(), _library()
-        _enter_context(device_index)
+        ensure_context(device_index)
         _check(driver.cuModuleLoadData(ctypes.byref(module), code))
         _check(driver.cuModuleGetFunction(ctypes.byref(self._function), module, name.encode()))
         _check(driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
@@ -69,7 +71,7 @@ class Kernel:
             parameters = ctypes.byref(ctypes.c_char_p(_ADDRESSES.pack(first, second) + fixed))
             if status := launch(config, function, parameters, None):
                 if status == _INVALID_CONTEXT:
-                    _enter_context(index)
+                    ensure_context(index)
                     status = launch(config, function, parameters, None)
                 _check(status)
 

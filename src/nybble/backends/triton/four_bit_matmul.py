@@ -32,6 +32,7 @@ from nybble.errors import BackendError
 from nybble.formats.scales import Scales, block_count
 
 _MIN_RUN = 32
+_DEVICE_ERRORS = torch.OutOfMemoryError, torch.AcceleratorError
 # Kernels that this installation cannot build. Others do their work, more slowly.
 _unusable: set[str] = set()
 
@@ -154,8 +155,8 @@ def matmul_4bit(
         try:
             fused_matmul(*choice, x, *operand, bias, out)
             return
-        except (ImportError, TypeError, TritonError) as error:
-            if choice[0] != OVERLAPPED:
+        except (ImportError, AttributeError, TypeError, RuntimeError, TritonError) as error:
+            if choice[0] != OVERLAPPED or isinstance(error, _DEVICE_ERRORS):
                 raise
             _give_up("Gluon", error)
     matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
@@ -196,7 +197,7 @@ def _fused_choice(
 
 
 def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> Repeat | None:
-    """See `ops/shortcuts.py`."""
+    """Repeat the kernel that `matmul_4bit` has just chosen; see `ops/shortcuts.py`."""
     quant_type, shape, bias, transpose, out = rest
     arguments = x, packed, scales, quant_type, shape, bias
     if transpose and (launch := _cuda_kernel(*arguments)) is not None:
@@ -227,9 +228,8 @@ def _bind_dequantized(
     def repeat(x: Tensor, bias: Tensor | None) -> Tensor:
         weight = x.new_empty(rows, columns)
         dequantize(address, weight.data_ptr())
-        if (
-            bias is None and is_aligned and x.dim() > 1 and not _is_recast(x)
-        ):  # a third less host time
+        # This way takes a third less host time.
+        if bias is None and is_aligned and x.dim() > 1 and not _is_recast(x):
             return torch.nn.functional.linear(x, weight) if transpose else x @ weight
         out = x.new_empty(*x.shape[:-1], rows if transpose else columns)
         matmul_dense(x, weight.T if transpose else weight, bias, out)

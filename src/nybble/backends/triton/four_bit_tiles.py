@@ -58,7 +58,7 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
 
 
 def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
-    """Return each tile that any GPU can run, with each dtype that it can be chosen for."""
+    """Return each tile but Hopper's own `OVERLAPPED`, with each dtype it can be chosen for."""
     halves = dict.fromkeys(t for t in (*_HOPPER.values(), *_OTHER.values()) if t != OVERLAPPED)
     pairs = [(tile, dtype) for tile in halves for dtype in (torch.bfloat16, torch.float16)]
     return pairs + [(tile, torch.float32) for tile in _FLOAT32.values()]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends import Repeat
+from nybble.backends.cuda.driver import ensure_context
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales
 
@@ -24,9 +25,16 @@ _SCRATCH_ALIGNMENT = 256
 class _Recording(threading.local):
     launches: list[tuple[Any, tuple[int, int, int], Sequence[Any]]] | None = None
     scratch: list[Tensor]
+    has_context = False
 
 
 _recording = _Recording()
+
+
+def _prepare_thread(device: torch.device) -> None:
+    """Triton gives a thread a context as it launches, but needs one before, for descriptors."""
+    ensure_context(device.index)
+    _recording.has_context = True
 
 
 def scratch(shape: int | Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -135,6 +143,8 @@ class _Plan(NamedTuple):
     device: torch.device
 
     def run(self, addresses: list[int]) -> None:
+        if not _recording.has_context:
+            _prepare_thread(self.device)
         if self.scratch_bytes:
             memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
             addresses.append(memory.data_ptr())
@@ -156,6 +166,7 @@ def _record(
     function: Callable[..., None], args: Sequence[Any], tensors: list[Tensor]
 ) -> _Plan | None:
     """Run `function`, and return its plan unless it is unclear which tensor went where."""
+    _prepare_thread(tensors[0].device)
     launches: list[Any] = []
     allocated: list[Tensor] = []
     _recording.launches, _recording.scratch = launches, allocated
