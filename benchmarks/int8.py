@@ -5,6 +5,7 @@ The input has 8 outlier columns; in "all outliers" every column is one.
 
 import argparse
 import copy
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,9 @@ from report import Row, speedups
 
 CPU_BATCHES, GPU_BATCHES = [1, 16, 256], [1, 16, 64, 256, 4096]
 OUTLIER_COLUMNS = 8
+
+# It reports a cast at every call with float32 input.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 
 def int8_layers(library: Any, weight: Tensor) -> list[Any]:
