@@ -19,6 +19,13 @@ import llama
 from report import Row, speedups
 
 PROMPT_TOKENS, DECODING_STEPS, TRAINING_TOKENS = 16, 48, 2048
+# The adapters' dtype, and whether autocast is on. peft's default is the first, and `Trainer` with
+# `bf16=True` makes it the second.
+TRAININGS = {
+    "fp32 adapters": (torch.float32, False),
+    "fp32 adapters, autocast": (torch.float32, True),
+    "bf16 adapters": (torch.bfloat16, False),
+}
 
 
 class Clock(list[float]):
@@ -68,7 +75,8 @@ class Contender:
             config = peft.LoraConfig(r=16, target_modules="all-linear")
             self.model = peft.get_peft_model(self.model, config).train()
 
-    def start_training(self, dtype: torch.dtype) -> None:
+    def start_training(self, dtype: torch.dtype, autocasts: bool) -> None:
+        self.autocasts = autocasts
         adapters = [param for param in self.model.parameters() if param.requires_grad]
         fused = functools.partial(torch.optim.AdamW, fused=True)
         with self.accounting():
@@ -79,7 +87,9 @@ class Contender:
     def train(self) -> None:
         tokens = self.tokens(1, TRAINING_TOKENS)
         with self.accounting():
-            self.model(tokens, labels=tokens, use_cache=False).loss.backward()
+            with torch.autocast(tokens.device.type, torch.bfloat16, self.autocasts):
+                loss = self.model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
 
@@ -106,9 +116,9 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
 
     for contender in contenders.values():
         contender.add_adapters()
-    for adapters, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):  # peft's is fp32
+    for training, settings in TRAININGS.items():
         for contender in contenders.values():
-            contender.start_training(dtype)
+            contender.start_training(*settings)
         timers = {name: harness.wall_timer([item.train], 0) for name, item in contenders.items()}
         times = {name: value / 1e3 for name, value in harness.take_turns(timers, rounds=3).items()}
-        yield row(f"LoRA on {TRAINING_TOKENS} tokens, {adapters} adapters", times)
+        yield row(f"LoRA on {TRAINING_TOKENS} tokens, {training}", times)
