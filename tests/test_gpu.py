@@ -94,6 +94,7 @@ def test_replayed_launches_take_the_new_tensors(batch):
 
 
 def test_a_recorded_launch_keeps_no_tensor_alive(layer):
+    layer(torch.randn(600, 4096, device="cuda", dtype=torch.bfloat16))  # cuBLAS keeps a workspace
     before = torch.cuda.memory_allocated()
     for batch in (3, 3, 200, 200):
         layer(torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16))
