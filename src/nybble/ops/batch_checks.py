@@ -4,6 +4,7 @@ A step may hold thousands of tensors, so each property is read for a whole list 
 single tensors are looked at only to name a fault.
 """
 
+import sys
 from operator import attrgetter
 
 import torch
@@ -17,6 +18,7 @@ from nybble.formats.scales import block_count
 from nybble.ops.checks import LOW_ADDRESS, check_float, has_memory
 
 _dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
+_HIGH_BYTE = LOW_ADDRESS.to_bytes(8, sys.byteorder).index(1)  # which is 0 in every lower address
 
 
 class Fingerprint:
@@ -84,8 +86,8 @@ def check_memory(batch: Batch) -> None:
     """Raise if a tensor has values but no address."""
     if batch.has_memory:
         return
-    for tensors, addresses in zip(batch.columns, batch.addresses, strict=True):
-        if min(addresses, default=LOW_ADDRESS) < LOW_ADDRESS:
+    for tensors, row in zip(batch.columns, batch.address_rows, strict=True):
+        if 0 in row[_HIGH_BYTE::8]:
             for param, tensor in zip(batch.params, tensors, strict=True):
                 if tensor.numel() and not has_memory(tensor):
                     raise ValueError(

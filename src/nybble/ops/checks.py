@@ -7,7 +7,7 @@ from nybble.errors import DtypeError, OutOfRange, SparseGradient
 from nybble.formats.scales import FLOAT_DTYPES
 
 # A view of freed storage has its offset for an address. Above this one, hot paths need not ask.
-LOW_ADDRESS = 1 << 38
+LOW_ADDRESS = 1 << 40
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -188,7 +188,8 @@ def _with_gradients(gindex: int, params: list[Tensor]) -> Members:
     first, grads = Members.place_of(gindex, 0), [param.grad for param in params]
     columns = range(first, first + len(params)), params, grads
     is_given = [grad is not None for grad in grads]
-    return Members._make([*(list(itertools.compress(item, is_given)) for item in columns), []])
+    chosen = columns if all(is_given) else (itertools.compress(item, is_given) for item in columns)
+    return Members._make([*map(list, chosen), []])
 
 
 def _by_name(betas: Any, names: tuple[str, ...]) -> Config:
