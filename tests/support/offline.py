@@ -22,7 +22,7 @@ def compiling_for(name):
     gpu, target = GPUS[name]
     compiled = []
 
-    def compile_instead(call, grid, *args):
+    def compile_instead(call, grid, *args, variant=None):
         compiled.append(call.kernel.warmup(*args, grid=grid, **call.constants, **call.options))
 
     driver = SimpleNamespace(

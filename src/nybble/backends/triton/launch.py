@@ -1,6 +1,7 @@
 """Kernels with their constants, and what those need to know of the device."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +54,18 @@ class Launch:
         self.options = options
         self.constants = constants
         self._trailing = [constants[name] for name in kernel.arg_names if name in constants]
+        self._variants: dict[Hashable, Any] = {}
 
-    def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
-        compiled = self.kernel[grid](*args, **self.constants, **self.options)
+    def __call__(self, grid: tuple[int, int, int], *args: Any, variant: Hashable = None) -> None:
+        """Calls of one `variant` must agree in their device and in all that Triton specializes on.
+
+        They skip its search for the compiled kernel, which takes longer than the launch.
+        """
+        if (compiled := self._variants.get(variant)) is not None:
+            compiled[grid](*args, *self._trailing)
+        else:
+            compiled = self.kernel[grid](*args, **self.constants, **self.options)
+            if variant is not None and not INTERPRETED:
+                self._variants[variant] = compiled
         if not INTERPRETED:
             record_launch(compiled, grid, (*args, *self._trailing))

@@ -1,5 +1,6 @@
 """Optimizer steps: one launch serves a whole batch, from a table of its addresses."""
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -61,10 +62,10 @@ def _programs(counts: tuple[int, ...]) -> tuple[int, bytes]:
 
 
 def _upload(rows: bytes, device: torch.device) -> Tensor:
-    table = torch.frombuffer(bytearray(rows), dtype=torch.int64)
-    if device.type in ("cpu", "meta"):
-        return table
-    return table.pin_memory().to(device, non_blocking=True)
+    is_gpu = device.type not in ("cpu", "meta")
+    table = torch.empty(len(rows) // 8, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
+    ctypes.memmove(table.data_ptr(), rows, len(rows))
+    return table.to(device, non_blocking=True) if is_gpu else table
 
 
 def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | None) -> None:
@@ -81,7 +82,9 @@ def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | N
     partials = None if out is None else out.new_empty((programs + 1, MEASURES))
     if programs:
         floats = Coefficients._make(map(float, c))
-        launch((programs, 1, 1), table, tensors, controls, _maps(device), floats, partials)
+        arguments = table, tensors, controls, _maps(device), floats, partials
+        is_plain = table.is_cuda and controls is None and partials is None
+        launch((programs, 1, 1), *arguments, variant=device if is_plain else None)
     if out is not None:
         _SUM_PARTIALS((tensors, MEASURES, 1), table, tensors, partials, out)
 
