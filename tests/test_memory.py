@@ -16,6 +16,7 @@ from nybble.nn import Linear8bitLt, LinearNF4
 
 def in_use(device):
     """Return Python's objects, the process's bytes and the GPU's bytes."""
+    sys._clear_type_cache()  # it keeps thousands of the names that C code looks up
     gc.collect()
     on_gpu = torch.cuda.memory_allocated() if device.type == "cuda" else 0
     return sys.getallocatedblocks(), psutil.Process().memory_info().rss, on_gpu
