@@ -7,6 +7,7 @@
 //   store_clamped_bytes (negative values as 0), store_nibbles
 //   lookup           entries of a table of kTableSize words, by indices modulo that size; it is one
 //                    instruction or few if kHasFastLookup
+//   lookup_bytes     entries of a table of 256 floats, where there is a faster way than `gather`
 //   NibbleDecoder    32 packed codes to floats, in order and exact
 //   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers
 //   ByteDot          exact sums of int8 weights times int8 activations
@@ -47,6 +48,10 @@ constexpr int kDotRun = 64;
 #endif
 
 namespace nybble {
+
+#if !defined(NYBBLE_ISA_AVX512)
+inline Float lookup_bytes(const float* table, Int bytes) { return Float(gather(table, bytes)); }
+#endif
 
 inline Float broadcast(float value) { return value - Float{}; }
 

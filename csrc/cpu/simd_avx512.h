@@ -30,6 +30,19 @@ inline Int gather(const void* table, Int indices) {
     return Int(_mm512_i32gather_epi32(__m512i(indices), table, 4));
 }
 
+// Eight permutes and seven blends take a fraction of a gather's time on AMD's cores.
+template <int kSize = 256> inline Float lookup_bytes(const float* table, Int bytes) {
+    if constexpr (kSize == 2 * kLanes) {
+        return _mm512_permutex2var_ps(load_as<Float>(table), __m512i(bytes),
+                                      load_as<Float>(table + kLanes));
+    } else {
+        const Float low = lookup_bytes<kSize / 2>(table, bytes);
+        const Float high = lookup_bytes<kSize / 2>(table + kSize / 2, bytes);
+        return _mm512_mask_blend_ps(
+            _mm512_test_epi32_mask(__m512i(bytes), _mm512_set1_epi32(kSize / 2)), low, high);
+    }
+}
+
 inline Float lookup(Float table, Unsigned indices) {
     return _mm512_permutexvar_ps(__m512i(indices), table);
 }
