@@ -24,6 +24,8 @@ struct Product {
 constexpr int kDotRows = 4, kDotBatch = 4, kRunBytes = kDotRun / 2;
 // Preparing a row of x costs about as much as multiplying it by this many rows of W.
 constexpr int kRowsForPreparing = 24;
+// From this length on, the next tile would push x out of the L1 cache (measured on Zen 4).
+constexpr int kLongRowRuns = 48;
 using Activations = NibbleDot::Activations;
 
 // Rows of W that are this far apart begin equally far into a run of the flattened tensor.
@@ -134,10 +136,15 @@ private:
         Float acc[kRows][kBatch] = {};
         for (int64_t run = 0; run < runs; ++run) {
             // A cache line holds two runs. Memory is fastest when it is read in order.
-            for (int r = 0; r < kRows; r += 2)
-                prefetch(packed,
-                         ahead + (is_contiguous ? (run * kRows + r) * kRunBytes
-                                                : (r + (run & 1)) * stride + run * kRunBytes));
+            for (int r = 0; r < kRows; r += 2) {
+                const int64_t line =
+                    ahead + (is_contiguous ? (run * kRows + r) * kRunBytes
+                                           : (r + (run & 1)) * stride + run * kRunBytes);
+                if (runs < kLongRowRuns)
+                    prefetch(packed, line);
+                else
+                    prefetch<kToL2>(packed, line);
+            }
             prefetch(scales, (2 * runs + run) * kRows * int{sizeof(float)});
 #pragma GCC unroll 4
             for (int r = 0; r < kRows; ++r) {
