@@ -78,6 +78,23 @@ def test_many_rows_that_begin_within_a_block(fast_device, rows, columns, options
     check_product(x, packed, state, bias)
 
 
+@pytest.mark.parametrize("batch", [1, 3, 6])
+@pytest.mark.parametrize("nested", [False, True])
+def test_blocks_of_32_at_small_batches(fast_device, nested, batch):
+    packed, state = quantized(135, 448, fast_device, blocksize=32, compress_statistics=nested)
+    x, bias = torch.randn(batch, 448).to(fast_device), torch.randn(135).to(fast_device)
+    check_product(x, packed, state, bias)
+
+
+@pytest.mark.parametrize("columns", [96, 128])
+@pytest.mark.parametrize("block", [0, -1])
+def test_a_non_finite_scale_spoils_its_own_output(device, columns, block):
+    packed, state = quantized(200, columns, device, blocksize=32)
+    state.absmax.view(200, -1)[20:24:3, block] = torch.nan
+    result = nybble.matmul_4bit(torch.randn(columns).to(device), packed.t(), state)
+    assert result.isnan().nonzero().flatten().tolist() == [20, 23]
+
+
 @pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
 def test_a_layer_of_real_size(fast_device, batch):
     packed, state = quantized(1030, 4096, fast_device, compress_statistics=True)

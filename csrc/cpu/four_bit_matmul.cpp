@@ -32,13 +32,14 @@ using Activations = NibbleDot::Activations;
 int64_t period_of(int64_t inputs) { return kDotRun >> __builtin_ctzll(inputs | kDotRun); }
 
 // One set of such rows. They are read in whole runs, so x is shifted and padded with zeros to suit.
-class RowSet {
+// A run has `kScales` scales: two if blocks are half as long, and otherwise one.
+template <int kScales> class RowSet {
 public:
     template <class T>
     RowSet(const Product& p, int64_t first, const T* x)
         : p_(p), first_(first), period_(period_of(p.inputs)), lead_(first * p.inputs % kDotRun),
           runs_(ceil_div(lead_ + p.inputs, kDotRun)), stride_(period_ * p.inputs / kDotRun),
-          x_(scratch<Activations, RowSet>(p.batch * runs_)) {
+          x_(scratch<Activations, Activations>(p.batch * runs_)) {
         float* padded = scratch<float, struct PaddedInput>(runs_ * kDotRun);
         std::fill_n(padded, lead_, 0.0f);
         std::fill(padded + lead_ + p.inputs, padded + runs_ * kDotRun, 0.0f);
@@ -51,7 +52,7 @@ public:
 
     template <class T> void multiply(T* out) const {
         // The slack keeps threads off each other's lines.
-        const int64_t scales_per_thread = kDotRows * runs_ + 32;
+        const int64_t scales_per_thread = kDotRows * runs_ * kScales + 32;
         float* scale_buffers = scratch<float, struct ScaleBuffers>(p_.threads * scales_per_thread);
         int64_t count = ceil_div(p_.outputs - first_, period_);
 
@@ -83,8 +84,11 @@ private:
         return p_.weight.packed + first_run(row) * kRunBytes;
     }
 
-    // The scale of each of `count` runs. They may lie in `buffer`, or where they are stored.
-    const float* scales_of_runs(int64_t first, int64_t count, float* buffer) const {
+    // The scales of each of `count` runs. They may lie in `buffer`, or where they are stored.
+    NYBBLE_INLINE const float* scales_of_runs(int64_t first, int64_t count, float* buffer) const {
+        if constexpr (kScales > 1)
+            return float_scales(p_.weight.scales, first * kScales, (first + count) * kScales,
+                                buffer);
         const int shift = p_.weight.scales.block_shift - log2_of(kDotRun);
         const float* scales = float_scales(p_.weight.scales, first >> shift,
                                            ((first + count - 1) >> shift) + 1, buffer);
@@ -94,7 +98,7 @@ private:
         return buffer;
     }
 
-    // [rows, runs]
+    // [rows, runs, kScales]
     const float* scales_of_rows(int64_t row, int rows, float* buffer) const {
         if (period_ == 1) return scales_of_runs(first_run(row), rows * runs_, buffer);
         for (int r = 0; r < rows; ++r) {
@@ -126,8 +130,9 @@ private:
 
     // sums[m][r] for kRows rows of the set, and kBatch rows of x.
     template <int kRows, int kBatch>
-    void multiply_tile(const NibbleDot& dot, const uint8_t* packed, const float* scales,
-                       const Activations* x, float (*sums)[kDotRows]) const {
+    NYBBLE_INLINE void multiply_tile(const NibbleDot& dot, const uint8_t* packed,
+                                     const float* scales, const Activations* x,
+                                     float (*sums)[kDotRows]) const {
         const int64_t runs = runs_, stride = stride_ * kRunBytes;
         const bool is_contiguous = period_ == 1;
         // The rows are too short for the hardware prefetcher, but the tiles follow one another.
@@ -145,11 +150,11 @@ private:
                 else
                     prefetch<kToL2>(packed, line);
             }
-            prefetch(scales, (2 * runs + run) * kRows * int{sizeof(float)});
+            prefetch(scales, (2 * runs + run) * kRows * kScales * int{sizeof(float)});
 #pragma GCC unroll 4
             for (int r = 0; r < kRows; ++r) {
-                const auto weights =
-                    dot.decode(packed + r * stride + run * kRunBytes, scales[r * runs + run]);
+                const auto weights = dot.decode<kScales>(packed + r * stride + run * kRunBytes,
+                                                         scales + (r * runs + run) * kScales);
 #pragma GCC unroll 4
                 for (int m = 0; m < kBatch; ++m)
                     acc[r][m] = dot.accumulate(weights, x[m * runs + run], acc[r][m]);
@@ -166,16 +171,22 @@ private:
     Activations* const x_;
 };
 
+bool has_short_blocks(const Product& p) { return (1 << p.weight.scales.block_shift) < kDotRun; }
+
 bool suits_registers(const Product& p) {
     const int64_t period = period_of(p.inputs);
     const int64_t rows_of_work = p.outputs + (period - 1) * kRowsForPreparing;
-    return p.transpose && p.inputs >= kDotRun && (1 << p.weight.scales.block_shift) >= kDotRun &&
+    // A run that rows share could hold a block of another row alone, whose NaN must stay there.
+    if (has_short_blocks(p) && period > 1) return false;
+    return p.transpose && p.inputs >= kDotRun &&
            p.outputs >= std::max<int64_t>(NibbleDot::kMinOutputs, period) &&
            p.batch * rows_of_work <= NibbleDot::kMaxBatch * p.outputs;
 }
 
 template <class T> void multiply_in_registers(const Product& p, const T* x, T* out) {
-    for (int64_t first = 0; first < period_of(p.inputs); ++first) RowSet(p, first, x).multiply(out);
+    if (has_short_blocks(p)) return RowSet<2>(p, 0, x).multiply(out);
+    for (int64_t first = 0; first < period_of(p.inputs); ++first)
+        RowSet<1>(p, first, x).multiply(out);
 }
 
 // ---- Larger batches ----

@@ -154,8 +154,10 @@ public:
         return prepared;
     }
 
-    Weights decode(const uint8_t* packed, float scale) const {
-        const __m256i bytes = load_as<__m256i>(packed), nibble = _mm256_set1_epi8(15);
+    template <int kScales> Weights decode(const uint8_t* packed, const float* scales) const {
+        // GCC would repeat or spill a plain load, at a tenth of the time of batch 1.
+        const __m256i bytes = _mm256_lddqu_si256(reinterpret_cast<const __m256i*>(packed));
+        const __m256i nibble = _mm256_set1_epi8(15);
         const __m256i codes[2] = {_mm256_srli_epi16(bytes, 4) & nibble, bytes & nibble};
         Weights weights;
         for (int odd = 0; odd < 2; ++odd) {
@@ -164,7 +166,9 @@ public:
             weights.steps[2 * odd] = _mm256_unpacklo_epi8(low, high);
             weights.steps[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
         }
-        weights.scale = _mm256_set1_ps(scale);
+        weights.scale = _mm256_set1_ps(scales[0]);
+        if constexpr (kScales == 2)
+            weights.scale = _mm256_blend_ps(weights.scale, _mm256_set1_ps(scales[1]), 0xf0);
         return weights;
     }
 

@@ -127,12 +127,19 @@ public:
         return prepared;
     }
 
-    Weights decode(const uint8_t* packed, float scale) const {
+    template <int kScales> Weights decode(const uint8_t* packed, const float* scales) const {
         const Unsigned shifts = {4, 4, 4, 4, 4, 4, 4, 4, 0, 0, 0, 0, 0, 0, 0, 0};
         const Unsigned words = Unsigned(_mm512_broadcast_i64x4(load_as<__m256i>(packed)));
         Weights weights;
-        for (int s = 0; s < 4; ++s)
-            weights.steps[s] = lookup(table_ * scale, words >> (shifts + 8 * s));
+        for (int s = 0; s < 4; ++s) {
+            const Unsigned codes = words >> (shifts + 8 * s);
+            if constexpr (kScales == 1)
+                weights.steps[s] = lookup(table_ * scales[0], codes);
+            else
+                weights.steps[s] =
+                    lookup(table_, codes) * _mm512_mask_blend_ps(0xf0f0, _mm512_set1_ps(scales[0]),
+                                                                 _mm512_set1_ps(scales[1]));
+        }
         return weights;
     }
 

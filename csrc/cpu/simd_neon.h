@@ -99,10 +99,11 @@ public:
 
     static Activations prepare(const float* x) { return load_as<Activations>(x); }
 
-    Weights decode(const uint8_t* packed, float scale) const {
+    template <int kScales> Weights decode(const uint8_t* packed, const float* scales) const {
         Weights weights;
         for (int at = 0; at < kDotRun; at += kDecodeRun)
-            decoder_.decode(packed + at / 2, scale, weights.steps + at / kLanes);
+            decoder_.decode(packed + at / 2, scales[at * kScales / kDotRun],
+                            weights.steps + at / kLanes);
         return weights;
     }
 

@@ -92,7 +92,7 @@ public:
     // Too many values for the registers, so they are looked up as they are used.
     struct Weights {
         const uint8_t* packed;
-        float scale;
+        float scales[2];  // of each half
     };
     static constexpr int kMaxBatch = 3, kMinOutputs = 1;
 
@@ -100,13 +100,17 @@ public:
 
     static Activations prepare(const float* x) { return load_as<Activations>(x); }
 
-    static Weights decode(const uint8_t* packed, float scale) { return {packed, scale}; }
+    template <int kScales> static Weights decode(const uint8_t* packed, const float* scales) {
+        return {packed, {scales[0], scales[kScales - 1]}};
+    }
 
     Float accumulate(const Weights& weights, const Activations& x, Float sum) const {
-        Float partial[2] = {};
-        for (int s = 0; s < kDotRun / kLanes; ++s)
-            partial[s % 2] += decoder_.four_at(weights.packed + 2 * s) * x.steps[s];
-        return sum + (partial[0] + partial[1]) * weights.scale;
+        constexpr int kHalf = kDotRun / kLanes / 2;
+        Float halves[2] = {};
+        for (int first = 0; first < kHalf; ++first)
+            for (int s : {first, first + kHalf})
+                halves[s / kHalf] += decoder_.four_at(weights.packed + 2 * s) * x.steps[s];
+        return sum + (halves[0] * weights.scales[0] + halves[1] * weights.scales[1]);
     }
 
 private:
