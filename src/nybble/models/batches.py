@@ -18,7 +18,7 @@ CALIBRATION_TOKENS = 8192
 Samples = str | os.PathLike[str] | Tensor | Mapping[str, Any] | Iterable[Any]
 
 
-class Batch(NamedTuple):
+class ModelInput(NamedTuple):
     """The arguments of one call. Tensors have the batch as their first dimension."""
 
     args: tuple[Tensor, ...]
@@ -32,20 +32,20 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         return len(self.first)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "ModelInput":
         kwargs = {key: function(x) if _has_rows(x) else x for key, x in self.kwargs.items()}
-        return Batch(tuple(map(function, self.args)), kwargs)
+        return ModelInput(tuple(map(function, self.args)), kwargs)
 
-    def doubled(self) -> "Batch":
+    def doubled(self) -> "ModelInput":
         return self.map(lambda x: torch.cat([x, x]) if len(x) == self.rows else x)
 
-    def parts(self) -> Iterator["Batch"]:
+    def parts(self) -> Iterator["ModelInput"]:
         """Yield runs of rows of about one window, so that their logits stay small."""
         step = max(1, texts.WINDOW // self.first[0].numel())
         for start in range(0, self.rows, step):
             yield self._with_rows(slice(start, start + step))
 
-    def _with_rows(self, rows: slice) -> "Batch":
+    def _with_rows(self, rows: slice) -> "ModelInput":
         return self.map(lambda x: x[rows] if len(x) == self.rows else x)
 
     def through(self, model: nn.Module) -> Any:
@@ -89,7 +89,7 @@ def own_tokenizer(model: Any) -> Any:
     return tokenizer
 
 
-def make_batch(model: nn.Module, samples: Samples, tokenizer: Any, tokens: int) -> Batch:
+def make_batch(model: nn.Module, samples: Samples, tokenizer: Any, tokens: int) -> ModelInput:
     """Text and token streams are cut down to about `tokens`; batches are taken as they are."""
     if not isinstance(tokens, int) or tokens < 2:
         raise ValueError(f"calibration_tokens must be an integer of 2 or more, got {tokens!r}")
@@ -98,21 +98,21 @@ def make_batch(model: nn.Module, samples: Samples, tokenizer: Any, tokens: int) 
         if samples and all(isinstance(item, Tensor) for item in samples):
             return _tensor_batch(model, _joined(samples), tokens)
         if samples and isinstance(samples[0], Mapping) and any(map(_has_rows, samples[0].values())):
-            return Batch((), _joined_keywords(samples))
+            return ModelInput((), _joined_keywords(samples))
     documents = texts.read_documents(samples)
     if tokenizer is None and (tokenizer := own_tokenizer(model)) is None:
         raise ValueError("text needs a tokenizer: pass `tokenizer`, or the model's input tensors")
-    return Batch((texts.sample_windows(documents, tokenizer, model, tokens),), {})
+    return ModelInput((texts.sample_windows(documents, tokenizer, model, tokens),), {})
 
 
-def _tensor_batch(model: nn.Module, inputs: Tensor, tokens: int) -> Batch:
+def _tensor_batch(model: nn.Module, inputs: Tensor, tokens: int) -> ModelInput:
     if inputs.dim() == 1 and inputs.is_floating_point():
         inputs = inputs[None]
     elif inputs.dim() == 1:
         inputs = texts.spread_windows(inputs.cpu(), texts.window_length(model), tokens)
     if not inputs.is_floating_point():
         texts.check_vocabulary(inputs, model)
-    return Batch((inputs,), {})
+    return ModelInput((inputs,), {})
 
 
 def _joined_keywords(batches: list[Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.backends import mha
 
 from nybble.models import methods
-from nybble.models.batches import Batch, evaluating
+from nybble.models.batches import ModelInput, evaluating
 from nybble.models.gptq import InputStatistics, damping_of
 from nybble.models.recipe import Recipe
 from nybble.models.replacement import linear_around
@@ -54,7 +54,7 @@ class Calibration:
         self._last: tuple[weakref.ref[Tensor], int, InputStatistics] | None = None
 
     @torch.no_grad()
-    def run(self, batch: Batch) -> dict[str, nn.Parameter]:
+    def run(self, batch: ModelInput) -> dict[str, nn.Parameter]:
         self._rows = batch.rows
         if self._recipe.method == "gptq":
             batch = batch.doubled()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
-from nybble.models.batches import Batch, evaluating
+from nybble.models.batches import ModelInput, evaluating
 from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
 
@@ -89,7 +89,7 @@ def _perplexity(loss: float) -> float:
 def log_probabilities(model: nn.Module, window: Tensor, name: str) -> Tensor:
     """Return float32 [length - 1, vocabulary], all finite."""
     with evaluating(model):
-        logits = Batch((window,), {}).through(model).logits[0, :-1].float()
+        logits = ModelInput((window,), {}).through(model).logits[0, :-1].float()
     if not logits.detach().amax(1).isfinite().all():
         raise ModelError(f"{name} gives NaN or infinite logits")
     return logits.log_softmax(1).clamp_min(-1e4)  # some models rule tokens out by -inf

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.models import stored_config
-from nybble.models.batches import CALIBRATION_TOKENS, Batch, Samples, make_batch, own_tokenizer
+from nybble.models.batches import CALIBRATION_TOKENS, ModelInput, Samples, make_batch, own_tokenizer
 from nybble.models.dequantize import dequantize_model, float_layer, float_weight, is_quantized
 from nybble.models.plan import plan_for
 from nybble.models.quantize import quantize_model, quantize_selection
@@ -191,8 +191,8 @@ class _Requantization:
 
 
 def _measuring_batch(
-    model: nn.Module, text: Samples | None, tokenizer: Any, calibration: Batch | None
-) -> tuple[Batch | None, str]:
+    model: nn.Module, text: Samples | None, tokenizer: Any, calibration: ModelInput | None
+) -> tuple[ModelInput | None, str]:
     if text is not None:
         return make_batch(model, text, tokenizer, _MEASURED_TOKENS), "the given text"
     if tokenizer is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from nybble.models.batches import Batch, make_batch, own_tokenizer
+from nybble.models.batches import ModelInput, make_batch, own_tokenizer
 from nybble.models.recipe import Recipe
 from nybble.models.stored_config import is_transformers_model
 from nybble.models.texts import CALIBRATION_TEXT
@@ -16,7 +16,7 @@ _FEW_TOKENS = 1000
 @dataclasses.dataclass(frozen=True)
 class Plan:
     recipe: Recipe  # its method is settled
-    batch: Batch | None = None
+    batch: ModelInput | None = None
     notes: tuple[str, ...] = ()
     is_unasked: bool = False  # the caller named no method, calibration or tokenizer
 

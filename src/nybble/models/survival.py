@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble.models.batches import Batch, evaluating
+from nybble.models.batches import ModelInput, evaluating
 
 _KEPT_TOKENS = 64  # a prediction's likeliest ones; all others count as one
 
@@ -30,7 +30,7 @@ def projection(base: Tensor, tuned: Tensor, merged: Tensor) -> float | None:
 class OutputProbe:
     """Observe the tuned model first; the same tokens are then followed in the others."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: ModelInput) -> None:
         self._batch = batch
         self._likeliest: dict[int, Tensor] = {}
 
