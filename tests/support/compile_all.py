@@ -14,6 +14,7 @@ from nybble.backends.triton import (
     int8,
     int8_tiles,
     optimizer,
+    padding,
 )
 from nybble.formats.scales import Scales
 
@@ -47,6 +48,8 @@ def launch_blocks():
         values = empty(COUNT, dtype=dtype)
         four_bit.quantize_4bit(values, quant_type, 64, PACKED, PLAIN.absmax)
         four_bit.dequantize_4bit(PACKED, scales, quant_type, SHAPE, dtype, values)
+        padding.dequantize_padded(PACKED, scales, quant_type, (4095, 4093), values.view(SHAPE))
+        padding.padded_rows(empty(4095, 4093, dtype=dtype))
         blockwise.quantize_blockwise(values, CODE, 64, noise, CODES, PLAIN.absmax)
         blockwise.dequantize_blockwise(CODES, scales, CODE, dtype, values)
 
@@ -64,6 +67,7 @@ def launch_products(target):
 
 def launch_int8(target):
     weight, scales = empty(*SHAPE, dtype=torch.int8), empty(4096)
+    padding.padded_rows(empty(4095, 4093, dtype=torch.int8))
     for dtype, splits in [(torch.bfloat16, 2), (torch.float32, 1)]:
         for tile in int8_tiles.tiles_for(target, dtype).values():
             x = empty(tile.batch, 4096, dtype=dtype)

@@ -27,21 +27,25 @@ def matmul_dequantized(
     weight = x.new_empty(shape)
     if weight.numel():
         dequantize_4bit(packed, scales, quant_type, shape, x.dtype, weight)
+    if not is_aligned(shape) and x.is_cuda and x.dtype != torch.float32:
+        weight = pad(weight, (0, -shape[1] % ALIGNMENT, 0, -shape[0] % ALIGNMENT))
     matmul_dense(x, weight.T if transpose else weight, bias, out)
 
 
+def is_aligned(shape: Sequence[int]) -> bool:
+    return (shape[0] | shape[1]) % ALIGNMENT == 0
+
+
 def matmul_dense(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    depth, width = matrix.shape
-    if (depth | width) % ALIGNMENT and x.is_cuda and x.dtype != torch.float32:
-        more_depth, more_width = -depth % ALIGNMENT, -width % ALIGNMENT
-        if matrix.is_contiguous():
-            matrix = pad(matrix, (0, more_width, 0, more_depth))
-        else:
-            matrix = pad(matrix.T, (0, more_depth, 0, more_width)).T
-        bias = None if bias is None else pad(bias.detach(), (0, more_width))
-        padded = out.new_empty(*out.shape[:-1], width + more_width)
-        matmul_dense(pad(x.detach(), (0, more_depth)), matrix, bias, padded)
-        out.copy_(padded[..., :width])
+    """`matrix` may be padded with zeros."""
+    (depth, width), outputs = matrix.shape, out.shape[-1]
+    if depth != x.shape[-1]:
+        x = pad(x.detach(), (0, depth - x.shape[-1]))
+    if width != outputs:
+        padded = out.new_empty(*out.shape[:-1], width)
+        bias = None if bias is None else pad(bias.detach(), (0, width - outputs))
+        matmul_dense(x, matrix, bias, padded)
+        out.copy_(padded[..., :outputs])
         return
     # Autocast leaves calls with `out` alone.
     if bias is None and x.dim() > 1:

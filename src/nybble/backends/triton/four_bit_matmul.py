@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import Repeat
 from nybble.backends.cuda import four_bit_matmul as cuda
-from nybble.backends.dequantized import ALIGNMENT, matmul_dense, matmul_dequantized
+from nybble.backends.dequantized import is_aligned, matmul_dense, matmul_dequantized
 from nybble.backends.triton import split_sum
 from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
@@ -27,8 +27,10 @@ from nybble.backends.triton.four_bit_tiles import OVERLAPPED, Tile, choose_tile
 from nybble.backends.triton.halves import halved_shape
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.nibbles import byte_decoder, word_decoder
+from nybble.backends.triton.padding import ROW_MULTIPLE, dequantize_padded
 from nybble.backends.triton.replay import allocating, replayed
 from nybble.errors import BackendError
+from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales, block_count
 
 _MIN_RUN = 32
@@ -159,7 +161,12 @@ def matmul_4bit(
             if choice[0] != OVERLAPPED or isinstance(error, _DEVICE_ERRORS):
                 raise
             _give_up("Gluon", error)
-    matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
+    if is_aligned(shape) or not packed.numel():
+        matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
+    else:
+        weight = x.new_empty([round_up(size, ROW_MULTIPLE) for size in shape])
+        dequantize_padded(*operand, weight)
+        matmul_dense(x, weight.T if transpose else weight, bias, out)
 
 
 def _cuda_kernel(
@@ -205,6 +212,8 @@ def _bind(x: Tensor, packed: Tensor, scales: Scales, *rest: Any) -> Repeat | Non
     if transpose and (choice := _fused_choice(x, packed, scales, shape)) is not None:
         launch = vars(fused_matmul)["bind"](*choice, *arguments, out)
         return launch and allocating(launch, out)
+    if not is_aligned(shape):
+        return None
     return _bind_dequantized(x.dtype, packed, scales, quant_type, shape, transpose)
 
 
@@ -223,13 +232,12 @@ def _bind_dequantized(
     pattern = torch.empty(shape, dtype=dtype, device="meta")
     dequantize = vars(dequantize_4bit)["bind"](packed, scales, quant_type, shape, dtype, pattern)
     address, (rows, columns) = packed.data_ptr(), shape
-    is_aligned = (rows | columns) % ALIGNMENT == 0
 
     def repeat(x: Tensor, bias: Tensor | None) -> Tensor:
         weight = x.new_empty(rows, columns)
         dequantize(address, weight.data_ptr())
         # This way takes a third less host time.
-        if bias is None and is_aligned and x.dim() > 1 and not _is_recast(x):
+        if bias is None and x.dim() > 1 and not _is_recast(x):
             return torch.nn.functional.linear(x, weight) if transpose else x @ weight
         out = x.new_empty(*x.shape[:-1], rows if transpose else columns)
         matmul_dense(x, weight.T if transpose else weight, bias, out)

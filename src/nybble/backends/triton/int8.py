@@ -13,12 +13,14 @@ from nybble.backends.triton import int8_kernels, split_sum
 from nybble.backends.triton.hopper import early_launch
 from nybble.backends.triton.int8_tiles import Tile, choose_tile
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
+from nybble.backends.triton.padding import ROW_MULTIPLE, padded_rows
 from nybble.backends.triton.replay import allocating, replayed, scratch
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 
 _MAX_MATRICES = 65535  # the grid's limit
 _WEIGHT_ROWS = 256  # for one program that gathers
+_MIN_PADDED = 256  # shorter rows are read as they are
 
 
 def _chunk(columns: int, most: int) -> int:
@@ -86,6 +88,12 @@ def int8_quantize_rows(
     _quantize(target_of(values.device), values, threshold, codes, absmax, marks, 1)
 
 
+def _aligned(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    if weight.shape[-1] % ROW_MULTIPLE and weight.shape[-1] > _MIN_PADDED:
+        return padded_rows(inputs), padded_rows(weight)
+    return inputs, weight
+
+
 def _descriptors(tile: Tile, codes: Tensor, weight: Tensor) -> tuple[object, object]:
     """Return descriptors of two single matrices, if the tile wants them and they can be had."""
     columns = weight.shape[-1]
@@ -104,6 +112,7 @@ def _descriptors(tile: Tile, codes: Tensor, weight: Tensor) -> tuple[object, obj
 @replayed
 def tiled_matmul(tile: Tile, splits: int, a: Tensor, b: Tensor, out: Tensor) -> None:
     """Run one tile shape on [G, M, K] and [G, N, K]. Only a single matrix may be split."""
+    a, b = _aligned(a, b)
     (matrices, batch, columns), rows = a.shape, b.shape[1]
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, a.device)
@@ -136,6 +145,7 @@ def tiled_linear(
     out: Tensor,
 ) -> None:
     """Run one tile shape."""
+    x, weight = _aligned(x, weight)
     (rows, columns), device = weight.shape, x.device
     batch, target, has_outliers = out.numel() // rows, target_of(device), threshold > 0
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
