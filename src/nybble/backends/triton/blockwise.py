@@ -30,7 +30,7 @@ QUANTIZE_TILE = (4096, 4)
 DEQUANTIZE_TILE = (4096, 4)
 _REGISTERS = 64
 # Below this many values, building the table of cells takes longer than it saves.
-MIN_COUNT_FOR_CELLS = 1 << 20
+MIN_COUNT_FOR_CELLS = 1 << 19
 
 
 @triton.jit
