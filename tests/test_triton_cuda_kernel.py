@@ -11,7 +11,7 @@ import torch
 import nybble
 from nybble.backends.cuda import four_bit_matmul as cuda
 from nybble.backends.cuda import nvrtc
-from nybble.backends.triton import four_bit_matmul
+from nybble.backends.triton import fallback, four_bit_matmul
 from nybble.errors import BackendError
 
 from support.numerics import assert_same_bits
@@ -144,7 +144,7 @@ def test_a_kernel_that_cannot_be_built_warns_once(module, name, error, batch, mo
         raise error("it is missing")
 
     monkeypatch.setattr(module, name, fail)
-    monkeypatch.setattr(four_bit_matmul, "_unusable", set())
+    monkeypatch.setattr(fallback, "unusable", set())
     product = Product(batch, (8192, 256), torch.bfloat16, "cuda", **NESTED)
     product.run(choosing)
     product.run(choosing)

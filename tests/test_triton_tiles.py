@@ -1,12 +1,13 @@
 """Every shipped tile shape, which the choice by batch size alone would not all reach."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from nybble import ops
-from nybble.backends.triton import four_bit_tiles, int8, int8_tiles, split_sum
+from nybble.backends.triton import fallback, four_bit_tiles, int8, int8_tiles, split_sum
 from nybble.backends.triton.four_bit_matmul import fused_matmul
 
 from support.numerics import (
@@ -88,14 +89,15 @@ def test_a_full_gpu_gives_the_same_bits_every_time(tile, dtype, shape, splits, n
     product.repeat(partial(fused_matmul, tile, splits))
 
 
-def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1):
+def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1, threshold=6.0):
     weight = torch.randint(-128, 128, (rows, x.shape[1]), dtype=torch.int8, device=x.device)
     scales, bias = torch.rand(2, rows, device=x.device)
-    x[1::2, ::outlier_step] *= 30
-    expected = on_reference(ops.int8_linear, x.float(), weight, scales, bias, 6.0)
+    if outlier_step:
+        x[1::2, ::outlier_step] *= 30
+    expected = on_reference(ops.int8_linear, x.float(), weight, scales, bias, threshold)
     results = [x.new_full((len(x), rows), torch.nan) for _ in range(repeats)]
     for out in results:
-        int8.tiled_linear(tile, splits, x, weight, scales, bias, 6.0, out)
+        int8.tiled_linear(tile, splits, x, weight, scales, bias, threshold, out)
     assert relative_error(results[0], expected) < ROUNDING_ERROR[x.dtype]
     assert all(torch.equal(out, results[0]) for out in results)
 
@@ -112,9 +114,19 @@ def test_int8_ragged_edges(triton_device, tile, dtype, columns, splits, outlier_
     check_int8_tile(tile, splits, x, tile.rows + 5, outlier_step)
 
 
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("count", [0, 1, 16, 17, 32, 33])
+def test_int8_counts_each_outlier_column_once(triton_device, count, splits):
+    """The last of four shares is empty here, and 32 columns are the most that are listed."""
+    tile, _ = int8_tiles.shipped_tiles()[0]
+    x = torch.rand(3, 3 * tile.step - 16)
+    x[1, torch.linspace(0, x.shape[1] - 1, count).long()] = 50 + torch.arange(count) * 1.0
+    check_int8_tile(tile, splits, x.to(triton_device, torch.float16), 128, outlier_step=None)
+
+
 @pytest.mark.parametrize("outlier_step", [50, 2])
 def test_int8_with_more_rows_for_each_gathering_program(triton_device, outlier_step):
-    x = torch.randn(1030, 272).to(triton_device, torch.float16)
+    x = torch.randn(130, 272).to(triton_device, torch.float16)
     check_int8_tile(max(tile for tile, _ in int8_tiles.shipped_tiles()), 1, x, 5, outlier_step)
 
 
@@ -125,3 +137,47 @@ def test_int8_on_a_full_gpu(tile, dtype, rows, columns, splits):
     for outlier_step in (512, 40, 1):
         x = torch.randn(tile.batch, columns, device="cuda").to(dtype)
         check_int8_tile(tile, splits, x, rows, outlier_step, repeats=30)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("batch", "rows", "columns"),
+    [(259, 133, 256), (300, 1, 1100), (9000, 700, 1040), (1000, 14336, 4096), (1030, 4096, 14336)],
+)
+def test_the_streamed_int8_kernel(dtype, batch, rows, columns):
+    for outlier_step, threshold in [(None, 6.0), (512, 6.0), (20, 6.0), (1, 6.0), (512, 0.0)]:
+        x = torch.randn(batch, columns, device="cuda").clamp(-5, 5).to(dtype)
+        check_int8_tile(int8_tiles.STREAMED, 1, x, rows, outlier_step, 10, threshold)
+
+
+def large_int8_product(offset=0):
+    stored = torch.randint(-128, 128, (offset + 9000 * 512,), dtype=torch.int8, device="cuda")
+    x, scales = 2 * torch.randn(200, 512, device="cuda").half(), torch.rand(9000, device="cuda")
+    x[7, 3], x[9, 100] = torch.inf, torch.nan
+    arguments = x, stored[offset:].view(9000, 512), scales, None, 8.0
+    result, expected = ops.int8_linear(*arguments), on_reference(ops.int8_linear, *arguments)
+    is_finite = x.isfinite().all(1)
+    assert not result[~is_finite].isfinite().any()
+    assert relative_error(result[is_finite], expected[is_finite]) < 2 * ROUNDING_ERROR[x.dtype]
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_large_int8_product_is_streamed_if_it_is_aligned(offset):
+    with mock.patch.object(int8, "tiled_linear", wraps=int8.tiled_linear) as launch:
+        large_int8_product(offset)
+    assert [call.args[0] == int8_tiles.STREAMED for call in launch.call_args_list] == [offset == 0]
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_an_int8_kernel_that_cannot_be_built_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr(int8, "_gluon", mock.Mock(side_effect=ImportError("it is missing")))
+    monkeypatch.setattr(fallback, "unusable", set())
+    int8.tiled_linear.forget()
+    large_int8_product()
+    large_int8_product()
+    assert sum("it is missing" in str(warning.message) for warning in recwarn) == 1

@@ -1,5 +1,6 @@
 """Compile each shipped Triton kernel and tile shape for one GPU, and print how many there were."""
 
+import itertools
 import re
 import sys
 
@@ -72,7 +73,11 @@ def launch_int8(target):
         for tile in int8_tiles.tiles_for(target, dtype).values():
             x = empty(tile.batch, 4096, dtype=dtype)
             int8.tiled_linear(tile, splits, x, weight, scales, x[0], 6.0, x)
-    for tile in int8_tiles.tiles_for(target, torch.int8).values():
+    streamed = [int8_tiles.STREAMED] if target.is_hopper else []
+    for tile, threshold in itertools.product(streamed, (0.0, 6.0)):
+        x = empty(tile.batch, 4096, dtype=torch.bfloat16)
+        int8.tiled_linear(tile, 1, x, weight, scales, x[0], threshold, x)
+    for tile in [*int8_tiles.tiles_for(target, torch.int8).values(), *streamed]:
         int8.tiled_matmul(tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32))
 
 
@@ -101,6 +106,11 @@ def main(gpu):
         if kernel.name in ("wide_matmul", "overlapped_matmul") and gpu == "sm_90":
             # A product that is left running over the loop's end gives occasional wrong results.
             assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", kernel.asm["ptx"])) == {"0"}
+        if kernel.name == "streamed_matmul":
+            # One thread hands a slot back, so all warps must have met since their products ended.
+            steps = re.findall(r"wgmma\.wait_group|bar\.sync|arrive\.shared", kernel.asm["ptx"])
+            before = {first for first, then in itertools.pairwise(steps) if "arrive" in then}
+            assert before == {"bar.sync"}, before
     print(len(kernels))
 
 

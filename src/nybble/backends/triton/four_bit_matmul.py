@@ -7,19 +7,17 @@ by arithmetic: the weight is dequantized for the vendor's product.
 import functools
 import importlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton import TritonError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import Repeat
 from nybble.backends.cuda import four_bit_matmul as cuda
 from nybble.backends.dequantized import is_aligned, matmul_dense, matmul_dequantized
-from nybble.backends.triton import split_sum
+from nybble.backends.triton import fallback, split_sum
 from nybble.backends.triton.blocks import plain_scales, shift_of
 from nybble.backends.triton.four_bit import dequantize_4bit
 from nybble.backends.triton.four_bit_kernels import narrow_matmul, wide_matmul
@@ -34,15 +32,7 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales, block_count
 
 _MIN_RUN = 32
-_DEVICE_ERRORS = torch.OutOfMemoryError, torch.AcceleratorError
-# Kernels that this installation cannot build. Others do their work, more slowly.
-_unusable: set[str] = set()
-
-
-def _give_up(kernel: str, error: Exception) -> None:
-    _unusable.add(kernel)
-    message = f"nybble cannot build its {kernel} 4-bit kernel, and is using a slower one: {error}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+_CUDA, _GLUON = "CUDA 4-bit", "Gluon 4-bit"
 
 
 def _gluon() -> Any:
@@ -154,13 +144,11 @@ def matmul_4bit(
         run(x.data_ptr(), out.data_ptr())
         return
     if transpose and (choice := _fused_choice(x, packed, scales, shape)) is not None:
-        try:
+        if choice[0] != OVERLAPPED:
             fused_matmul(*choice, x, *operand, bias, out)
             return
-        except (ImportError, AttributeError, TypeError, RuntimeError, TritonError) as error:
-            if choice[0] != OVERLAPPED or isinstance(error, _DEVICE_ERRORS):
-                raise
-            _give_up("Gluon", error)
+        if fallback.try_gluon(_GLUON, fused_matmul, *choice, x, *operand, bias, out):
+            return
     if is_aligned(shape) or not packed.numel():
         matmul_dequantized(dequantize_4bit, x, *operand, bias, transpose, out)
     else:
@@ -178,7 +166,11 @@ def _cuda_kernel(
     bias: Tensor | None,
 ) -> Callable[[int, int], None] | None:
     target = target_of(x.device)
-    if not target.is_hopper or "CUDA" in _unusable or not cuda.accepts(x, packed, scales, bias):
+    if (
+        not target.is_hopper
+        or _CUDA in fallback.unusable
+        or not cuda.accepts(x, packed, scales, bias)
+    ):
         return None
     batch = math.prod(x.shape[:-1])
     if (tile := cuda.choose_tile(target.multiprocessors, batch, *shape)) is None:
@@ -186,7 +178,7 @@ def _cuda_kernel(
     try:
         return cuda.bind(tile, x, packed, scales, quant_type, shape, bias)
     except BackendError as error:
-        _give_up("CUDA", error)
+        fallback.give_up(_CUDA, error)
         return None
 
 
@@ -199,7 +191,7 @@ def _fused_choice(
         return None
     choice = choose_tile(target_of(x.device), x.dtype, x.numel() // columns, rows, columns)
     if choice and choice[0] == OVERLAPPED:
-        return None if run < 64 or packed.data_ptr() % 16 or "Gluon" in _unusable else choice
+        return None if run < 64 or packed.data_ptr() % 16 or _GLUON in fallback.unusable else choice
     return choice
 
 

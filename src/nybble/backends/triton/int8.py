@@ -1,17 +1,17 @@
 """Row-wise int8: choosing and launching the kernels."""
 
 import functools
+import importlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import ANY_BATCH, Repeat
-from nybble.backends.triton import int8_kernels, split_sum
+from nybble.backends.triton import fallback, int8_kernels, split_sum
 from nybble.backends.triton.hopper import early_launch
-from nybble.backends.triton.int8_tiles import Tile, choose_tile
+from nybble.backends.triton.int8_tiles import STREAMED, Tile, choose_tile, suits_streaming
 from nybble.backends.triton.launch import Launch, Target, float_operands, target_of
 from nybble.backends.triton.padding import ROW_MULTIPLE, padded_rows
 from nybble.backends.triton.replay import allocating, replayed, scratch
@@ -19,8 +19,25 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 
 _MAX_MATRICES = 65535  # the grid's limit
-_WEIGHT_ROWS = 256  # for one program that gathers
 _MIN_PADDED = 256  # shorter rows are read as they are
+_GLUON = "Gluon int8"
+
+
+class _Outliers(NamedTuple):
+    """See `int8_kernels.gather_outliers`."""
+
+    marks: Tensor | None = None
+    indices: Tensor | None = None
+    rest: Tensor | None = None
+    gathered: Tensor | None = None
+
+
+_NO_OUTLIERS = _Outliers()
+
+
+def _gluon() -> Any:
+    """Gluon is experimental, so a Triton without it must be able to load the rest."""
+    return importlib.import_module("nybble.backends.triton.int8_streamed")
 
 
 def _chunk(columns: int, most: int) -> int:
@@ -34,13 +51,16 @@ def _quantize_launch(target: Target, chunk: int) -> Launch:
 
 
 @functools.cache
-def _gather_launch(target: Target, chunk: int, input_rows: int) -> Launch:
+def _gather_launch(
+    target: Target, chunk: int, input_rows: int, weight_rows: int, padding: int
+) -> Launch:
     return Launch(
         int8_kernels.gather_outliers,
         {"num_warps": 8} | early_launch(target),
         CHUNK=chunk,
         INPUT_ROWS=input_rows,
-        WEIGHT_ROWS=_WEIGHT_ROWS,
+        WEIGHT_ROWS=weight_rows,
+        PADDING=padding,
         OVERLAP=target.is_hopper,
     )
 
@@ -94,43 +114,90 @@ def _aligned(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return inputs, weight
 
 
-def _descriptors(tile: Tile, codes: Tensor, weight: Tensor) -> tuple[object, object]:
-    """Return descriptors of two single matrices, if the tile wants them and they can be had."""
-    columns = weight.shape[-1]
-    if (
-        not tile.uses_descriptors
-        or not columns
-        or (columns | codes.data_ptr() | weight.data_ptr()) % 16
-    ):
-        return None, None
+@functools.cache
+def _streamed_launch(target: Target) -> Launch:
+    options = {"num_warps": STREAMED.warps} | early_launch(target)
+    return Launch(_gluon().streamed_matmul, options, STAGES=STREAMED.stages)
+
+
+def _multiply(
+    tile: Tile,
+    splits: int,
+    grid_sizes: tuple[int, int],
+    codes: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    scaling: tuple[Tensor | None, ...] = (None, None, None),
+    outliers: _Outliers = _NO_OUTLIERS,
+) -> None:
+    """`grid_sizes` are the number of matrices and the batch; `codes` may have more rows."""
+    (matrices, batch), (rows, columns) = grid_sizes, weight.shape[-2:]
+    target, (marks, indices, rest, gathered) = target_of(out.device), outliers
+    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
+    sizes = batch, rows, columns, _room(columns)
+    if tile == STREAMED:
+        describe = _gluon().descriptor_of
+        operands = describe(codes, tile.batch), describe(weight, tile.rows)
+        floats = describe(rest, tile.batch), describe(gathered, tile.rows)
+        grid = min(tiles, target.multiprocessors), 1, 1
+        _streamed_launch(target)(grid, *operands, *floats, out, *scaling, marks, indices, *sizes)
+        return
+    workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, out.device)
+    launch = _matmul_launch(target, tile, splits, None if rest is None else rest.dtype)
+    tensors = codes, weight, out, workspace, *scaling, marks, indices, rest
+    launch((tiles, splits, matrices), *tensors, *sizes, split_sum.STAMP)
+
+
+def _may_stream(x: Tensor, batch: int, weight: Tensor) -> bool:
     return (
-        TensorDescriptor(codes, [codes.shape[-2], columns], [columns, 1], [tile.batch, tile.step]),
-        TensorDescriptor(weight, [weight.shape[-2], columns], [columns, 1], [tile.rows, tile.step]),
+        suits_streaming(target_of(x.device), x.dtype, batch, *weight.shape[-2:])
+        and weight.data_ptr() % 16 == 0
+        and _GLUON not in fallback.unusable
     )
 
 
 @replayed
 def tiled_matmul(tile: Tile, splits: int, a: Tensor, b: Tensor, out: Tensor) -> None:
-    """Run one tile shape on [G, M, K] and [G, N, K]. Only a single matrix may be split."""
-    a, b = _aligned(a, b)
-    (matrices, batch, columns), rows = a.shape, b.shape[1]
-    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, a.device)
-    launch = _matmul_launch(target_of(a.device), tile, splits, None)
-    sizes = batch, rows, columns, 0, split_sum.STAMP
-    descriptors = _descriptors(tile, a, b) if matrices == 1 else (None, None)
-    launch((tiles, splits, matrices), a, b, *descriptors, out, workspace, *[None] * 7, *sizes)
+    """Run one tile shape on [G, M, K] and [G, N, K]. Only one matrix may be split or streamed."""
+    _multiply(tile, splits, (len(a), a.shape[1]), *_aligned(a, b), out)
 
 
 def int8_matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     if b.dim() == 2:
         a, b = a.view(1, math.prod(a.shape[:-1]), a.shape[-1]), b.unsqueeze(0)
-    (matrices, batch, columns), rows = a.shape, b.shape[1]
-    tile, splits = choose_tile(target_of(a.device), torch.int8, batch, rows, columns)
+    matrices, batch = a.shape[:2]
+    may_stream = matrices == 1 and _may_stream(a, batch, b) and a.data_ptr() % 16 == 0
+    if may_stream and fallback.try_gluon(_GLUON, tiled_matmul, STREAMED, 1, a, b, out):
+        return
+    tile, splits = choose_tile(target_of(a.device), a.dtype, batch, *b.shape[1:])
     for parts in zip(
         *(item.split(_MAX_MATRICES) for item in (a, b, out.view(matrices, -1))), strict=True
     ):
         tiled_matmul(tile, splits if matrices == 1 else 1, *parts)
+
+
+def _room(columns: int) -> int:
+    """Return the most outlier columns that cost less to gather than a pass over the weight."""
+    return columns // 256 * 16
+
+
+def _gather(
+    tile: Tile, x: Tensor, codes: Tensor, absmax: Tensor, marks: Tensor, weight: Tensor
+) -> _Outliers:
+    (rows, columns), batch, device = weight.shape, len(absmax), x.device
+    indices = scratch(columns + 1, torch.int32, device)
+    rest = scratch((batch, columns), x.dtype, device)
+    # Each program keeps the product off its multiprocessor, so there must not be too many.
+    input_rows, weight_rows = 16 if batch <= 128 else 32, 1024 if batch <= tile.batch else 512
+    programs, gathered, padding = block_count(batch, input_rows), None, int8_kernels.SLOTS.value
+    if tile == STREAMED:  # the other kernel picks the weight's columns itself
+        gathered, padding = scratch((rows, _room(columns)), torch.int8, device), tile.float_step
+        programs += block_count(rows, weight_rows)
+    chunk = _chunk(columns, 4096)
+    launch = _gather_launch(target_of(device), chunk, input_rows, weight_rows, padding)
+    sizes = batch, rows, columns, _room(columns), split_sum.STAMP
+    launch((programs, 1, 1), x, codes, absmax, marks, weight, indices, rest, gathered, *sizes)
+    return _Outliers(marks, indices, rest, gathered)
 
 
 @replayed
@@ -147,31 +214,14 @@ def tiled_linear(
     """Run one tile shape."""
     x, weight = _aligned(x, weight)
     (rows, columns), device = weight.shape, x.device
-    batch, target, has_outliers = out.numel() // rows, target_of(device), threshold > 0
-    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    room = columns // 256 * 16  # gathering more costs as much as a pass over the whole weight
-    workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, device)
+    batch = out.numel() // rows
     # Whole tiles, because a descriptor is slow to fill in missing rows. Their sums are not stored.
     codes = scratch((round_up(batch, tile.batch), columns), torch.int8, device)
     absmax = scratch(batch, torch.float32, device)
-    marks = scratch(columns, torch.int64, device) if has_outliers else None
-    _quantize(target, x, threshold, codes, absmax, marks, split_sum.STAMP)
-
-    outliers: tuple[Tensor | None, ...] = (None, None, None)
-    sizes = batch, rows, columns, room, split_sum.STAMP
-    if has_outliers:
-        indices = scratch(columns + 1, torch.int32, device)
-        rest = scratch(batch * columns, x.dtype, device)
-        outliers = indices, rest, scratch(rows * room, torch.int8, device)
-        # Each program keeps the product off its multiprocessor, so there must not be too many.
-        input_rows = 16 if batch <= 1024 else 64
-        programs = block_count(batch, input_rows) + block_count(rows, _WEIGHT_ROWS)
-        gather = _gather_launch(target, _chunk(columns, 4096), input_rows)
-        gather((programs, 1, 1), x, codes, absmax, marks, weight, *outliers, *sizes)
-    launch = _matmul_launch(target, tile, splits, x.dtype if has_outliers else None)
-    operands = codes, weight, *_descriptors(tile, codes, weight)
-    scaling = absmax, row_scales, bias
-    launch((tiles, splits, 1), *operands, out, workspace, *scaling, marks, *outliers, *sizes)
+    marks = scratch(columns, torch.int64, device) if threshold > 0 else None
+    _quantize(target_of(device), x, threshold, codes, absmax, marks, split_sum.STAMP)
+    outliers = _NO_OUTLIERS if marks is None else _gather(tile, x, codes, absmax, marks, weight)
+    _multiply(tile, splits, (1, batch), codes, weight, out, (absmax, row_scales, bias), outliers)
 
 
 def int8_linear(
@@ -182,17 +232,22 @@ def int8_linear(
     threshold: float,
     out: Tensor,
 ) -> None:
-    rows, columns = weight.shape
-    choice = choose_tile(target_of(x.device), x.dtype, out.numel() // rows, rows, columns)
-    tiled_linear(*choice, x, weight, row_scales, bias, threshold, out)
+    arguments, batch = (x, weight, row_scales, bias, threshold, out), out.numel() // len(weight)
+    if not (
+        _may_stream(x, batch, weight)
+        and fallback.try_gluon(_GLUON, tiled_linear, STREAMED, 1, *arguments)
+    ):
+        tiled_linear(*choose_tile(target_of(x.device), x.dtype, batch, *weight.shape), *arguments)
 
 
 def _bind(x: Tensor, weight: Tensor, *rest: Any) -> Repeat | None:
     """See `ops/shortcuts.py`."""
-    out, (rows, columns) = rest[-1], weight.shape
-    if (batch := out.numel() // rows) > ANY_BATCH:
+    out = rest[-1]
+    if (batch := out.numel() // len(weight)) > ANY_BATCH:
         return None
-    choice = choose_tile(target_of(x.device), x.dtype, batch, rows, columns)
+    choice = choose_tile(target_of(x.device), x.dtype, batch, *weight.shape)
+    if _may_stream(x, batch, weight):
+        choice = STREAMED, 1
     launch = vars(tiled_linear)["bind"](*choice, x, weight, *rest)
     return launch and allocating(launch, out)
 

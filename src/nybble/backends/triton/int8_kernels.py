@@ -6,7 +6,7 @@
 `quantize_rows` cannot know which columns other rows will mark, so it zeroes only the outliers
 themselves. `gather_outliers` then puts what the codes miss of each marked column into `rest`, which
 comes to the same as keeping the whole column in floating point. On Hopper the product starts
-beside it, and waits for it only after the integer part.
+beside it, and waits for it only when it needs the list of columns.
 
 A column is marked by a stamp, as in `split_sum`, so that no fourth kernel has to clear the marks.
 """
@@ -22,7 +22,7 @@ from nybble.backends.triton.hopper import (
 )
 from nybble.backends.triton.split_sum import peek_counter, sum_splits
 
-SLOTS = tl.constexpr(16)  # gathered columns in one step; the last step is padded with zeros
+SLOTS = tl.constexpr(16)  # outlier columns in one step
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 _GROUP = tl.constexpr(32)  # batch tiles whose inputs stay in the L2 cache together
 
@@ -97,9 +97,13 @@ def gather_outliers(
     CHUNK: tl.constexpr,
     INPUT_ROWS: tl.constexpr,
     WEIGHT_ROWS: tl.constexpr,
+    PADDING: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Fill `rest` [M, K] and `gathered` [N, room], and put the count of columns in `columns[K]`.
+    """List the columns, put their count in `columns[K]`, and fill `rest` [M, K].
+
+    Its rows are padded with zeros to a multiple of `PADDING`. `gathered` [N, room], if given, gets
+    the same columns of the weight.
 
     With more than `room` columns, gathering would cost more than it saves: `rest` then keeps every
     column in its place, for the weight as it is.
@@ -117,7 +121,7 @@ def gather_outliers(
     tl.debug_barrier()
 
     input_programs = tl.cdiv(M, INPUT_ROWS)
-    if tl.program_id(0) >= input_programs:
+    if gathered is not None and tl.program_id(0) >= input_programs:
         first_n = (tl.program_id(0) - input_programs).to(tl.int64) * WEIGHT_ROWS
         n = first_n + tl.arange(0, WEIGHT_ROWS)[:, None]
         for first in range(0, tl.where(count <= room, count, 0), SLOTS):
@@ -129,7 +133,7 @@ def gather_outliers(
         m = tl.program_id(0).to(tl.int64) * INPUT_ROWS + tl.arange(0, INPUT_ROWS)[:, None]
         step = tl.load(absmax + m, mask=m < M, other=0) / 127
         if count <= room:
-            for first in range(0, count, SLOTS):
+            for first in range(0, tl.cdiv(count, PADDING) * PADDING, SLOTS):
                 slot = first + tl.arange(0, SLOTS)[None, :]
                 column = tl.load(columns + slot, mask=slot < count, other=0)
                 missed = _missed(x, codes, m * K + column, (m < M) & (slot < count), step)
@@ -162,6 +166,21 @@ def _share(
 
 
 @triton.jit
+def _operands(
+    weight_rows: tl.tensor,
+    input_rows: tl.tensor,
+    input_mask: tl.tensor,
+    first: tl.tensor,
+    depth: tl.tensor,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    k = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
+    weights = tl.load(weight_rows[:, None] + k[None, :], mask=k[None, :] < depth, other=0)
+    mask = (k < depth)[:, None] & input_mask[None, :]
+    return weights, tl.load(input_rows[None, :] + k[:, None], mask=mask, other=0)
+
+
+@triton.jit
 def _add_floats(
     sums: tl.tensor,
     weights: tl.tensor,
@@ -176,39 +195,65 @@ def _add_floats(
 
 
 @triton.jit
-def _accumulate(
+def _accumulate_and_pick(
     sums: tl.tensor,
     weight_rows: tl.tensor,
-    input_rows: tl.tensor,
+    code_rows: tl.tensor,
+    rest_rows: tl.tensor,
     input_mask: tl.tensor,
-    depth: tl.tensor,
+    columns: tl.tensor,
+    K: tl.tensor,
+    room: tl.tensor,
     STEP: tl.constexpr,
     SPLITS: tl.constexpr,
-    STAGES: tl.constexpr,
-    OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """Add this split's share of the product of rows of length `depth`."""
-    start, end = _share(depth, STEP, SPLITS)
-    for first in tl.range(start, end, STEP, num_stages=STAGES):
-        k = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
-        weights = tl.load(weight_rows[:, None] + k[None, :], mask=k[None, :] < depth, other=0)
-        mask = (k < depth)[:, None] & input_mask[None, :]
-        inputs = tl.load(input_rows[None, :] + k[:, None], mask=mask, other=0)
-        if tl.int8 == OPERAND:
-            sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
-        else:
-            sums = _add_floats(sums, weights, inputs, OPERAND, PRECISION, PTX)
-    return sums
+    OVERLAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Add this split's share of the integer product, and pick its outlier columns on the way.
+
+    Also returns the count of columns and both operands of the first slots. A column is read just
+    after the product has brought it into the cache: from memory, so few bytes of every row cost a
+    tenth as much as the whole weight.
+    """
+    start, end = _share(K, STEP, SPLITS)
+    end = tl.maximum(end, start + 1)  # an empty share must wait too
+    # By then the list is ready, which takes longer for longer rows.
+    listed_at = start + tl.minimum(K // 5, end - 1 - start) // STEP * STEP
+    slot, count, pending = tl.arange(0, SLOTS), 0, tl.full((SLOTS,), -1, tl.int32)
+    picked = tl.zeros((sums.shape[0], SLOTS), tl.int8)
+    missed = tl.zeros((SLOTS, sums.shape[1]), rest_rows.dtype.element_ty)
+    for first in range(start, end, STEP):
+        weights, inputs = _operands(weight_rows, code_rows, input_mask, first, K, STEP)
+        sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
+        if first == listed_at:
+            wait_for_previous_kernel(OVERLAP)
+            count = tl.load(columns + K, volatile=True)
+            column = tl.load(columns + slot, mask=room > 0, other=0)
+            mask = input_mask[None, :] & (room > 0)
+            missed = tl.load(rest_rows[None, :] + slot[:, None], mask=mask, other=0)
+            is_own = (slot < count) & (count <= room) & (column >= start) & (column < end)
+            pending, missed = tl.where(is_own, column, -1), tl.where(is_own[:, None], missed, 0)
+        is_due = (pending >= 0) & (pending < first + STEP)
+        places = weight_rows[:, None] + pending[None, :]
+        picked = tl.load(places, mask=is_due[None, :], other=picked)
+        pending = tl.where(is_due, -1, pending)
+    return sums, count, picked, missed
+
+
+@triton.jit
+def tile_origin(
+    tile: tl.tensor, M: tl.tensor, N: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first input and the first row of the weight for a numbered tile."""
+    batch_tiles, per_group = tl.cdiv(M, TILE_M), _GROUP * tl.cdiv(N, TILE_N)
+    group, within = tile // per_group * _GROUP, tile % per_group
+    group_size = tl.minimum(batch_tiles - group, _GROUP)
+    return (group + within % group_size) * TILE_M, within // group_size * TILE_N
 
 
 @triton.jit(do_not_specialize=["M", "stamp"])
 def matmul(
     codes: tl.tensor,
     weight: tl.tensor,
-    code_tiles: tl.tensor_descriptor,
-    weight_tiles: tl.tensor_descriptor,
     out: tl.tensor,
     workspace: tl.tensor,
     absmax: tl.tensor,
@@ -217,7 +262,6 @@ def matmul(
     marks: tl.tensor,
     columns: tl.tensor,
     rest: tl.tensor,
-    gathered: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -236,87 +280,48 @@ def matmul(
     """Without `absmax`, the bare int32 product; without `marks`, no outliers.
 
     The grid is the output tile, the share of K, and the matrix of a batch (with one split only).
-    The two descriptors, if given, are a faster way to `codes` and `weight`.
     """
-    batch_tiles, per_group = tl.cdiv(M, TILE_M), _GROUP * tl.cdiv(N, TILE_N)
-    group, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
-    group_size = tl.minimum(batch_tiles - group, _GROUP)
-    first_m, first_n = (group + within % group_size) * TILE_M, within // group_size * TILE_N
+    first_m, first_n = tile_origin(tl.program_id(0), M, N, TILE_M, TILE_N)
     m, n = first_m.to(tl.int64) + tl.arange(0, TILE_M), first_n + tl.arange(0, TILE_N)
     matrix = tl.program_id(2).to(tl.int64)
     rows, inputs = matrix * N + tl.minimum(n, N - 1), matrix * M + m
     seen = peek_counter(workspace, SPLITS, TILE_M * TILE_N)
     # Asked for early, so that nothing waits for them at the end.
     if absmax is not None:
-        scales = tl.load(row_scales + rows)
+        scales, largest = tl.load(row_scales + rows), tl.load(absmax + m, mask=m < M, other=0)
     if bias is not None:
         offsets = tl.load(bias + rows)
 
     sums = tl.zeros((TILE_N, TILE_M), tl.int32)
-    if code_tiles is None:
-        sums = _accumulate(
-            sums,
-            weight + rows * K,
-            codes + inputs * K,
-            m < M,
-            K,
-            STEP,
-            SPLITS,
-            None,
-            tl.int8,
-            None,
-            PTX,
-        )
-    else:
+    weight_rows, code_rows = weight + rows * K, codes + inputs * K
+    if marks is None:
         start, end = _share(K, STEP, SPLITS)
         for first in range(start, end, STEP):
-            operands = weight_tiles.load([first_n, first]), code_tiles.load([first_m, first]).T
+            operands = _operands(weight_rows, code_rows, m < M, first, K, STEP)
             sums = tl.dot(operands[0], operands[1], sums, out_dtype=tl.int32)
-    if marks is not None:
-        wait_for_previous_kernel(OVERLAP)
+    else:
+        rest_rows = rest + m * K
+        sums, count, picked, missed = _accumulate_and_pick(
+            sums, weight_rows, code_rows, rest_rows, m < M, columns, K, room, STEP, SPLITS, OVERLAP
+        )
         let_next_kernel_start(OVERLAP)
-        count = tl.load(columns + K, volatile=True)
-        # The first slots, most often all, are asked for before it is known whether they count.
-        slot = tl.arange(0, SLOTS)
-        picked = tl.load(gathered + rows[:, None] * room + slot[None, :], mask=room > 0, other=0)
-        mask = (m < M)[None, :] & (room > 0)
-        missed = tl.load(rest + m[None, :] * K + slot[:, None], mask=mask, other=0)
     if absmax is not None:
-        sums = sums.to(tl.float32) * (tl.load(absmax + m, mask=m < M, other=0) / 127)[None, :]
+        sums = sums.to(tl.float32) * (largest / 127)[None, :]
     if marks is not None:
-        missed = tl.where((count > 0) & (count <= room) & (tl.program_id(1) == 0), missed, 0)
         sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
         if count <= room:
-            source, depth = gathered + rows * room + SLOTS, (tl.cdiv(count, SLOTS) - 1) * SLOTS
-            if depth > 0:
-                sums = _accumulate(
-                    sums,
-                    source,
-                    rest + m * K + SLOTS,
-                    m < M,
-                    depth,
-                    SLOTS,
-                    SPLITS,
-                    1,
-                    OPERAND,
-                    PRECISION,
-                    PTX,
-                )
+            start, end = _share(count - SLOTS, SLOTS, SPLITS)
+            for first in tl.range(start + SLOTS, end + SLOTS, SLOTS, num_stages=1):
+                slot = tl.multiple_of(first, SLOTS) + tl.arange(0, SLOTS)
+                column = tl.load(columns + slot, mask=slot < count, other=0)
+                picked = tl.load(weight_rows[:, None] + column[None, :])
+                missed = tl.load(rest_rows[None, :] + slot[:, None], mask=(m < M)[None, :], other=0)
+                sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
         else:
-            source = weight + rows * K
-            sums = _accumulate(
-                sums,
-                source,
-                rest + m * K,
-                m < M,
-                K,
-                FLOAT_STEP,
-                SPLITS,
-                None,
-                OPERAND,
-                PRECISION,
-                PTX,
-            )
+            start, end = _share(K, FLOAT_STEP, SPLITS)
+            for first in range(start, end, FLOAT_STEP):
+                operands = _operands(weight_rows, rest_rows, m < M, first, K, FLOAT_STEP)
+                sums = _add_floats(sums, operands[0], operands[1], OPERAND, PRECISION, PTX)
 
     is_last, total = sum_splits(sums, workspace, seen, stamp, SPLITS)
     if is_last:

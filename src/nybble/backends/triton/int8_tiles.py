@@ -21,20 +21,20 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
-    uses_descriptors: bool = False  # faster on the GPU, slower on the host
 
 
 _TILE_16 = Tile(16, 64, 256, 128, 4, 3, resident=2)
 _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
 _TILE_128 = Tile(128, 64, 128, 64, 4, 4, resident=2)
-_TILE_256 = Tile(256, 128, 128, 64, 8, 4, resident=1, uses_descriptors=True)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
+STREAMED = Tile(256, 128, 128, 64, 8, 4, resident=1)  # the Gluon kernel's, which is never split
 
 # The largest batch for each tile; the last serves all larger ones too.
-_HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128, 256: _TILE_256}
+_HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
 _OTHER = {16: _TILE_16, 64: _SMALL_64}
 
 _MIN_SPLIT_DEPTH = 1024
+_MIN_STREAMED_DEPTH = 256  # shorter rows are not padded, and have no room for gathered columns
 
 
 def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
@@ -57,8 +57,13 @@ def choose_tile(
     tiles = tiles_for(target, dtype)
     tile = tiles[min((most for most in tiles if batch <= most), default=max(tiles))]
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    if tile is _TILE_256 and 2 * programs < target.multiprocessors:
-        tile = _TILE_128  # splitting so large a tile moves too many partial sums
-        programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = tile.resident * target.multiprocessors // programs
     return tile, split_count(room, columns // _MIN_SPLIT_DEPTH)
+
+
+def suits_streaming(
+    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
+) -> bool:
+    programs = block_count(batch, STREAMED.batch) * block_count(rows, STREAMED.rows)
+    is_large = batch > max(_HOPPER) and 2 * programs >= target.multiprocessors
+    return is_large and columns >= _MIN_STREAMED_DEPTH and tiles_for(target, dtype) is _HOPPER
