@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 
 import nybble.functional as F
 from nybble import ops
+from nybble.backends import centered
 from nybble.backends.triton import blockwise as triton_blockwise
 from nybble.formats.scales import BLOCKSIZES
 
@@ -93,6 +96,55 @@ def test_nested_scales(device):
     assert (state.absmax.dtype, state.state2.blocksize) == (torch.uint8, 64)
     assert float(state.offset) == pytest.approx(float(values.abs().amax(dim=1).mean()))
     assert relative_error(decoded, values) < 0.012
+
+
+def check_centered(values, offset):
+    code = F.create_dynamic_map().to(values.device)
+    offset = torch.tensor(offset, device=values.device)
+    expected = *on_reference(ops.quantize_blockwise, values - offset, code, 256, None), offset
+    guards = [Guarded(item.shape, item.dtype, item.device) for item in expected]
+    ops.quantize_centered(values, code, 256, out=[guard.buffer for guard in guards])
+    for guard, wanted in zip(guards, expected, strict=True):
+        assert_same_bits(guard.buffer, wanted)
+        guard.assert_intact()
+
+
+def check_mean(device, count):
+    values = torch.rand(count) + 3  # far from zero, which the end of a block must not count as
+    check_centered(values.to(device), math.fsum(values.tolist()) * (1 / count))
+
+
+@pytest.mark.parametrize("count", [1, 6, 257, 9001])
+def test_the_offset_is_the_exact_mean(device, count):
+    check_mean(device, count)
+
+
+@pytest.mark.parametrize("count", [(1 << 19) - 1, 1 << 19, (1 << 21) + 4099])
+def test_the_offset_of_many_scales(fast_device, count):
+    check_mean(fast_device, count)
+
+
+@pytest.mark.parametrize("values", [[], [3e38, 3e38, 0.0]])
+def test_without_a_sum_in_float32_the_offset_is_zero(device, values):
+    check_centered(torch.tensor(values, device=device), 0.0)
+
+
+def test_a_device_without_float64(device, monkeypatch):
+    for module in (centered, triton_blockwise):
+        monkeypatch.setattr(module, "has_float64", lambda _: False)
+    check_centered(torch.arange(1024.0, device=device), 511.5)
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_the_number_of_threads_changes_no_nested_scale():
+    for values in torch.randn(8, 1 << 22):
+        states = []
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            states.append(F.quantize_blockwise(values, blocksize=32, nested=True)[1])
+        for state in states[1:]:
+            assert_same_bits(state.offset, states[0].offset)
+            assert_same_bits(state.absmax, states[0].absmax)
 
 
 def test_strides_do_not_matter(device):

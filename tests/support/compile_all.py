@@ -53,6 +53,8 @@ def launch_blocks():
         padding.padded_rows(empty(4095, 4093, dtype=dtype))
         blockwise.quantize_blockwise(values, CODE, 64, noise, CODES, PLAIN.absmax)
         blockwise.dequantize_blockwise(CODES, scales, CODE, dtype, values)
+    for count in (1, COUNT):
+        blockwise.fused_centered(empty(count), CODE, 256, CODES, PLAIN.absmax, empty())
 
 
 def launch_products(target):

@@ -34,6 +34,8 @@ def probes() -> Iterator[Probe]:
 def _blockwise(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     weight, code = randn(70, 192), functional.create_dynamic_map()
     yield ops.quantize_blockwise, (weight, code, 256, None), 0.0
+    # Whole numbers, whose mean is exact on devices without float64 too.
+    yield ops.quantize_centered, ((randn(1024) * 99).abs().round(), code, 256), 0.0
     codes, state = functional.quantize_blockwise(weight, blocksize=256, nested=True)
     yield ops.dequantize_blockwise, (codes, state.scales(), code, torch.float32), 1e-6
     yield ops.quantize_unscaled, (weight / 4, code), 0.0

@@ -75,9 +75,9 @@ def dequantize_blockwise(
 
 def nest_scales(state: QuantState, blocksize: int) -> QuantState:
     """Return `state` with its scales, less their mean, quantized to 8 bits."""
-    # Any offset decodes rightly. A non-finite one would spoil every group, so it becomes zero.
-    offset = state.absmax.mean().nan_to_num(nan=0.0, posinf=0.0)
-    codes, inner = quantize_blockwise(state.absmax - offset, blocksize=blocksize)
+    code = code_for(None, state.absmax)
+    codes, absmax, offset = ops.quantize_centered(state.absmax, code, blocksize)
+    inner = QuantState(absmax, code=code, blocksize=blocksize, dtype=torch.float32)
     return QuantState(
         codes,
         state.shape,

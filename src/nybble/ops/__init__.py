@@ -4,6 +4,7 @@ from nybble.ops.blockwise import (
     dequantize_blockwise,
     dequantize_unscaled,
     quantize_blockwise,
+    quantize_centered,
     quantize_unscaled,
 )
 from nybble.ops.four_bit import dequantize_4bit, matmul_4bit, quantize_4bit
@@ -41,6 +42,7 @@ __all__ = [
     "optimizer_step",
     "quantize_4bit",
     "quantize_blockwise",
+    "quantize_centered",
     "quantize_unscaled",
     "sparse_matmul",
     "to_layout",

@@ -33,6 +33,20 @@ def quantize_blockwise(
     return (values.shape, torch.uint8), ((block_count(values.numel(), blocksize),), torch.float32)
 
 
+@define_op("(Tensor values, Tensor code, int blocksize) -> (Tensor, Tensor, Tensor)")
+def quantize_centered(values: Tensor, code: Tensor, blocksize: int) -> tuple[Output, ...]:
+    """Return what `quantize_blockwise` does for float32 `values` less an offset, and the offset.
+
+    That is their sum times the reciprocal of their number, in float64 where the device has it.
+    If float32 cannot hold the sum the offset is zero, so that one bad value spoils one block.
+    """
+    check_dtype("the tensor to quantize", values, torch.float32)
+    check_blocksize(blocksize)
+    _check_code(code)
+    blocks = block_count(values.numel(), blocksize)
+    return (values.shape, torch.uint8), ((blocks,), torch.float32), ((), torch.float32)
+
+
 @define_op("(Tensor codes, Scales scales, Tensor code, ScalarType dtype) -> Tensor")
 def dequantize_blockwise(
     codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype

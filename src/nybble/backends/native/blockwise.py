@@ -1,8 +1,11 @@
 """Blockwise 8-bit quantization."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from nybble.backends.centered import center_and_quantize
 from nybble.backends.native.arguments import DTYPES, pointer, scale_arguments
 from nybble.backends.native.library import LibraryFor
 from nybble.formats.scales import Scales
@@ -25,6 +28,13 @@ def quantize_blockwise(
     )
 
 
+def quantize_centered(
+    library_for: LibraryFor, values: Tensor, code: Tensor, blocksize: int, *results: Tensor
+) -> None:
+    quantize = functools.partial(quantize_blockwise, library_for)
+    center_and_quantize(quantize, values, code, blocksize, *results)
+
+
 def dequantize_blockwise(
     library_for: LibraryFor,
     codes: Tensor,
@@ -40,4 +50,4 @@ def dequantize_blockwise(
     )
 
 
-BINDINGS = (quantize_blockwise, dequantize_blockwise)
+BINDINGS = (quantize_blockwise, quantize_centered, dequantize_blockwise)

@@ -88,12 +88,13 @@ def boost_of(absmax: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_normalized(
     values: tl.tensor,
+    offset: tl.tensor,
     absmax: tl.tensor,
     count: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCKSIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Load this program's [BLOCKS, BLOCKSIZE] values, store their scales and divide by them.
+    """Load [BLOCKS, BLOCKSIZE] values less any `offset`, store their scales and divide by them.
 
     Also returns the index of the first value, and how many of them lie inside the tensor.
     """
@@ -103,6 +104,8 @@ def load_normalized(
     blocks = tl.arange(0, BLOCKS)
     index = blocks[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
     loaded = tl.load(values + first + index, mask=index < inside, other=0).to(tl.float32)
+    if offset is not None:
+        loaded = tl.where(index < inside, loaded - offset, 0.0)
 
     largest = tl.max(magnitude_bits(loaded), axis=1).to(tl.float32, bitcast=True)
     tl.store(absmax + first_block + blocks, largest, mask=blocks * BLOCKSIZE < inside)

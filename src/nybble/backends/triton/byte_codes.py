@@ -18,7 +18,8 @@ from nybble.backends.triton.launch import Launch
 from nybble.backends.triton.replay import scratch
 
 _ENTRIES, _MIDPOINTS, _CODES = tl.constexpr(0), tl.constexpr(256), tl.constexpr(512)
-_CELLS, _CELLS_PER_PROGRAM = 1 << 16, 512
+_CELLS, CELLS_PER_PROGRAM = 1 << 16, 512
+TABLE_PROGRAMS = _CELLS // CELLS_PER_PROGRAM
 
 
 @triton.jit
@@ -113,7 +114,7 @@ def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
 
 
 @triton.jit
-def _build_tables(
+def fill_tables(
     code: tl.tensor, sorted_code: tl.tensor, cells: tl.tensor, COUNT: tl.constexpr
 ) -> None:
     # Every program sorts, and writes the same values: that is quicker than another launch.
@@ -135,13 +136,16 @@ def _build_tables(
         tl.store(cells + cell, words.to(tl.float32, bitcast=True))
 
 
-_BUILD_TABLES = Launch(_build_tables, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
+_FILL_TABLES = Launch(fill_tables, {"num_warps": 8}, COUNT=CELLS_PER_PROGRAM)
+
+
+def empty_tables(device: torch.device, with_cells: bool) -> tuple[Tensor, Tensor | None]:
+    sorted_code = scratch(3 * 256, torch.float32, device)
+    return sorted_code, scratch(_CELLS, torch.float32, device) if with_cells else None
 
 
 def build_tables(code: Tensor, with_cells: bool) -> tuple[Tensor, Tensor | None]:
     """Return the sorted code and, if wanted, the table of cells."""
-    sorted_code = scratch(3 * 256, torch.float32, code.device)
-    cells = scratch(_CELLS, torch.float32, code.device) if with_cells else None
-    programs = _CELLS // _CELLS_PER_PROGRAM if with_cells else 1
-    _BUILD_TABLES((programs, 1, 1), code, sorted_code, cells)
-    return sorted_code, cells
+    tables = empty_tables(code.device, with_cells)
+    _FILL_TABLES((TABLE_PROGRAMS if with_cells else 1, 1, 1), code, *tables)
+    return tables
