@@ -23,12 +23,14 @@ from nybble.backends.triton.byte_codes import (
     fill_tables,
     gather,
 )
+from nybble.backends.triton.hopper import early_launch, wait_for_previous_kernel
 from nybble.backends.triton.launch import Launch, Target, target_of
 from nybble.backends.triton.replay import replayed, scratch
 from nybble.formats.scales import Scales, block_count
 
 # Values and warps for one program, measured on an H100.
 QUANTIZE_TILE = (4096, 4)
+CENTERED_TILE = (1024, 4)  # scales are too few to fill the GPU in larger tiles
 DEQUANTIZE_TILE = (4096, 4)
 _REGISTERS = 64
 # Below this many values, building the table of cells takes longer than it saves.
@@ -46,8 +48,10 @@ def _sum_and_fill_tables(
     cells: tl.tensor,
     count: tl.tensor,
     CELLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Two short jobs that take as long as one when they share a launch."""
+    wait_for_previous_kernel(OVERLAP)
     if tl.program_id(1) == 0:
         fill_tables(code, sorted_code, cells, CELLS)
     else:
@@ -59,9 +63,14 @@ def _sum_and_fill_tables(
         tl.store(sums + tl.program_id(0), total)
 
 
-_SUM_AND_FILL_TABLES = Launch(
-    _sum_and_fill_tables, {"num_warps": 8}, CELLS=byte_codes.CELLS_PER_PROGRAM
-)
+@functools.cache
+def _sum_launch(target: Target) -> Launch:
+    return Launch(
+        _sum_and_fill_tables,
+        {"num_warps": 8} | early_launch(target),
+        CELLS=byte_codes.CELLS_PER_PROGRAM,
+        OVERLAP=target.is_hopper,
+    )
 
 
 @triton.jit
@@ -112,8 +121,10 @@ def _quantize(
 
 
 @functools.cache
-def _quantize_launch(target: Target, blocksize: int, use_cells: bool) -> Launch:
-    values, warps = QUANTIZE_TILE
+def _quantize_launch(
+    target: Target, tile: tuple[int, int], blocksize: int, use_cells: bool
+) -> Launch:
+    values, warps = tile
     # The search, which is then rare, would take so many registers that few programs fit.
     limit = {"maxnreg": _REGISTERS} if use_cells and target.has_ptx else {}
     return Launch(
@@ -137,7 +148,7 @@ def quantize_blockwise(
     count = values.numel()
     use_cells = noise is None and count >= MIN_COUNT_FOR_CELLS
     tables = byte_codes.build_tables(code, use_cells)
-    launch = _quantize_launch(target_of(values.device), blocksize, use_cells)
+    launch = _quantize_launch(target_of(values.device), QUANTIZE_TILE, blocksize, use_cells)
     programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
     noise_count = 0 if noise is None else noise.numel()
     launch((programs, 1, 1), values, *tables, noise, None, codes, absmax, None, count, noise_count)
@@ -147,15 +158,15 @@ def quantize_blockwise(
 def fused_centered(
     values: Tensor, code: Tensor, blocksize: int, codes: Tensor, absmax: Tensor, offset: Tensor
 ) -> None:
-    count = values.numel()
+    count, target = values.numel(), target_of(values.device)
     use_cells = count >= MIN_COUNT_FOR_CELLS
     tables = byte_codes.empty_tables(values.device, use_cells)
     sums = scratch(_PARTS.value, torch.float64, values.device)
     parts = _PARTS.value
     if not use_cells:
         parts = min(parts, block_count(count, _SUMMED_AT_ONCE.value))
-    _SUM_AND_FILL_TABLES((parts, 2, 1), values, code, sums, *tables, count)
-    launch = _quantize_launch(target_of(values.device), blocksize, use_cells)
+    _sum_launch(target)((parts, 2, 1), values, code, sums, *tables, count)
+    launch = _quantize_launch(target, CENTERED_TILE, blocksize, use_cells)
     programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
     launch((programs, 1, 1), values, *tables, None, sums, codes, absmax, offset, count, 0)
 
