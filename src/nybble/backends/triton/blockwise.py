@@ -23,7 +23,6 @@ from nybble.backends.triton.byte_codes import (
     fill_tables,
     gather,
 )
-from nybble.backends.triton.hopper import early_launch, wait_for_previous_kernel
 from nybble.backends.triton.launch import Launch, Target, target_of
 from nybble.backends.triton.replay import replayed, scratch
 from nybble.formats.scales import Scales, block_count
@@ -48,10 +47,8 @@ def _sum_and_fill_tables(
     cells: tl.tensor,
     count: tl.tensor,
     CELLS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """Two short jobs that take as long as one when they share a launch."""
-    wait_for_previous_kernel(OVERLAP)
     if tl.program_id(1) == 0:
         fill_tables(code, sorted_code, cells, CELLS)
     else:
@@ -63,14 +60,9 @@ def _sum_and_fill_tables(
         tl.store(sums + tl.program_id(0), total)
 
 
-@functools.cache
-def _sum_launch(target: Target) -> Launch:
-    return Launch(
-        _sum_and_fill_tables,
-        {"num_warps": 8} | early_launch(target),
-        CELLS=byte_codes.CELLS_PER_PROGRAM,
-        OVERLAP=target.is_hopper,
-    )
+_SUM_AND_FILL_TABLES = Launch(
+    _sum_and_fill_tables, {"num_warps": 8}, CELLS=byte_codes.CELLS_PER_PROGRAM
+)
 
 
 @triton.jit
@@ -158,15 +150,15 @@ def quantize_blockwise(
 def fused_centered(
     values: Tensor, code: Tensor, blocksize: int, codes: Tensor, absmax: Tensor, offset: Tensor
 ) -> None:
-    count, target = values.numel(), target_of(values.device)
+    count = values.numel()
     use_cells = count >= MIN_COUNT_FOR_CELLS
     tables = byte_codes.empty_tables(values.device, use_cells)
     sums = scratch(_PARTS.value, torch.float64, values.device)
     parts = _PARTS.value
     if not use_cells:
         parts = min(parts, block_count(count, _SUMMED_AT_ONCE.value))
-    _sum_launch(target)((parts, 2, 1), values, code, sums, *tables, count)
-    launch = _quantize_launch(target, CENTERED_TILE, blocksize, use_cells)
+    _SUM_AND_FILL_TABLES((parts, 2, 1), values, code, sums, *tables, count)
+    launch = _quantize_launch(target_of(values.device), CENTERED_TILE, blocksize, use_cells)
     programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
     launch((programs, 1, 1), values, *tables, None, sums, codes, absmax, offset, count, 0)
 
