@@ -35,5 +35,8 @@ def pytest_load_initial_conftests(early_config):
         patch.setattr(builds, "_load", load)
         patch.setattr(builds, "ISAS", builds.ARM_ISAS)
         patch.setattr(native, "BINDINGS", [noting_storages(each) for each in native.BINDINGS])
+        # Another binding calls this one too, on a tensor of its own.
+        inner = noting_storages(native.blockwise.quantize_blockwise)
+        patch.setattr(native.blockwise, "quantize_blockwise", inner)
         # Otherwise its cases would be skipped.
         assert builds.supported_isas()[-1] == "neon"
