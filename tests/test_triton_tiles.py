@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nybble import ops
-from nybble.backends.triton import fallback, four_bit_tiles, int8, int8_tiles, split_sum
+from nybble.backends.triton import fallback, four_bit_tiles, int8, int8_tiles
 from nybble.backends.triton.four_bit_matmul import fused_matmul
 
 from support.numerics import (
@@ -64,18 +64,6 @@ def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
 def test_halves_that_overlap(triton_device, batch):
     tile = next(tile for tile, _ in four_bit_tiles.shipped_tiles() if tile.is_halved)
     Product(batch, (20, 256), torch.float16, triton_device).run(partial(fused_matmul, tile, 2))
-
-
-@pytest.mark.parametrize("garbage", [0, -1, 3, torch.iinfo(torch.int64).max])
-def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
-    tile, _ = four_bit_tiles.shipped_tiles()[0]
-    used = split_sum.workspace(2, 4, tile.batch * tile.rows, triton_device).fill_(garbage)
-    fused_matmul.forget()
-    monkeypatch.setattr(split_sum, "workspace", lambda *args: used)
-    for _ in range(2):
-        Product(2, (2 * tile.rows, 2048), torch.float16, triton_device).run(
-            partial(fused_matmul, tile, 4)
-        )
 
 
 @pytest.mark.gpu

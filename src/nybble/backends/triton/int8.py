@@ -218,10 +218,16 @@ def tiled_linear(
     # Whole tiles, because a descriptor is slow to fill in missing rows. Their sums are not stored.
     codes = scratch((round_up(batch, tile.batch), columns), torch.int8, device)
     absmax = scratch(batch, torch.float32, device)
-    marks = scratch(columns, torch.int64, device) if threshold > 0 else None
-    _quantize(target_of(device), x, threshold, codes, absmax, marks, split_sum.STAMP)
-    outliers = _NO_OUTLIERS if marks is None else _gather(tile, x, codes, absmax, marks, weight)
-    _multiply(tile, splits, (1, batch), codes, weight, out, (absmax, row_scales, bias), outliers)
+    marks = split_sum.unstamped(columns, device) if threshold > 0 else None
+    scaling = absmax, row_scales, bias
+    try:
+        _quantize(target_of(device), x, threshold, codes, absmax, marks, split_sum.STAMP)
+        outliers = _NO_OUTLIERS if marks is None else _gather(tile, x, codes, absmax, marks, weight)
+        _multiply(tile, splits, (1, batch), codes, weight, out, scaling, outliers)
+    except BaseException:
+        if marks is not None:
+            marks.zero_()  # as the product would have; the next call may get this memory
+        raise
 
 
 def int8_linear(

@@ -148,6 +148,14 @@ class _Plan(NamedTuple):
         if self.scratch_bytes:
             memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
             addresses.append(memory.data_ptr())
+        try:
+            self._launch(addresses)
+        except BaseException:
+            if self.scratch_bytes:
+                memory.zero_()  # it may hold stamps that a later kernel was to take off
+            raise
+
+    def _launch(self, addresses: list[int]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         for compiled, grid, template, pointers in self.steps:
             args = template.copy()

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.backends.triton.launch import INTERPRETED
 from nybble.backends.triton.replay import scratch
 
 # Not a compile-time constant, which would defeat Triton's cache. The low byte is the counter.
@@ -27,11 +28,18 @@ def split_count(*limits: int) -> int:
     return 1 << (max(min(_MAX_SPLITS, *limits), 1).bit_length() - 1)
 
 
+def unstamped(count: int, device: torch.device) -> Tensor:
+    """Return scratch words of which none holds the stamp."""
+    words = scratch(count, torch.int64, device)
+    # The interpreter's registers are arrays on the same heap, so what it frees may hold the stamp.
+    return words.fill_(-1) if INTERPRETED else words
+
+
 def workspace(tiles: int, splits: int, tile_size: int, device: torch.device) -> Tensor | None:
     """Return room for the 4-byte parts of all tiles, followed by their counters."""
     if splits == 1:
         return None
-    return scratch(tiles * (splits * tile_size // 2 + 1), torch.int64, device)
+    return unstamped(tiles * (splits * tile_size // 2 + 1), device)
 
 
 @triton.jit
