@@ -1,29 +1,42 @@
 # One library for each instruction set, so that the linker cannot mix their inline functions.
 find_package(OpenMP COMPONENTS CXX)
 
-function(add_cpu_library isa)
-  set(target nybble_cpu_${isa})
-  add_library(${target} MODULE runtime.cpp blockwise.cpp four_bit.cpp four_bit_matmul.cpp
-              int8.cpp int8_matmul.cpp optimizer.cpp)
+function(compile_for isa target)
   string(TOUPPER ${isa} upper_isa)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_definitions(${target} PRIVATE NYBBLE_ISA_${upper_isa})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   # No implicit fused multiply-add: decoding must round as the reference does.
-  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${ARGN})
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${${isa}_flags})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()
+endfunction()
+
+# Further arguments are flags for the integer product alone. Libraries of one `isa` share the rest.
+function(add_cpu_library name isa)
+  if(NOT TARGET ${isa}_kernels)
+    add_library(${isa}_kernels OBJECT runtime.cpp blockwise.cpp four_bit.cpp four_bit_matmul.cpp
+                int8.cpp optimizer.cpp)
+    compile_for(${isa} ${isa}_kernels)
+  endif()
+  set(target nybble_cpu_${name})
+  add_library(${target} MODULE int8_matmul.cpp $<TARGET_OBJECTS:${isa}_kernels>)
+  compile_for(${isa} ${target})
+  target_compile_options(${target} PRIVATE ${ARGN})
   install(TARGETS ${target} LIBRARY DESTINATION nybble/lib)
 endfunction()
 
-add_cpu_library(portable)
+set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
+# GCC 12's own AVX-512 header trips its warnings about uninitialized values.
+set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    -mtune=skylake-avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+
+add_cpu_library(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  add_cpu_library(avx2 ${avx2_flags} -mtune=haswell)
-  # GCC 12's own AVX-512 header trips its warnings about uninitialized values.
-  add_cpu_library(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-                  -mtune=skylake-avx512 -Wno-uninitialized
-                  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_cpu_library(avx2 avx2)
+  add_cpu_library(avx512bw avx512)
+  add_cpu_library(avx512 avx512 -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_cpu_library(neon)
+  add_cpu_library(neon neon)
 endif()

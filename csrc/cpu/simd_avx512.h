@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL, VNNI). The sixteen table values fit in one register. See simd.h.
+// AVX-512 (F, BW, DQ, VL). The sixteen table values fit in one register. See simd.h.
 #pragma once
 
 #include <immintrin.h>
@@ -152,8 +152,9 @@ private:
     Float table_;
 };
 
+#ifdef __AVX512VNNI__
 // vpdpbusd wants one side unsigned, so the weights are raised by 128.
-struct ByteDot {
+struct VnniDot {
     using Activation = int8_t;
     using Sum = Unsigned;
     static constexpr int kStep = 64, kWeightOffset = 128;
@@ -165,5 +166,22 @@ struct ByteDot {
         return Sum(_mm512_dpbusd_epi32(__m512i(sum), weights, load_as<__m512i>(x)));
     }
 };
+using ByteDot = VnniDot;
+#else
+// In 16 bits, because pmaddubsw saturates on the full range of int8.
+struct WordDot {
+    using Activation = int16_t;
+    using Sum = Unsigned;
+    static constexpr int kStep = 32, kWeightOffset = 0;
+
+    static __m512i weights(const int8_t* from) {
+        return _mm512_cvtepi8_epi16(load_as<__m256i>(from));
+    }
+    static Sum accumulate(__m512i weights, const Activation* x, Sum sum) {
+        return sum + Sum(_mm512_madd_epi16(weights, load_as<__m512i>(x)));
+    }
+};
+using ByteDot = WordDot;
+#endif
 
 }  // namespace nybble

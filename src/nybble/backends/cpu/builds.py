@@ -10,7 +10,7 @@ import torch
 from nybble.backends.native.library import Library, find_library
 from nybble.errors import BackendError, BackendMissing
 
-ARM_ISAS, X86_ISAS = ("portable", "neon"), ("portable", "avx2", "avx512")
+ARM_ISAS, X86_ISAS = ("portable", "neon"), ("portable", "avx2", "avx512bw", "avx512")
 ISAS = ARM_ISAS if platform.machine() in ("aarch64", "arm64") else X86_ISAS
 
 

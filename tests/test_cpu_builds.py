@@ -1,0 +1,45 @@
+"""Choosing the build of the CPU kernels."""
+
+import platform
+from pathlib import Path
+
+import pytest
+
+from nybble.backends.cpu import builds
+from nybble.errors import BackendError
+
+AVX2 = {"avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+NEEDS = {"portable": set(), "avx2": AVX2, "avx512bw": AVX512, "avx512": AVX512 | {"avx512_vnni"}}
+
+
+@pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 flags"
+)
+def test_every_build_that_this_cpu_can_run_is_offered():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert builds.supported_isas() == tuple(isa for isa in NEEDS if NEEDS[isa] <= flags)
+
+
+@pytest.mark.parametrize(
+    ("best", "cap", "chosen"),
+    [
+        ("avx512", "", "avx512"),
+        ("avx512", "AVX2", "avx2"),
+        ("avx512", "avx512bw", "avx512bw"),
+        ("avx512bw", "avx512", "avx512bw"),
+        ("avx2", "avx512bw", "avx2"),
+    ],
+)
+def test_the_cap_lowers_the_choice_and_never_raises_it(monkeypatch, best, cap, chosen):
+    isas = builds.X86_ISAS
+    monkeypatch.setattr(builds, "ISAS", isas)
+    monkeypatch.setattr(builds, "supported_isas", lambda: isas[: isas.index(best) + 1])
+    monkeypatch.setenv("NYBBLE_CPU_ISA", cap)
+    assert builds.active_isa() == chosen
+
+
+def test_an_unknown_cap_is_named(monkeypatch):
+    monkeypatch.setenv("NYBBLE_CPU_ISA", "sse2")
+    with pytest.raises(BackendError, match=r"NYBBLE_CPU_ISA must be one of portable, .*'sse2'"):
+        builds.active_isa()
