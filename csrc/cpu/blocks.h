@@ -45,7 +45,7 @@ void decode_bytes(const uint8_t* codes, int64_t count, const float* code, float 
                   Offset... offset) {
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes)
-        store(out + i, ((lookup_bytes(code, load_bytes(codes + i)) * scale) + ... + offset));
+        store(out + i, ((lookup_bytes(code, codes + i) * scale) + ... + offset));
     for (; i < count; ++i) out[i] = from_float<T>(((code[codes[i]] * scale) + ... + offset));
 }
 

@@ -50,8 +50,10 @@ constexpr int kDotRun = 64;
 
 namespace nybble {
 
-#if !defined(NYBBLE_ISA_AVX512)
-inline Float lookup_bytes(const float* table, Int bytes) { return Float(gather(table, bytes)); }
+#if !defined(NYBBLE_ISA_AVX512) && !defined(NYBBLE_ISA_AVX2)
+inline Float lookup_bytes(const float* table, const uint8_t* bytes) {
+    return Float(gather(table, load_bytes(bytes)));
+}
 #endif
 
 inline Float broadcast(float value) { return value - Float{}; }

@@ -44,6 +44,14 @@ inline Int gather(const void* table, Int indices) {
     return Int(_mm256_i32gather_epi32(static_cast<const int*>(table), __m256i(indices), 4));
 }
 
+// Eight loads take a fraction of a gather's time on AMD's cores.
+inline Float lookup_bytes(const float* table, const uint8_t* bytes) {
+    const auto at = [&](int lane) { return _mm256_broadcast_ss(table + bytes[lane]); };
+    const auto two = [&](int lane) { return _mm256_blend_ps(at(lane), at(lane + 1), 0xaa); };
+    const auto four = [&](int lane) { return _mm256_blend_ps(two(lane), two(lane + 2), 0xcc); };
+    return _mm256_blend_ps(four(0), four(4), 0xf0);
+}
+
 inline Float lookup(const void* table, Unsigned indices) {
     return _mm256_permutevar8x32_ps(load_as<Float>(table), __m256i(indices));
 }

@@ -31,13 +31,13 @@ inline Int gather(const void* table, Int indices) {
 }
 
 // Eight permutes and seven blends take a fraction of a gather's time on AMD's cores.
-template <int kSize = 256> inline Float lookup_bytes(const float* table, Int bytes) {
+template <int kSize> inline Float lookup_among(const float* table, Int bytes) {
     if constexpr (kSize == 2 * kLanes) {
         return _mm512_permutex2var_ps(load_as<Float>(table), __m512i(bytes),
                                       load_as<Float>(table + kLanes));
     } else {
-        const Float low = lookup_bytes<kSize / 2>(table, bytes);
-        const Float high = lookup_bytes<kSize / 2>(table + kSize / 2, bytes);
+        const Float low = lookup_among<kSize / 2>(table, bytes);
+        const Float high = lookup_among<kSize / 2>(table + kSize / 2, bytes);
         return _mm512_mask_blend_ps(
             _mm512_test_epi32_mask(__m512i(bytes), _mm512_set1_epi32(kSize / 2)), low, high);
     }
@@ -64,6 +64,9 @@ inline void store_words(void* to, Unsigned words) {
 
 inline Int load_bytes(const uint8_t* from) {
     return Int(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+}
+inline Float lookup_bytes(const float* table, const uint8_t* bytes) {
+    return lookup_among<256>(table, load_bytes(bytes));
 }
 inline Int load_int8(const int8_t* from) {
     return Int(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
