@@ -11,6 +11,8 @@ constexpr int kBlock = kStateBlocksize;
 // Threads share out chunks. Sums are taken by chunk, so the number of threads does not show.
 constexpr int64_t kChunk = 32 * kBlock;
 constexpr int kPrefetchDistance = 2 * kBlock;
+// Sixteen registers cannot hold the constants of both decoding and the update.
+constexpr bool kDecodesFirst = kRegisters < 32;
 
 using Measures = std::array<float, NYBBLE_MEASURES>;
 struct alignas(64) Buffer {
@@ -138,13 +140,17 @@ public:
         // Memory would idle while the codes are worked on, so later blocks are asked for now.
         const int64_t ahead = std::min(first_ + kPrefetchDistance, tensor_.count - count_);
         const Floats params = tensor_.param, grads = tensor_.grad;
+        for_slots<kRule>([&](auto slot) {
+            if (kQuantized && kDecodesFirst && has_slot(update, slot))
+                decode_block<is_signed(kRule, slot)>(codes_[slot], scales_[slot], values_[slot]);
+        });
         for (int i = 0; i < (kPlain ? kBlock : count_); i += kLanes) {
             __builtin_prefetch(params.at(ahead + i));
             __builtin_prefetch(grads.at(ahead + i));
             Float slots[kSlots] = {};
             for_slots<kRule>([&](auto slot) {
                 if (!has_slot(update, slot)) return;
-                if constexpr (kQuantized)
+                if constexpr (kQuantized && !kDecodesFirst)
                     slots[slot] =
                         decode_state<is_signed(kRule, slot)>(codes_[slot] + i) * scales_[slot];
                 else

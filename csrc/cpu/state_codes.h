@@ -25,6 +25,12 @@ template <bool kSigned> NYBBLE_INLINE Float decode_state(const uint8_t* codes) {
                                   [](Unsigned i) { return Line<Float>{slopes[i], drops[i]}; });
 }
 
+template <bool kSigned> void decode_block(const uint8_t* codes, float scale, float* values) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kStateBlocksize; i += kLanes)
+        store(values + i, decode_state<kSigned>(codes + i) * scale);
+}
+
 // Looks up a magnitude's decade, which takes half the work of trying every decade's line.
 //
 // A magnitude's depth is 0 if it is nearest to the entry 1, then 1 to 7 for the decades from the
