@@ -198,9 +198,14 @@ constexpr int kPanelOutputs = 8 * kStrip;
 constexpr int kPanelInputs = 256;
 constexpr int kChunkBatch = 256;  // rows of x that share one decoding of W
 
+// A panel's strips each fetch a share of the tile of x that comes next. Left to the hardware, the
+// first strip would wait for all of it.
+constexpr int kFetchedPerStep = kTileBatch * kStrip / kPanelOutputs;
+
 // sums[r, :] += sum over c of w[r, c] * x[c, :], where w is laid out as W is.
 template <int kRows, int kVectors, bool kTranspose>
-void multiply_tile(const float* w, const float* x, int64_t depth, float* sums) {
+void multiply_tile(const float* w, const float* x, int64_t depth, float* sums,
+                   const float* to_fetch) {
     constexpr int kRowStride = kTranspose ? kPanelInputs : 1,
                   kDepthStride = kTranspose ? 1 : kPanelOutputs;
     Float acc[kRows][kVectors];
@@ -208,6 +213,7 @@ void multiply_tile(const float* w, const float* x, int64_t depth, float* sums) {
     for (int i = 0; i < kRows * kVectors; ++i)
         acc[i / kVectors][i % kVectors] = load(sums + i * kLanes);
     for (int64_t c = 0; c < depth; ++c, x += kVectors * kLanes, w += kDepthStride) {
+        prefetch<kToL2>(to_fetch, c * kFetchedPerStep * int{sizeof(float)});
 #pragma GCC unroll 12
         for (int r = 0; r < kRows; ++r) {
             const Float weight = broadcast(w[r * kRowStride]);
@@ -222,12 +228,13 @@ void multiply_tile(const float* w, const float* x, int64_t depth, float* sums) {
 }
 
 template <bool kTranspose>
-void multiply_strip(const float* w, const float* x, int64_t depth, int64_t width, float* sums) {
+void multiply_strip(const float* w, const float* x, int64_t depth, int64_t width, float* sums,
+                    const float* to_fetch) {
     with_constant<kTileVectors>(width / kLanes, [&](auto vectors) {
         constexpr int kRows = kStrip * vectors() <= kRegisters * 3 / 4 ? kStrip : kStrip / 2;
         for (int r = 0; r < kStrip; r += kRows)
             multiply_tile<kRows, vectors(), kTranspose>(w + r * (kTranspose ? kPanelInputs : 1), x,
-                                                        depth, sums + r * width);
+                                                        depth, sums + r * width, to_fetch);
     });
 }
 
@@ -239,12 +246,19 @@ struct Chunk {
     int64_t width_at(int64_t first) const {
         return std::min<int64_t>(kTileBatch, ceil_div(batch - first, kLanes) * kLanes);
     }
-    float* tile_at(int64_t first) const { return tiles + first * inputs; }
+    float* part_at(int64_t first, int64_t input) const {
+        return tiles + first * inputs + input * width_at(first);
+    }
+    // In the order in which the panels read them.
+    const float* part_after(int64_t first, int64_t input, int64_t depth) const {
+        if (first + kTileBatch < batch) return part_at(first + kTileBatch, input);
+        return part_at(0, (input + depth) % inputs);
+    }
 
     template <class T> void fill(const T* x, int64_t begin, int64_t end) const {
         for (int64_t first = 0; first < batch; first += kTileBatch) {
             const int64_t width = width_at(first);
-            float* tile = tile_at(first);
+            float* tile = part_at(first, 0);
             for (int64_t from = begin; from < end; from += 16) {
                 const int64_t to = std::min(from + 16, end);
                 for (int64_t m = 0; m < width; ++m)
@@ -275,6 +289,7 @@ void multiply_panel(const Product& p, const NibbleDecoder& decoder, const Chunk&
     const int64_t strip_stride = !kTranspose ? 1 : chunk.batch > kTileBatch ? kPanelInputs : 0;
     for (int64_t first = 0; first < chunk.batch; first += kTileBatch) {
         const int64_t width = chunk.width_at(first);
+        const float* next = chunk.part_after(first, input, depth);
         for (int64_t j = 0; j < count; j += kStrip) {
             float* strip = buffers.weights + j * strip_stride;
             for (int64_t r = 0;
@@ -285,8 +300,9 @@ void multiply_panel(const Product& p, const NibbleDecoder& decoder, const Chunk&
                 p.weight.decode(decoder, at, depth, strip + r * kPanelInputs);
             }
             // A short strip also multiplies stale rows; their sums are never read.
-            multiply_strip<kTranspose>(strip, chunk.tile_at(first) + input * width, depth, width,
-                                       buffers.sums + first * kPanelOutputs + j * width);
+            multiply_strip<kTranspose>(strip, chunk.part_at(first, input), depth, width,
+                                       buffers.sums + first * kPanelOutputs + j * width,
+                                       next + j / kStrip * kPanelInputs * kFetchedPerStep);
         }
     }
 }
