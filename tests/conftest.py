@@ -101,7 +101,7 @@ def running_on(name):
             yield torch.device(build, 0)
         return
     if backend == "cpu" and build not in builds.supported_isas():
-        pytest.skip(f"this CPU has no {build}")
+        pytest.skip(f"{build} does not suit this CPU")
     chosen = sycl_builds.library_on if backend == "sycl" else builds.library
     with pytest.MonkeyPatch.context() as patch, nybble.use_backend(backend):
         if build:

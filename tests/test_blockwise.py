@@ -27,6 +27,7 @@ CODES = {
     "no zero": lambda: F.create_linear_map(add_zero=False),
     "fp8": F.create_fp8_map,
     "unsorted": lambda: torch.rand(256) * 2 - 1,
+    "shuffled": lambda: F.create_dynamic_map()[torch.randperm(256)],
     "crowded": lambda: torch.cat([torch.linspace(-1, 1, 56), torch.linspace(0.5, 0.51, 200)]),
 }
 

@@ -10,13 +10,19 @@ from nybble.errors import BackendError
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-NEEDS = {"portable": set(), "avx2": AVX2, "avx512bw": AVX512, "avx512": AVX512 | {"avx512_vnni"}}
+NEEDS = {
+    "portable": set(),
+    "avx2": AVX2,
+    "avx512bw": AVX512,
+    "avx512": AVX512 | {"avx512_vnni"},
+    "avx512bf16": AVX512 | {"avx512_vnni", "avx512_bf16", "AuthenticAMD"},
+}
 
 
 @pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 flags"
 )
-def test_every_build_that_this_cpu_can_run_is_offered():
+def test_every_build_that_suits_this_cpu_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert builds.supported_isas() == tuple(isa for isa in NEEDS if NEEDS[isa] <= flags)
 
@@ -24,7 +30,7 @@ def test_every_build_that_this_cpu_can_run_is_offered():
 @pytest.mark.parametrize(
     ("best", "cap", "chosen"),
     [
-        ("avx512", "", "avx512"),
+        ("avx512bf16", "", "avx512bf16"),
         ("avx512", "AVX2", "avx2"),
         ("avx512", "avx512bw", "avx512bw"),
         ("avx512bw", "avx512", "avx512bw"),

@@ -3,6 +3,8 @@ import torch
 
 import nybble
 import nybble.functional as F
+from nybble import ops
+from nybble.functional.four_bit import packed_operand
 
 from support.numerics import (
     FLOATS,
@@ -39,9 +41,7 @@ def test_batch_sizes(device, batch, dtype):
     check_product(x, packed, state, bias)
 
 
-@pytest.mark.parametrize("batch", [1, 26])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(
+shapes_and_formats = pytest.mark.parametrize(
     ("rows", "columns", "options"),
     [
         (64, 512, {"quant_type": "fp4"}),
@@ -57,11 +57,49 @@ def test_batch_sizes(device, batch, dtype):
         (1, 64, {}),
     ],
 )
+# Some CPUs multiply bfloat16 with kernels of its own.
+both_forms = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+@pytest.mark.parametrize("batch", [1, 26])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@shapes_and_formats
 def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch):
     packed, state = quantized(rows, columns, device, **options)
     check_product(torch.randn(batch, columns).to(device, dtype), packed, state)
 
 
+@pytest.mark.parametrize(("batch", "transpose"), [(5, True), (40, True), (40, False)])
+@shapes_and_formats
+def test_one_hot_bfloat16_picks_out_each_weight(
+    fast_device, rows, columns, options, batch, transpose
+):
+    packed, state = quantized(rows, columns, fast_device, **options)
+    weight = decode_4bit(packed, state).T if transpose else decode_4bit(packed, state)
+    operand = packed_operand(packed, state)
+    chosen = torch.randperm(len(weight))[:130]
+    picks = torch.eye(len(weight))[chosen].to(fast_device, torch.bfloat16).split(batch)
+    result = torch.cat([ops.matmul_4bit(x, *operand, None, transpose) for x in picks])
+    # The table, the scale, the weight and the result may each be rounded.
+    torch.testing.assert_close(result.cpu().double(), weight[chosen], rtol=4 * 2**-8, atol=0)
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+def test_an_odd_last_input_is_paired_with_nothing(fast_device, transpose):
+    x = torch.randn(40, 68).to(fast_device, torch.bfloat16)
+    packed, state = quantized(68, 68, fast_device)
+    state.absmax.fill_(torch.nan)
+    operand = packed_operand(packed, state)
+    assert ops.matmul_4bit(x * torch.nan, *operand, None, transpose).isnan().all()
+
+    # Neither what that call left behind nor the next row may be read.
+    x[1::2] = torch.nan
+    operand = packed_operand(*quantized(67, 67, fast_device))
+    result = ops.matmul_4bit(x[:, :67].contiguous(), *operand, None, transpose)
+    assert torch.equal(result.isnan(), x[:, :67].isnan())
+
+
+@both_forms
 @pytest.mark.parametrize("batch", [1, 3, 6])
 @pytest.mark.parametrize(
     ("rows", "columns", "options"),
@@ -72,42 +110,46 @@ def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch)
         (70, 4000, {"blocksize": 128}),
     ],
 )
-def test_many_rows_that_begin_within_a_block(fast_device, rows, columns, options, batch):
+def test_many_rows_that_begin_within_a_block(fast_device, rows, columns, options, batch, dtype):
     packed, state = quantized(rows, columns, fast_device, **options)
-    x, bias = torch.randn(batch, columns).to(fast_device), torch.randn(rows).to(fast_device)
-    check_product(x, packed, state, bias)
+    x = torch.randn(batch, columns).to(fast_device, dtype)
+    check_product(x, packed, state, torch.randn(rows).to(fast_device))
 
 
+@both_forms
 @pytest.mark.parametrize("batch", [1, 3, 6])
 @pytest.mark.parametrize("nested", [False, True])
-def test_blocks_of_32_at_small_batches(fast_device, nested, batch):
+def test_blocks_of_32_at_small_batches(fast_device, nested, batch, dtype):
     packed, state = quantized(135, 448, fast_device, blocksize=32, compress_statistics=nested)
-    x, bias = torch.randn(batch, 448).to(fast_device), torch.randn(135).to(fast_device)
+    x, bias = torch.randn(batch, 448).to(fast_device, dtype), torch.randn(135).to(fast_device)
     check_product(x, packed, state, bias)
 
 
+@both_forms
 @pytest.mark.parametrize("columns", [96, 128])
 @pytest.mark.parametrize("block", [0, -1])
-def test_a_non_finite_scale_spoils_its_own_output(device, columns, block):
+def test_a_non_finite_scale_spoils_its_own_output(device, columns, block, dtype):
     packed, state = quantized(200, columns, device, blocksize=32)
     state.absmax.view(200, -1)[20:24:3, block] = torch.nan
-    result = nybble.matmul_4bit(torch.randn(columns).to(device), packed.t(), state)
+    result = nybble.matmul_4bit(torch.randn(columns).to(device, dtype), packed.t(), state)
     assert result.isnan().nonzero().flatten().tolist() == [20, 23]
 
 
+@both_forms
 @pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
-def test_a_layer_of_real_size(fast_device, batch):
+def test_a_layer_of_real_size(fast_device, batch, dtype):
     packed, state = quantized(1030, 4096, fast_device, compress_statistics=True)
-    x = torch.randn(batch, 4096)
+    x = torch.randn(batch, 4096).to(dtype)
     x[:, ::500] *= 300  # language models have such outliers
     first = check_product(x.to(fast_device), packed, state)
     assert_same_bits(nybble.matmul_4bit(x.to(fast_device), packed, state), first)
 
 
+@both_forms
 @pytest.mark.parametrize("batch", [2, 40])
-def test_the_number_of_threads_changes_no_bit(batch):
+def test_the_number_of_threads_changes_no_bit(batch, dtype):
     packed, state = quantized(515, 1024, "cpu")
-    x = torch.randn(batch, 1024)
+    x = torch.randn(batch, 1024).to(dtype)
     results = []
     for threads in (1, 5, 2):
         torch.set_num_threads(threads)

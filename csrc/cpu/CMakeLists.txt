@@ -13,15 +13,16 @@ function(compile_for isa target)
   endif()
 endfunction()
 
-# Further arguments are flags for the integer product alone. Libraries of one `isa` share the rest.
+# Further arguments are flags for the matrix products alone. Libraries of one `isa` share the rest.
 function(add_cpu_library name isa)
   if(NOT TARGET ${isa}_kernels)
-    add_library(${isa}_kernels OBJECT runtime.cpp blockwise.cpp four_bit.cpp four_bit_matmul.cpp
-                int8.cpp optimizer.cpp)
+    add_library(${isa}_kernels OBJECT runtime.cpp blockwise.cpp four_bit.cpp int8.cpp
+                optimizer.cpp)
     compile_for(${isa} ${isa}_kernels)
   endif()
   set(target nybble_cpu_${name})
-  add_library(${target} MODULE int8_matmul.cpp $<TARGET_OBJECTS:${isa}_kernels>)
+  add_library(${target} MODULE four_bit_matmul.cpp int8_matmul.cpp
+              $<TARGET_OBJECTS:${isa}_kernels>)
   compile_for(${isa} ${target})
   target_compile_options(${target} PRIVATE ${ARGN})
   install(TARGETS ${target} LIBRARY DESTINATION nybble/lib)
@@ -37,6 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_library(avx2 avx2)
   add_cpu_library(avx512bw avx512)
   add_cpu_library(avx512 avx512 -mavx512vnni)
+  add_cpu_library(avx512bf16 avx512 -mavx512vnni -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_cpu_library(neon neon)
 endif()

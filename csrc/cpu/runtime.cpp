@@ -4,12 +4,16 @@ int nybble_abi_version() { return NYBBLE_ABI_VERSION; }
 
 const char* nybble_last_error() { return nybble::last_error().c_str(); }
 
-// The best build that this CPU and its operating system can run. Ask the portable one.
+// The fastest build that this CPU and its operating system can run. Ask the portable one.
 NYBBLE_API const char* nybble_best_isa() {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-        return __builtin_cpu_supports("avx512vnni") ? "avx512" : "avx512bw";
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        if (!__builtin_cpu_supports("avx512vnni")) return "avx512bw";
+        // Only on AMD's cores are bfloat16 pairs known to multiply faster than float32.
+        const bool gains = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+        return gains ? "avx512bf16" : "avx512";
+    }
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
 #elif defined(__aarch64__) && defined(__AARCH64EL__)

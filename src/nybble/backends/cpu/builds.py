@@ -10,7 +10,8 @@ import torch
 from nybble.backends.native.library import Library, find_library
 from nybble.errors import BackendError, BackendMissing
 
-ARM_ISAS, X86_ISAS = ("portable", "neon"), ("portable", "avx2", "avx512bw", "avx512")
+ARM_ISAS = ("portable", "neon")
+X86_ISAS = ("portable", "avx2", "avx512bw", "avx512", "avx512bf16")
 ISAS = ARM_ISAS if platform.machine() in ("aarch64", "arm64") else X86_ISAS
 
 
@@ -26,7 +27,7 @@ def _load(isa: str) -> Library:
 
 
 def supported_isas() -> tuple[str, ...]:
-    """Return the builds that this CPU can run, the fastest last."""
+    """Return the builds that suit this CPU, the fastest last."""
     best_isa = _load("portable").symbols.nybble_best_isa
     best_isa.restype = ctypes.c_char_p
     return ISAS[: ISAS.index(best_isa().decode()) + 1]

@@ -1,0 +1,181 @@
+// The 4-bit product of a small batch, which is bound by memory: each weight is decoded in a
+// register and used at once.
+#pragma once
+
+#include "cpu/blocks.h"
+#include "cpu/four_bit_product.h"
+
+namespace nybble {
+
+constexpr int kDotRows = 4, kDotBatch = 4, kRunBytes = kDotRun / 2;
+// Preparing a row of x costs about as much as multiplying it by this many rows of W.
+constexpr int kRowsForPreparing = 24;
+// From this length on, the next tile would push x out of the L1 cache (measured on Zen 4).
+constexpr int kLongRowRuns = 48;
+
+// Rows of W that are this far apart begin equally far into a run of the flattened tensor.
+inline int64_t period_of(int64_t inputs) { return kDotRun >> __builtin_ctzll(inputs | kDotRun); }
+
+// One set of such rows. They are read in whole runs, so x is shifted and padded with zeros to suit.
+// A run has `kScales` scales: two if blocks are half as long, and otherwise one.
+template <class Dot, int kScales> class RowSet {
+    using Activations = typename Dot::Activations;
+
+public:
+    template <class T>
+    RowSet(const PackedProduct& p, int64_t first, const T* x)
+        : p_(p), first_(first), period_(period_of(p.inputs)), lead_(first * p.inputs % kDotRun),
+          runs_(ceil_div(lead_ + p.inputs, kDotRun)), stride_(period_ * p.inputs / kDotRun),
+          x_(scratch<Activations, Activations>(p.batch * runs_)) {
+        float* padded = scratch<float, struct PaddedInput>(runs_ * kDotRun);
+        std::fill_n(padded, lead_, 0.0f);
+        std::fill(padded + lead_ + p.inputs, padded + runs_ * kDotRun, 0.0f);
+        for (int64_t m = 0; m < p.batch; ++m) {
+            to_floats(x + m * p.inputs, p.inputs, padded + lead_);
+            for (int64_t run = 0; run < runs_; ++run)
+                x_[m * runs_ + run] = Dot::prepare(padded + run * kDotRun);
+        }
+    }
+
+    template <class T> void multiply(T* out) const {
+        // The slack keeps threads off each other's lines.
+        const int64_t scales_per_thread = kDotRows * runs_ * kScales + 32;
+        float* scale_buffers = scratch<float, struct ScaleBuffers>(p_.threads * scales_per_thread);
+        int64_t count = ceil_div(p_.outputs - first_, period_);
+
+        // The tensor may end within the last row's last run.
+        const int64_t bytes_left =
+            ceil_div(p_.outputs * p_.inputs, 2) - first_run(count - 1) * kRunBytes;
+        if (bytes_left < runs_ * kRunBytes) {
+            uint8_t* padded = scratch<uint8_t, struct LastRow>(runs_ * kRunBytes);
+            std::copy_n(packed_at(--count), bytes_left, padded);
+            multiply_rows<1>(Dot(p_.weight.table), count, padded, scale_buffers, out);
+        }
+
+        const auto multiply_tiles = [&](int thread, int64_t begin, int64_t end) {
+            const Dot dot(p_.weight.table);
+            float* buffer = scale_buffers + thread * scales_per_thread;
+            const int64_t stop = std::min(end * kDotRows, count);
+            int64_t row = begin * kDotRows;
+            for (; row + kDotRows <= stop; row += kDotRows)
+                multiply_rows<kDotRows>(dot, row, packed_at(row), buffer, out);
+            for (; row < stop; ++row) multiply_rows<1>(dot, row, packed_at(row), buffer, out);
+        };
+        parallel_for(p_.threads, ceil_div(count, kDotRows), multiply_tiles);
+    }
+
+private:
+    // Rows are counted within the set.
+    int64_t first_run(int64_t row) const { return first_ * p_.inputs / kDotRun + row * stride_; }
+    const uint8_t* packed_at(int64_t row) const {
+        return p_.weight.packed + first_run(row) * kRunBytes;
+    }
+
+    // The scales of each of `count` runs. They may lie in `buffer`, or where they are stored.
+    NYBBLE_INLINE const float* scales_of_runs(int64_t first, int64_t count, float* buffer) const {
+        if constexpr (kScales > 1)
+            return float_scales(p_.weight.scales, first * kScales, (first + count) * kScales,
+                                buffer);
+        const int shift = p_.weight.scales.block_shift - log2_of(kDotRun);
+        const float* scales = float_scales(p_.weight.scales, first >> shift,
+                                           ((first + count - 1) >> shift) + 1, buffer);
+        if (shift == 0) return scales;
+        for (int64_t i = count - 1; i >= 0; --i)
+            buffer[i] = scales[((first + i) >> shift) - (first >> shift)];
+        return buffer;
+    }
+
+    // [rows, runs, kScales]
+    const float* scales_of_rows(int64_t row, int rows, float* buffer) const {
+        if (period_ == 1) return scales_of_runs(first_run(row), rows * runs_, buffer);
+        for (int r = 0; r < rows; ++r) {
+            float* place = buffer + r * runs_;
+            std::memmove(place, scales_of_runs(first_run(row + r), runs_, place),
+                         runs_ * sizeof(float));
+        }
+        return buffer;
+    }
+
+    template <int kRows, class T>
+    void multiply_rows(const Dot& dot, int64_t row, const uint8_t* packed, float* scale_buffer,
+                       T* out) const {
+        const float* scales = scales_of_rows(row, kRows, scale_buffer);
+        for (int64_t first = 0; first < p_.batch; first += kDotBatch) {
+            with_constant<kDotBatch>(p_.batch - first, [&](auto batch) {
+                float sums[kDotBatch][kDotRows];
+                multiply_tile<kRows, batch()>(dot, packed, scales, x_ + first * runs_, sums);
+                for (int m = 0; m < batch(); ++m) {
+                    for (int r = 0; r < kRows; ++r) {
+                        const int64_t output = first_ + (row + r) * period_;
+                        out[(first + m) * p_.outputs + output] =
+                            from_float<T>(sums[m][r] + p_.bias[output]);
+                    }
+                }
+            });
+        }
+    }
+
+    // sums[m][r] for kRows rows of the set, and kBatch rows of x.
+    template <int kRows, int kBatch>
+    NYBBLE_INLINE void multiply_tile(const Dot& dot, const uint8_t* packed, const float* scales,
+                                     const Activations* x, float (*sums)[kDotRows]) const {
+        const int64_t runs = runs_, stride = stride_ * kRunBytes;
+        const bool is_contiguous = period_ == 1;
+        // The rows are too short for the hardware prefetcher, but the tiles follow one another.
+        const int64_t ahead = std::max<int64_t>(kRows * stride, 4096);
+
+        Float acc[kRows][kBatch] = {};
+        for (int64_t run = 0; run < runs; ++run) {
+            // A cache line holds two runs. Memory is fastest when it is read in order.
+            for (int r = 0; r < kRows; r += 2) {
+                const int64_t line =
+                    ahead + (is_contiguous ? (run * kRows + r) * kRunBytes
+                                           : (r + (run & 1)) * stride + run * kRunBytes);
+                if (runs < kLongRowRuns)
+                    prefetch(packed, line);
+                else
+                    prefetch<kToL2>(packed, line);
+            }
+            prefetch(scales, (2 * runs + run) * kRows * kScales * int{sizeof(float)});
+#pragma GCC unroll 4
+            for (int r = 0; r < kRows; ++r) {
+                const auto weights = dot.template decode<kScales>(
+                    packed + r * stride + run * kRunBytes, scales + (r * runs + run) * kScales);
+#pragma GCC unroll 4
+                for (int m = 0; m < kBatch; ++m)
+                    acc[r][m] = dot.accumulate(weights, x[m * runs + run], acc[r][m]);
+            }
+        }
+        for (int r = 0; r < kRows; ++r)
+            for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]);
+    }
+
+    const PackedProduct& p_;
+    // The set's first row in W; the values before each row in its first run; a row's runs; and the
+    // runs from one row to the next.
+    const int64_t first_, period_, lead_, runs_, stride_;
+    Activations* const x_;
+};
+
+inline bool has_short_blocks(const PackedProduct& p) {
+    return (1 << p.weight.scales.block_shift) < kDotRun;
+}
+
+template <class Dot> bool suits_registers(const PackedProduct& p) {
+    const int64_t period = period_of(p.inputs);
+    const int64_t rows_of_work = p.outputs + (period - 1) * kRowsForPreparing;
+    // A run that rows share could hold a block of another row alone, whose NaN must stay there.
+    if (has_short_blocks(p) && period > 1) return false;
+    return p.transpose && p.inputs >= kDotRun &&
+           p.outputs >= std::max<int64_t>(Dot::kMinOutputs, period) &&
+           p.batch * rows_of_work <= Dot::kMaxBatch * p.outputs;
+}
+
+template <class Dot, class T>
+void multiply_in_registers(const PackedProduct& p, const T* x, T* out) {
+    if (has_short_blocks(p)) return RowSet<Dot, 2>(p, 0, x).multiply(out);
+    for (int64_t first = 0; first < period_of(p.inputs); ++first)
+        RowSet<Dot, 1>(p, first, x).multiply(out);
+}
+
+}  // namespace nybble
