@@ -87,13 +87,10 @@ def contenders_for(weight: Tensor, batches: list[int]) -> dict[str, tuple[list[A
     """Return the copies of each contender, and the dtype of its input. The first is unquantized."""
     dtype = weight.dtype
     found = {
-        "fp32" if weight.is_cpu else "bf16": (harness.dense_layers(weight), dtype),
+        "fp32" if dtype == torch.float32 else "bf16": (harness.dense_layers(weight), dtype),
         "nybble": (quantized_layers(nybble, weight, False, dtype), dtype),
         "nested": (quantized_layers(nybble, weight, True, dtype), dtype),
     }
-    if dtype != torch.bfloat16:
-        layers = quantized_layers(nybble, weight, True, torch.bfloat16)
-        found["nested, bf16 in"] = layers, torch.bfloat16
     if (bnb := harness.peer()) is not None:
         found["bnb"] = quantized_layers(bnb, weight, False, dtype), dtype
         found["bnb nested"] = quantized_layers(bnb, weight, True, dtype), dtype
@@ -109,9 +106,9 @@ def contenders_for(weight: Tensor, batches: list[int]) -> dict[str, tuple[list[A
 
 
 @torch.no_grad()
-def rows(options: argparse.Namespace, shape: tuple[int, int]) -> Iterator[Row]:
+def rows(options: argparse.Namespace, shape: tuple[int, int], dtype_name: str) -> Iterator[Row]:
     device, on_cpu = torch.device(options.device), options.device == "cpu"
-    weight = torch.randn(shape, dtype=torch.float32 if on_cpu else torch.bfloat16, device=device)
+    weight = torch.randn(shape, dtype=getattr(torch, dtype_name), device=device)
     batches = options.batches or (CPU_BATCHES if on_cpu else GPU_BATCHES)
     contenders = contenders_for(weight, batches)
     baseline = next(iter(contenders))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 NOISE = 0.05  # by which a graph's time may differ from one measurement to the next
 CAPTIONS = {
     "nf4": "NF4 layer, microseconds a call",
+    "nf4-bf16": "NF4 layer in bfloat16, microseconds a call",
     "int8": "LLM.int8 layer at threshold 6, microseconds a call",
     "quantize": "Quantizing and dequantizing, microseconds a call",
     "optimizer": "AdamW8bit step, microseconds of wall time",

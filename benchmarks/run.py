@@ -26,6 +26,7 @@ ODD_LAYERS = [(5000, 4160), (4099, 4100)]
 # In the order in which they run. The function yields `report.Row`s.
 PARTS = {
     "nf4": "four_bit.rows",
+    "nf4-bf16": "four_bit.rows",
     "int8": "int8.rows",
     "quantize": "blockwise.rows",
     "optimizer": "optimizer.rows",
@@ -36,8 +37,10 @@ PARTS = {
     "cliffs": "cliffs.rows",
     "dropin": "dropin.rows",
 }
-ON_CPU = ["nf4", "int8", "quantize", "optimizer", "smollm"]
-ON_GPU = [part for part in PARTS if part not in ("smollm", "compiled")]
+ON_CPU = ["nf4", "nf4-bf16", "int8", "quantize", "optimizer", "smollm"]
+ON_GPU = [part for part in PARTS if part not in ("nf4-bf16", "smollm", "compiled")]
+# Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
+CPU_PATIENCE, GPU_PATIENCE = 900, 120
 
 
 class Job(NamedTuple):
@@ -47,8 +50,9 @@ class Job(NamedTuple):
 
 def jobs_of(part: str, options: argparse.Namespace) -> list[Job]:
     shapes = options.shape or ([(4096, 4096)] if options.device == "cpu" else None)
-    if part == "nf4":
-        return [Job(part, (shape,)) for shape in shapes or [*LLAMA_LAYERS, (28672, 8192)]]
+    if part in ("nf4", "nf4-bf16"):
+        dtype = "float32" if (part, options.device) == ("nf4", "cpu") else "bfloat16"
+        return [Job(part, (shape, dtype)) for shape in shapes or [*LLAMA_LAYERS, (28672, 8192)]]
     if part == "int8":
         return [Job(part, (shape,)) for shape in shapes or LLAMA_LAYERS[:1]]
     if part == "cliffs":
@@ -150,13 +154,18 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("OUT", "IN"))
     parser.add_argument("--paged", action="store_true", help="time the paged optimizer too")
     parser.add_argument(
-        "--patience", type=float, default=120, metavar="S", help="end a job that is silent so long"
+        "--patience",
+        type=float,
+        metavar="S",
+        help=f"end a job that is silent so long; default: {GPU_PATIENCE}, on the CPU {CPU_PATIENCE}",
     )
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
     if not options.parts and not options.rows:
         options.parts = ON_CPU if options.device == "cpu" else ON_GPU
+    if options.patience is None:
+        options.patience = CPU_PATIENCE if options.device == "cpu" else GPU_PATIENCE
     return options
 
 
