@@ -69,7 +69,7 @@ def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch)
     check_product(torch.randn(batch, columns).to(device, dtype), packed, state)
 
 
-@pytest.mark.parametrize(("batch", "transpose"), [(5, True), (40, True), (40, False)])
+@pytest.mark.parametrize(("batch", "transpose"), [(4, True), (40, True), (40, False)])
 @shapes_and_formats
 def test_one_hot_bfloat16_picks_out_each_weight(
     fast_device, rows, columns, options, batch, transpose

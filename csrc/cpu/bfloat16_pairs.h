@@ -42,8 +42,7 @@ public:
         Unsigned steps[2];
     };
     using Activations = Weights;
-    // Rows of 4096 would gain up to 24, but short ones lose from here on (measured on Zen 5).
-    static constexpr int kMaxBatch = 20, kMinOutputs = 1;
+    static constexpr int kMinOutputs = 1;
 
     explicit PairDot(const float* table) : table_(load(table)) {}
 
@@ -90,6 +89,12 @@ struct BFloat16Pairs {
     using Dot = PairDot;
     using Decoder = PairDecoder;
     static constexpr int kInputsInWord = 2;
+
+    // Summing the lanes of an output costs about as much as 192 more inputs (measured on Zen 5).
+    static int64_t max_batch_in_registers(const PackedProduct& p) {
+        const int64_t batch = 24 * p.inputs / (p.inputs + 192);
+        return batch > kLanes ? batch : batch * 2 / 3;  // a panel of one vector costs less
+    }
 
     static Word word_at(const BFloat16* x, int64_t count) {
         return count > 1 ? load_as<Word>(x) : x->bits;

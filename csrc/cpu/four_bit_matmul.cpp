@@ -11,7 +11,7 @@ namespace nybble {
 namespace {
 
 template <class Form, class T> void multiply_as(const PackedProduct& p, const T* x, T* out) {
-    if (suits_registers<typename Form::Dot>(p))
+    if (suits_registers<Form>(p))
         multiply_in_registers<typename Form::Dot>(p, x, out);
     else
         multiply_in_panels<Form>(p, x, out);

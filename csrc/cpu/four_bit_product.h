@@ -25,6 +25,9 @@ struct SingleFloats {
     using Decoder = NibbleDecoder;
     static constexpr int kInputsInWord = 1;
 
+    // Beyond this batch, the panels are faster.
+    static int64_t max_batch_in_registers(const PackedProduct&) { return Dot::kMaxBatch; }
+
     // The word that begins at `x`, where `count` inputs are left.
     template <class T> static Word word_at(const T* x, int64_t) { return to_float(*x); }
 

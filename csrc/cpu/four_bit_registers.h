@@ -161,14 +161,14 @@ inline bool has_short_blocks(const PackedProduct& p) {
     return (1 << p.weight.scales.block_shift) < kDotRun;
 }
 
-template <class Dot> bool suits_registers(const PackedProduct& p) {
+template <class Form> bool suits_registers(const PackedProduct& p) {
     const int64_t period = period_of(p.inputs);
     const int64_t rows_of_work = p.outputs + (period - 1) * kRowsForPreparing;
     // A run that rows share could hold a block of another row alone, whose NaN must stay there.
     if (has_short_blocks(p) && period > 1) return false;
     return p.transpose && p.inputs >= kDotRun &&
-           p.outputs >= std::max<int64_t>(Dot::kMinOutputs, period) &&
-           p.batch * rows_of_work <= Dot::kMaxBatch * p.outputs;
+           p.outputs >= std::max<int64_t>(Form::Dot::kMinOutputs, period) &&
+           p.batch * rows_of_work <= Form::max_batch_in_registers(p) * p.outputs;
 }
 
 template <class Dot, class T>
