@@ -157,7 +157,7 @@ def parse() -> argparse.Namespace:
         "--patience",
         type=float,
         metavar="S",
-        help=f"end a job that is silent so long; default: {GPU_PATIENCE}, on the CPU {CPU_PATIENCE}",
+        help=f"end a job that is silent so long; default: GPU {GPU_PATIENCE}, CPU {CPU_PATIENCE}",
     )
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
