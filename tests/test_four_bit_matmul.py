@@ -146,10 +146,12 @@ def test_a_layer_of_real_size(fast_device, batch, dtype):
 
 
 @both_forms
-@pytest.mark.parametrize("batch", [2, 40])
-def test_the_number_of_threads_changes_no_bit(batch, dtype):
-    packed, state = quantized(515, 1024, "cpu")
-    x = torch.randn(batch, 1024).to(dtype)
+@pytest.mark.parametrize("batch", [1, 2, 40])
+# Rows that begin within a block come in sets, here 2 and 64, which the threads' shares cut across.
+@pytest.mark.parametrize(("rows", "columns"), [(515, 1024), (521, 1056), (901, 1001)])
+def test_the_number_of_threads_changes_no_bit(rows, columns, batch, dtype):
+    packed, state = quantized(rows, columns, "cpu")
+    x = torch.randn(batch, columns).to(dtype)
     results = []
     for threads in (1, 5, 2):
         torch.set_num_threads(threads)

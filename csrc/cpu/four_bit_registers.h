@@ -16,52 +16,51 @@ constexpr int kLongRowRuns = 48;
 // Rows of W that are this far apart begin equally far into a run of the flattened tensor.
 inline int64_t period_of(int64_t inputs) { return kDotRun >> __builtin_ctzll(inputs | kDotRun); }
 
+// The memory of one thread.
+template <class Dot> struct RowBuffers {
+    typename Dot::Activations* x;
+    float* padded_x;
+    float* scales;
+    uint8_t* last_row;
+};
+
 // One set of such rows. They are read in whole runs, so x is shifted and padded with zeros to suit.
 // A run has `kScales` scales: two if blocks are half as long, and otherwise one.
 template <class Dot, int kScales> class RowSet {
     using Activations = typename Dot::Activations;
 
 public:
-    template <class T>
-    RowSet(const PackedProduct& p, int64_t first, const T* x)
+    RowSet(const PackedProduct& p, int64_t first, const RowBuffers<Dot>& buffers)
         : p_(p), first_(first), period_(period_of(p.inputs)), lead_(first * p.inputs % kDotRun),
           runs_(ceil_div(lead_ + p.inputs, kDotRun)), stride_(period_ * p.inputs / kDotRun),
-          x_(scratch<Activations, Activations>(p.batch * runs_)) {
-        float* padded = scratch<float, struct PaddedInput>(runs_ * kDotRun);
+          buffers_(buffers) {}
+
+    template <class T> void prepare(const T* x) const {
+        float* padded = buffers_.padded_x;
         std::fill_n(padded, lead_, 0.0f);
-        std::fill(padded + lead_ + p.inputs, padded + runs_ * kDotRun, 0.0f);
-        for (int64_t m = 0; m < p.batch; ++m) {
-            to_floats(x + m * p.inputs, p.inputs, padded + lead_);
+        std::fill(padded + lead_ + p_.inputs, padded + runs_ * kDotRun, 0.0f);
+        for (int64_t m = 0; m < p_.batch; ++m) {
+            to_floats(x + m * p_.inputs, p_.inputs, padded + lead_);
             for (int64_t run = 0; run < runs_; ++run)
-                x_[m * runs_ + run] = Dot::prepare(padded + run * kDotRun);
+                buffers_.x[m * runs_ + run] = Dot::prepare(padded + run * kDotRun);
         }
     }
 
-    template <class T> void multiply(T* out) const {
-        // The slack keeps threads off each other's lines.
-        const int64_t scales_per_thread = kDotRows * runs_ * kScales + 32;
-        float* scale_buffers = scratch<float, struct ScaleBuffers>(p_.threads * scales_per_thread);
-        int64_t count = ceil_div(p_.outputs - first_, period_);
+    // Those of the rows [row, stop) that the set has.
+    template <class T> void multiply(const Dot& dot, int64_t row, int64_t stop, T* out) const {
+        stop = std::min(stop, ceil_div(p_.outputs - first_, period_));
+        if (row >= stop) return;
 
-        // The tensor may end within the last row's last run.
+        // The tensor may end within its last row's last run.
         const int64_t bytes_left =
-            ceil_div(p_.outputs * p_.inputs, 2) - first_run(count - 1) * kRunBytes;
+            ceil_div(p_.outputs * p_.inputs, 2) - first_run(stop - 1) * kRunBytes;
         if (bytes_left < runs_ * kRunBytes) {
-            uint8_t* padded = scratch<uint8_t, struct LastRow>(runs_ * kRunBytes);
-            std::copy_n(packed_at(--count), bytes_left, padded);
-            multiply_rows<1>(Dot(p_.weight.table), count, padded, scale_buffers, out);
+            std::copy_n(packed_at(--stop), bytes_left, buffers_.last_row);
+            multiply_rows<1>(dot, stop, buffers_.last_row, out);
         }
-
-        const auto multiply_tiles = [&](int thread, int64_t begin, int64_t end) {
-            const Dot dot(p_.weight.table);
-            float* buffer = scale_buffers + thread * scales_per_thread;
-            const int64_t stop = std::min(end * kDotRows, count);
-            int64_t row = begin * kDotRows;
-            for (; row + kDotRows <= stop; row += kDotRows)
-                multiply_rows<kDotRows>(dot, row, packed_at(row), buffer, out);
-            for (; row < stop; ++row) multiply_rows<1>(dot, row, packed_at(row), buffer, out);
-        };
-        parallel_for(p_.threads, ceil_div(count, kDotRows), multiply_tiles);
+        for (; row + kDotRows <= stop; row += kDotRows)
+            multiply_rows<kDotRows>(dot, row, packed_at(row), out);
+        for (; row < stop; ++row) multiply_rows<1>(dot, row, packed_at(row), out);
     }
 
 private:
@@ -97,13 +96,13 @@ private:
     }
 
     template <int kRows, class T>
-    void multiply_rows(const Dot& dot, int64_t row, const uint8_t* packed, float* scale_buffer,
-                       T* out) const {
-        const float* scales = scales_of_rows(row, kRows, scale_buffer);
+    void multiply_rows(const Dot& dot, int64_t row, const uint8_t* packed, T* out) const {
+        const float* scales = scales_of_rows(row, kRows, buffers_.scales);
         for (int64_t first = 0; first < p_.batch; first += kDotBatch) {
             with_constant<kDotBatch>(p_.batch - first, [&](auto batch) {
                 float sums[kDotBatch][kDotRows];
-                multiply_tile<kRows, batch()>(dot, packed, scales, x_ + first * runs_, sums);
+                multiply_tile<kRows, batch()>(dot, packed, scales, buffers_.x + first * runs_,
+                                              sums);
                 for (int m = 0; m < batch(); ++m) {
                     for (int r = 0; r < kRows; ++r) {
                         const int64_t output = first_ + (row + r) * period_;
@@ -154,7 +153,7 @@ private:
     // The set's first row in W; the values before each row in its first run; a row's runs; and the
     // runs from one row to the next.
     const int64_t first_, period_, lead_, runs_, stride_;
-    Activations* const x_;
+    const RowBuffers<Dot> buffers_;
 };
 
 inline bool has_short_blocks(const PackedProduct& p) {
@@ -171,11 +170,48 @@ template <class Form> bool suits_registers(const PackedProduct& p) {
            p.batch * rows_of_work <= Form::max_batch_in_registers(p) * p.outputs;
 }
 
+// Threads share out the tiles of all sets at once: a set alone can be less work than waking them.
+template <class Dot, int kScales, class T>
+void multiply_sets(const PackedProduct& p, const T* x, T* out) {
+    const int64_t period = period_of(p.inputs);
+    const int64_t most_runs = ceil_div(p.inputs + kDotRun - kDotRun / period, kDotRun);
+    // A lone set is prepared once for all. Of several, each thread prepares those that it reads.
+    const bool is_shared = period == 1;
+    const int64_t copies = is_shared ? 1 : p.threads;
+    const int64_t x_size = p.batch * most_runs, padded_size = most_runs * kDotRun;
+    // The slack keeps threads off each other's lines.
+    const int64_t scales_size = kDotRows * most_runs * kScales + 32;
+    auto* prepared = scratch<typename Dot::Activations, Dot>(copies * x_size);
+    auto* padded = scratch<float, struct PaddedInput>(copies * padded_size);
+    auto* scales = scratch<float, struct ScaleBuffers>(p.threads * scales_size);
+    auto* last_row = scratch<uint8_t, struct LastRow>(most_runs * kRunBytes);
+    const auto set_of = [&](int thread, int64_t first) {
+        const int copy = is_shared ? 0 : thread;
+        return RowSet<Dot, kScales>(p, first,
+                                    {prepared + copy * x_size, padded + copy * padded_size,
+                                     scales + thread * scales_size, last_row});
+    };
+
+    if (is_shared) set_of(0, 0).prepare(x);
+    const int64_t tiles = ceil_div(ceil_div(p.outputs, period), kDotRows);  // of a set
+    parallel_for(p.threads, period * tiles, [&](int thread, int64_t begin, int64_t end) {
+        const Dot dot(p.weight.table);
+        while (begin < end) {
+            const int64_t tile = begin % tiles, count = std::min(tiles - tile, end - begin);
+            const auto set = set_of(thread, begin / tiles);
+            if (!is_shared) set.prepare(x);
+            set.multiply(dot, tile * kDotRows, (tile + count) * kDotRows, out);
+            begin += count;
+        }
+    });
+}
+
 template <class Dot, class T>
 void multiply_in_registers(const PackedProduct& p, const T* x, T* out) {
-    if (has_short_blocks(p)) return RowSet<Dot, 2>(p, 0, x).multiply(out);
-    for (int64_t first = 0; first < period_of(p.inputs); ++first)
-        RowSet<Dot, 1>(p, first, x).multiply(out);
+    if (has_short_blocks(p))
+        multiply_sets<Dot, 2>(p, x, out);
+    else
+        multiply_sets<Dot, 1>(p, x, out);
 }
 
 }  // namespace nybble
