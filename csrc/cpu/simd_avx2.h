@@ -141,23 +141,23 @@ public:
 
     static Activations prepare(const float* x) {
         // Where `decode` puts things: a lane's eight values are two runs of four, 16 apart.
-        const Int first_of_lane = {0, 4, 8, 12, 32, 36, 40, 44};
-        Float values[4][2];
+        Float values[2][4];
         Int largest = {};
-        for (int s = 0; s < 4; ++s) {
-            for (int word = 0; word < 2; ++word) {
-                const Int bits = gather(x, first_of_lane + (s % 2 * 16 + s / 2 + 2 * word));
-                values[s][word] = Float(bits);
-                largest = Int(_mm256_max_epi32(__m256i(largest), __m256i(bits & kMagnitudeBits)));
-            }
+        for (int run = 0; run < 2; ++run) {
+            load_fours(x + 16 * run, values[run]);
+            for (const Float& value : values[run])
+                largest =
+                    Int(_mm256_max_epi32(__m256i(largest), __m256i(Int(value) & kMagnitudeBits)));
         }
         const Float divisor = largest == 0 ? Float{} + 1.0f : Float(largest);
         const auto fixed = [&](Float value) {
             return Unsigned(_mm256_cvtps_epi32(value / divisor * float(kActivationUnit)));
         };
         Activations prepared;
-        for (int s = 0; s < 4; ++s)
-            prepared.steps[s] = __m256i((fixed(values[s][0]) & 0xffff) | fixed(values[s][1]) << 16);
+        for (int s = 0; s < 4; ++s) {
+            const Float* pair = values[s % 2] + s / 2;
+            prepared.steps[s] = __m256i((fixed(pair[0]) & 0xffff) | fixed(pair[2]) << 16);
+        }
         prepared.scale = Float(largest) * (1.0f / kActivationUnit / kWeightUnit);
         return prepared;
     }
@@ -188,6 +188,19 @@ public:
     }
 
 private:
+    // out[j] takes value j of the fours that begin at 0, 4, 8, 12, 32, 36, 40 and 44.
+    static void load_fours(const float* x, Float* out) {
+        Float fours[4];
+        for (int i = 0; i < 4; ++i) fours[i] = _mm256_loadu2_m128(x + 32 + 4 * i, x + 4 * i);
+        const Float halves[2][2] = {
+            {_mm256_unpacklo_ps(fours[0], fours[1]), _mm256_unpacklo_ps(fours[2], fours[3])},
+            {_mm256_unpackhi_ps(fours[0], fours[1]), _mm256_unpackhi_ps(fours[2], fours[3])}};
+        for (int h = 0; h < 2; ++h) {
+            out[2 * h] = _mm256_shuffle_ps(halves[h][0], halves[h][1], 0x44);
+            out[2 * h + 1] = _mm256_shuffle_ps(halves[h][0], halves[h][1], 0xee);
+        }
+    }
+
     __m256i low_plane_, high_plane_;
 };
 
