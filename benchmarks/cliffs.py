@@ -33,4 +33,5 @@ def rows(
             for batch in sorted(options.batches or BATCHES)
         }
         labels = {"format": quant, "dtype": dtype_name, "weight": harness.size_of(weight)}
-        yield Row(labels, harness.measure(calls, device), {})
+        for threads in harness.thread_counts(options):
+            yield Row(labels | threads, harness.measure(calls, device), {})
