@@ -90,10 +90,8 @@ struct BFloat16Pairs {
     using Decoder = PairDecoder;
     static constexpr int kInputsInWord = 2;
 
-    // Summing the lanes of an output costs about as much as 192 more inputs (measured on Zen 5).
     static int64_t max_batch_in_registers(const PackedProduct& p) {
-        const int64_t batch = 24 * p.inputs / (p.inputs + 192);
-        return batch > kLanes ? batch : batch * 2 / 3;  // a panel of one vector costs less
+        return batch_for_rows(p.inputs, 24, 192);  // measured on Zen 5
     }
 
     static Word word_at(const BFloat16* x, int64_t count) {

@@ -17,6 +17,14 @@ struct PackedProduct {
 constexpr int kStrip = 12;  // outputs that are decoded together
 constexpr int kPanelOutputs = 8 * kStrip;
 
+// The batch beyond which the panels are faster. Ever longer rows come near to `limit`; short ones
+// pay more for summing the lanes of each output, which costs as much as `inputs_for_sum` inputs.
+inline int64_t batch_for_rows(int64_t inputs, int limit, int inputs_for_sum) {
+    const int64_t batch = limit * inputs / (inputs + inputs_for_sum);
+    // A panel of one vector costs less than those that `limit` was measured against.
+    return batch <= kLanes && limit > kLanes ? batch * 2 / 3 : batch;
+}
+
 // A form says what a 32-bit lane holds of x and of W: here, one float32. The other form is in
 // bfloat16_pairs.h.
 struct SingleFloats {
@@ -25,8 +33,9 @@ struct SingleFloats {
     using Decoder = NibbleDecoder;
     static constexpr int kInputsInWord = 1;
 
-    // Beyond this batch, the panels are faster.
-    static int64_t max_batch_in_registers(const PackedProduct&) { return Dot::kMaxBatch; }
+    static int64_t max_batch_in_registers(const PackedProduct& p) {
+        return batch_for_rows(p.inputs, Dot::kMaxBatch + 1, 6 * kLanes);  // measured on Zen 4
+    }
 
     // The word that begins at `x`, where `count` inputs are left.
     template <class T> static Word word_at(const T* x, int64_t) { return to_float(*x); }
