@@ -16,6 +16,11 @@ constexpr int kLongRowRuns = 48;
 // Rows of W that are this far apart begin equally far into a run of the flattened tensor.
 inline int64_t period_of(int64_t inputs) { return kDotRun >> __builtin_ctzll(inputs | kDotRun); }
 
+// How many rows the sets before this one have.
+inline int64_t start_of_set(int64_t outputs, int64_t period, int64_t set) {
+    return outputs / period * set + std::min(outputs % period, set);
+}
+
 // The memory of one thread.
 template <class Dot> struct RowBuffers {
     typename Dot::Activations* x;
@@ -46,10 +51,12 @@ public:
         }
     }
 
-    // Those of the rows [row, stop) that the set has.
+    // Those of the rows [row, stop) that the set has. In each row of `out`, the sets follow one
+    // another, so that threads do not write to the same lines.
     template <class T> void multiply(const Dot& dot, int64_t row, int64_t stop, T* out) const {
         stop = std::min(stop, ceil_div(p_.outputs - first_, period_));
         if (row >= stop) return;
+        out += start_of_set(p_.outputs, period_, first_);
 
         // The tensor may end within its last row's last run.
         const int64_t bytes_left =
@@ -106,7 +113,7 @@ private:
                 for (int m = 0; m < batch(); ++m) {
                     for (int r = 0; r < kRows; ++r) {
                         const int64_t output = first_ + (row + r) * period_;
-                        out[(first + m) * p_.outputs + output] =
+                        out[(first + m) * p_.outputs + row + r] =
                             from_float<T>(sums[m][r] + p_.bias[output]);
                     }
                 }
@@ -170,6 +177,17 @@ template <class Form> bool suits_registers(const PackedProduct& p) {
            p.batch * rows_of_work <= Form::max_batch_in_registers(p) * p.outputs;
 }
 
+template <class T> void interleave_sets(const PackedProduct& p, const T* by_set, T* out) {
+    const int64_t period = period_of(p.inputs), outputs = p.outputs;
+    const auto interleave = [=](int, int64_t begin, int64_t end) {
+        const T* from = by_set + begin * outputs;
+        for (int64_t m = begin; m < end; ++m)
+            for (int64_t set = 0; set < period; ++set)
+                for (int64_t j = set; j < outputs; j += period) out[m * outputs + j] = *from++;
+    };
+    parallel_for(useful_threads(p.threads, p.batch * outputs), p.batch, interleave);
+}
+
 // Threads share out the tiles of all sets at once: a set alone can be less work than waking them.
 template <class Dot, int kScales, class T>
 void multiply_sets(const PackedProduct& p, const T* x, T* out) {
@@ -185,6 +203,7 @@ void multiply_sets(const PackedProduct& p, const T* x, T* out) {
     auto* padded = scratch<float, struct PaddedInput>(copies * padded_size);
     auto* scales = scratch<float, struct ScaleBuffers>(p.threads * scales_size);
     auto* last_row = scratch<uint8_t, struct LastRow>(most_runs * kRunBytes);
+    T* by_set = is_shared ? out : scratch<T, struct OutputsBySet>(p.batch * p.outputs);
     const auto set_of = [&](int thread, int64_t first) {
         const int copy = is_shared ? 0 : thread;
         return RowSet<Dot, kScales>(p, first,
@@ -200,10 +219,11 @@ void multiply_sets(const PackedProduct& p, const T* x, T* out) {
             const int64_t tile = begin % tiles, count = std::min(tiles - tile, end - begin);
             const auto set = set_of(thread, begin / tiles);
             if (!is_shared) set.prepare(x);
-            set.multiply(dot, tile * kDotRows, (tile + count) * kDotRows, out);
+            set.multiply(dot, tile * kDotRows, (tile + count) * kDotRows, by_set);
             begin += count;
         }
     });
+    if (!is_shared) interleave_sets(p, by_set, out);
 }
 
 template <class Dot, class T>
