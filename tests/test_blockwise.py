@@ -7,6 +7,7 @@ import nybble.functional as F
 from nybble import ops
 from nybble.backends import centered
 from nybble.backends.triton import blockwise as triton_blockwise
+from nybble.backends.triton import centered as triton_centered
 from nybble.formats.scales import BLOCKSIZES
 
 from support.numerics import (
@@ -99,10 +100,11 @@ def test_nested_scales(device):
     assert relative_error(decoded, values) < 0.012
 
 
-def check_centered(values, offset):
-    code = F.create_dynamic_map().to(values.device)
+def check_centered(values, offset, code="dynamic"):
+    code = CODES[code]().sort().values.to(values.device)
     offset = torch.tensor(offset, device=values.device)
-    expected = *on_reference(ops.quantize_blockwise, values - offset, code, 256, None), offset
+    quantized = on_reference(ops.quantize_blockwise, values - offset, code, 256, None)
+    expected = code, *quantized, offset
     guards = [Guarded(item.shape, item.dtype, item.device) for item in expected]
     ops.quantize_centered(values, code, 256, out=[guard.buffer for guard in guards])
     for guard, wanted in zip(guards, expected, strict=True):
@@ -120,9 +122,19 @@ def test_the_offset_is_the_exact_mean(device, count):
     check_mean(device, count)
 
 
-@pytest.mark.parametrize("count", [(1 << 19) - 1, 1 << 19, (1 << 21) + 4099])
+@pytest.mark.parametrize("count", [(1 << 20) - 1, 1 << 20, (1 << 21) + 4099])
 def test_the_offset_of_many_scales(fast_device, count):
     check_mean(fast_device, count)
+
+
+@pytest.mark.parametrize("code", ["dynamic", "unsigned", "three bits", "crowded"])
+def test_centered_values_on_both_sides_of_every_midpoint(device, code):
+    entries = CODES[code]().sort().values
+    midpoints = (entries[:-1] + entries[1:]) * 0.5
+    near = [midpoints, *(midpoints.nextafter(torch.tensor(end)) for end in (-2.0, 2.0))]
+    blocks = torch.nn.functional.pad(torch.stack(near), (0, 1), value=1.0)
+    too_large_to_sum = torch.full((1, 256), 3e38)
+    check_centered(torch.cat([blocks, too_large_to_sum]).to(device), 0.0, code)
 
 
 @pytest.mark.parametrize("values", [[], [3e38, 3e38, 0.0]])
@@ -131,7 +143,7 @@ def test_without_a_sum_in_float32_the_offset_is_zero(device, values):
 
 
 def test_a_device_without_float64(device, monkeypatch):
-    for module in (centered, triton_blockwise):
+    for module in (centered, triton_centered):
         monkeypatch.setattr(module, "has_float64", lambda _: False)
     check_centered(torch.arange(1024.0, device=device), 511.5)
 

@@ -9,6 +9,7 @@ import torch
 from nybble.backends.batch import Batch, Coefficients
 from nybble.backends.triton import (
     blockwise,
+    centered,
     four_bit,
     four_bit_matmul,
     four_bit_tiles,
@@ -54,7 +55,7 @@ def launch_blocks():
         blockwise.quantize_blockwise(values, CODE, 64, noise, CODES, PLAIN.absmax)
         blockwise.dequantize_blockwise(CODES, scales, CODE, dtype, values)
     for count in (1, COUNT):
-        blockwise.fused_centered(empty(count), CODE, 256, CODES, PLAIN.absmax, empty())
+        centered.fused_centered(empty(count), CODE, 256, empty(256), CODES, PLAIN.absmax, empty())
 
 
 def launch_products(target):

@@ -17,10 +17,15 @@ def center_and_quantize(
     values: Tensor,
     code: Tensor,
     blocksize: int,
+    code_copy: Tensor,
     codes: Tensor,
     absmax: Tensor,
     offset: Tensor,
 ) -> None:
+    code_copy.copy_(code.detach())
+    if not values.numel():
+        offset.zero_()
+        return
     values = values.detach()
     # In float32, the order of the sum would show, and with it the number of threads.
     total = values.sum(dtype=torch.float64 if has_float64(values.device) else torch.float32)

@@ -9,7 +9,7 @@ from nybble import ops
 from nybble.formats.quant_state import QuantState
 from nybble.functional.legacy.call_forms import split_off_rand
 from nybble.functional.legacy.states import AnyState, blockwise_state
-from nybble.functional.tables import code_for, table_on
+from nybble.functional.tables import code_for, shared_table, table_on
 
 _MIN_RAND = 1024
 
@@ -75,8 +75,8 @@ def dequantize_blockwise(
 
 def nest_scales(state: QuantState, blocksize: int) -> QuantState:
     """Return `state` with its scales, less their mean, quantized to 8 bits."""
-    code = code_for(None, state.absmax)
-    codes, absmax, offset = ops.quantize_centered(state.absmax, code, blocksize)
+    table = shared_table("dynamic", state.absmax)
+    code, codes, absmax, offset = ops.quantize_centered(state.absmax, table, blocksize)
     inner = QuantState(absmax, code=code, blocksize=blocksize, dtype=torch.float32)
     return QuantState(
         codes,

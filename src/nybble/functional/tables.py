@@ -10,17 +10,19 @@ _VALUES = {**TABLES, "dynamic": tuple(create_dynamic_map().tolist())}
 _on_device: dict[tuple[str, torch.device], Tensor] = {}
 
 
-def table_on(name: str, like: Tensor) -> Tensor:
-    """Return a copy of the table `name` on the device of `like`.
-
-    Each state gets its own, because safetensors refuses tensors that share memory.
-    """
+def shared_table(name: str, like: Tensor) -> Tensor:
+    """Return the table `name` on the device of `like`. It must be neither changed nor kept."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return like.new_tensor(_VALUES[name], dtype=torch.float32)  # a fake must not be cached
     key = (name, like.device)
     if key not in _on_device:
         _on_device[key] = torch.tensor(_VALUES[name], dtype=torch.float32, device=like.device)
-    return _on_device[key].clone()
+    return _on_device[key]
+
+
+def table_on(name: str, like: Tensor) -> Tensor:
+    """Each state gets its own copy, because safetensors refuses tensors that share memory."""
+    return shared_table(name, like).clone()
 
 
 def code_for(code: Tensor | None, values: Tensor) -> Tensor:

@@ -33,18 +33,21 @@ def quantize_blockwise(
     return (values.shape, torch.uint8), ((block_count(values.numel(), blocksize),), torch.float32)
 
 
-@define_op("(Tensor values, Tensor code, int blocksize) -> (Tensor, Tensor, Tensor)")
+@define_op("(Tensor values, Tensor code, int blocksize) -> (Tensor, Tensor, Tensor, Tensor)")
 def quantize_centered(values: Tensor, code: Tensor, blocksize: int) -> tuple[Output, ...]:
-    """Return what `quantize_blockwise` does for float32 `values` less an offset, and the offset.
+    """Return a copy of `code`, what `quantize_blockwise` does for float32 `values` less an offset,
+    and the offset. Made apart, the copy would cost a GPU another launch.
 
-    That is their sum times the reciprocal of their number, in float64 where the device has it.
-    If float32 cannot hold the sum the offset is zero, so that one bad value spoils one block.
+    `code` must ascend; a GPU is quick only with the signed dynamic map.
+
+    The offset is their sum times the reciprocal of their number, in float64 where the device has
+    it. If float32 cannot hold the sum it is zero, so that one bad value spoils one block.
     """
     check_dtype("the tensor to quantize", values, torch.float32)
     check_blocksize(blocksize)
     _check_code(code)
-    blocks = block_count(values.numel(), blocksize)
-    return (values.shape, torch.uint8), ((blocks,), torch.float32), ((), torch.float32)
+    absmax = (block_count(values.numel(), blocksize),), torch.float32
+    return (code.shape, torch.float32), (values.shape, torch.uint8), absmax, ((), torch.float32)
 
 
 @define_op("(Tensor codes, Scales scales, Tensor code, ScalarType dtype) -> Tensor")

@@ -12,12 +12,20 @@ def load() -> Backend:
         raise BackendMissing(f"Triton is not installed ({error})") from error
     except ImportError as error:
         raise BackendError(f"Triton cannot be imported ({error})") from error
-    from nybble.backends.triton import blockwise, four_bit, four_bit_matmul, int8, optimizer
+    from nybble.backends.triton import (
+        blockwise,
+        centered,
+        four_bit,
+        four_bit_matmul,
+        int8,
+        optimizer,
+    )
     from nybble.backends.triton.launch import INTERPRETED
 
     kernels = by_name(
         [
             *blockwise.KERNELS,
+            *centered.KERNELS,
             *four_bit.KERNELS,
             *four_bit_matmul.KERNELS,
             *int8.KERNELS,

@@ -86,33 +86,40 @@ def boost_of(absmax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def locate_blocks(
+    count: tl.tensor, BLOCKS: tl.constexpr, BLOCKSIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's first value, the index of each from there, and how many exist."""
+    first = tl.program_id(0).to(tl.int64) * BLOCKS * BLOCKSIZE
+    index = tl.arange(0, BLOCKS)[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
+    return first, index, tl.minimum(count - first, BLOCKS * BLOCKSIZE).to(tl.int32)
+
+
+@triton.jit
+def normalize(values: tl.tensor, absmax: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Store the scales of this program's blocks of float32 `values`, and divide by them."""
+    blocks = tl.arange(0, values.shape[0])
+    largest = tl.max(magnitude_bits(values), axis=1).to(tl.float32, bitcast=True)
+    absmax += tl.program_id(0).to(tl.int64) * values.shape[0]
+    tl.store(absmax + blocks, largest, mask=blocks * values.shape[1] < inside)
+
+    boost = boost_of(largest)
+    reciprocal = tl.div_rn(1.0, tl.where(largest == 0, 1.0, largest * boost))
+    return values * boost[:, None] * reciprocal[:, None]
+
+
+@triton.jit
 def load_normalized(
     values: tl.tensor,
-    offset: tl.tensor,
     absmax: tl.tensor,
     count: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCKSIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Load [BLOCKS, BLOCKSIZE] values less any `offset`, store their scales and divide by them.
-
-    Also returns the index of the first value, and how many of them lie inside the tensor.
-    """
-    first_block = tl.program_id(0).to(tl.int64) * BLOCKS
-    first = first_block * BLOCKSIZE
-    inside = tl.minimum(count - first, BLOCKS * BLOCKSIZE).to(tl.int32)
-    blocks = tl.arange(0, BLOCKS)
-    index = blocks[:, None] * BLOCKSIZE + tl.arange(0, BLOCKSIZE)[None, :]
+    """Load and `normalize` values. Also returns the index of the first, and how many exist."""
+    first, index, inside = locate_blocks(count, BLOCKS, BLOCKSIZE)
     loaded = tl.load(values + first + index, mask=index < inside, other=0).to(tl.float32)
-    if offset is not None:
-        loaded = tl.where(index < inside, loaded - offset, 0.0)
-
-    largest = tl.max(magnitude_bits(loaded), axis=1).to(tl.float32, bitcast=True)
-    tl.store(absmax + first_block + blocks, largest, mask=blocks * BLOCKSIZE < inside)
-
-    boost = boost_of(largest)
-    reciprocal = tl.div_rn(1.0, tl.where(largest == 0, 1.0, largest * boost))
-    return loaded * boost[:, None] * reciprocal[:, None], first, inside
+    return normalize(loaded, absmax, inside), first, inside
 
 
 @triton.jit

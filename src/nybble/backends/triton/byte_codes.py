@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.backends.triton.dynamic_map import dynamic_code
 from nybble.backends.triton.launch import Launch
 from nybble.backends.triton.replay import scratch
 
 _ENTRIES, _MIDPOINTS, _CODES = tl.constexpr(0), tl.constexpr(256), tl.constexpr(512)
-_CELLS, CELLS_PER_PROGRAM = 1 << 16, 512
-TABLE_PROGRAMS = _CELLS // CELLS_PER_PROGRAM
+_CELLS, _CELLS_PER_PROGRAM = 1 << 16, 512
 
 
 @triton.jit
@@ -74,6 +74,24 @@ def encode_nearest(values: tl.tensor, sorted_code: tl.tensor, PTX: tl.constexpr)
 
 
 @triton.jit
+def encode_ascending(values: tl.tensor, code: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Return what `encode_nearest` does, without tables, for a code that is in ascending order.
+
+    It walks there from the signed dynamic map's codes, so any other code takes many more steps.
+    """
+    codes, is_moving = dynamic_code(values, True, False).to(tl.int32), True
+    while is_moving:
+        entry = gather(code, codes, PTX)
+        below = (gather(code, tl.maximum(codes - 1, 0), PTX) + entry) * 0.5
+        above = (entry + gather(code, tl.minimum(codes + 1, 255), PTX)) * 0.5
+        is_high, is_low = (values <= below) & (codes > 0), (values > above) & (codes < 255)
+        steps = tl.where(is_low, 1, tl.where(is_high, -1, 0))
+        codes += steps
+        is_moving = tl.reduce_or(steps.ravel(), 0) != 0
+    return codes
+
+
+@triton.jit
 def encode_by_cells(
     values: tl.tensor, shift: tl.tensor, cells: tl.tensor, PTX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -114,7 +132,7 @@ def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
 
 
 @triton.jit
-def fill_tables(
+def _fill_tables(
     code: tl.tensor, sorted_code: tl.tensor, cells: tl.tensor, COUNT: tl.constexpr
 ) -> None:
     # Every program sorts, and writes the same values: that is quicker than another launch.
@@ -136,16 +154,13 @@ def fill_tables(
         tl.store(cells + cell, words.to(tl.float32, bitcast=True))
 
 
-_FILL_TABLES = Launch(fill_tables, {"num_warps": 8}, COUNT=CELLS_PER_PROGRAM)
-
-
-def empty_tables(device: torch.device, with_cells: bool) -> tuple[Tensor, Tensor | None]:
-    sorted_code = scratch(3 * 256, torch.float32, device)
-    return sorted_code, scratch(_CELLS, torch.float32, device) if with_cells else None
+_FILL_TABLES = Launch(_fill_tables, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
 
 
 def build_tables(code: Tensor, with_cells: bool) -> tuple[Tensor, Tensor | None]:
     """Return the sorted code and, if wanted, the table of cells."""
-    tables = empty_tables(code.device, with_cells)
-    _FILL_TABLES((TABLE_PROGRAMS if with_cells else 1, 1, 1), code, *tables)
-    return tables
+    sorted_code = scratch(3 * 256, torch.float32, code.device)
+    cells = scratch(_CELLS, torch.float32, code.device) if with_cells else None
+    programs = _CELLS // _CELLS_PER_PROGRAM if with_cells else 1
+    _FILL_TABLES((programs, 1, 1), code, sorted_code, cells)
+    return sorted_code, cells

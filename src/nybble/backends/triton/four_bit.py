@@ -79,7 +79,7 @@ def _quantize(
     BLOCKSIZE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    scaled, first, inside = load_normalized(values, None, absmax, count, BLOCKS, BLOCKSIZE)
+    scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
     if PTX:
         codes = _codes_by_cell(scaled, THRESHOLDS, CODES)
     else:
