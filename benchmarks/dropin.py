@@ -18,7 +18,8 @@ import harness
 import llama
 from report import Row, speedups
 
-PROMPT_TOKENS, DECODING_STEPS, TRAINING_TOKENS = 16, 48, 2048
+PROMPT_TOKENS, DECODING_STEPS, TRAINING_TOKENS = 16, 16, 2048
+TURNS = 7  # many short ones, because the speed of a shared host drifts
 # The adapters' dtype, and whether autocast is on. peft's default is the first, and `Trainer` with
 # `bf16=True` makes it the second.
 TRAININGS = {
@@ -112,7 +113,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             name: functools.partial(contender.decoding_milliseconds, batch)
             for name, contender in contenders.items()
         }
-        yield row(f"generate, batch {batch}", harness.take_turns(timers, rounds=2))
+        yield row(f"generate, batch {batch}", harness.take_turns(timers, TURNS))
 
     for contender in contenders.values():
         contender.add_adapters()
@@ -120,5 +121,5 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         for contender in contenders.values():
             contender.start_training(*settings)
         timers = {name: harness.wall_timer([item.train], 0) for name, item in contenders.items()}
-        times = {name: value / 1e3 for name, value in harness.take_turns(timers, rounds=3).items()}
+        times = {name: value / 1e3 for name, value in harness.take_turns(timers, TURNS).items()}
         yield row(f"LoRA on {TRAINING_TOKENS} tokens, {training}", times)

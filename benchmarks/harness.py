@@ -23,6 +23,7 @@ Call = Callable[[], Any]
 # Each contender cycles through this many bytes of weights, so that none comes from a cache.
 WORKING_SET = 200 << 20
 _MAX_COPIES = 128
+_CPU_TURNS, _GPU_TURNS = 9, 31  # a GPU at its power limit changes its clock from turn to turn
 
 is_rehearsal = False  # in which kernels are compiled, and times are thrown away
 
@@ -102,7 +103,7 @@ def measure(
             else wall_timer(calls, 0.01 if device.type == "cuda" else 0.05)
             for name, calls in contenders.items()
         },
-        rounds=9,
+        rounds=_GPU_TURNS if device.type == "cuda" else _CPU_TURNS,
     )
     torch.cuda.empty_cache()  # each graph has had a pool of its own
     return times
