@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp src/nybble/backends/cuda/*.cu)
+FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp tests/support/emulation/*/*.h src/nybble/backends/cuda/*.cu)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE) \
 	$(shell find src -name __init__.py)
 
@@ -28,6 +28,7 @@ TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_EMULATOR ?= qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
+EMULATE_AMX := -iquote $(CURDIR)/tests/support/emulation
 
 # pip compiles no bytecode above, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
@@ -65,9 +66,10 @@ test-neon: $(VENV)/.tools
 # This needs GCC. Python leaks by design, and a report must get past pytest before the process ends.
 test-sanitizers: $(VENV)/.tools
 	$(BUILD_APART) -Ccmake.define.CMAKE_CXX_COMPILER=g++ -Cinstall.strip=false \
-		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE="$(SANITIZE)"
+		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE="$(SANITIZE) $(EMULATE_AMX)"
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(TEST_APART) -k cpu- --capture=sys
+		ASAN_OPTIONS=detect_leaks=0 $(TEST_APART) --capture=sys \
+		-k "cpu- and (not cpu-amx or four_bit_matmul or properties)"
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -136,6 +136,16 @@ def test_a_non_finite_scale_spoils_its_own_output(device, columns, block, dtype)
 
 
 @both_forms
+@pytest.mark.parametrize("batch", [1, 20])
+def test_a_non_finite_scale_spoils_only_the_rows_that_share_it(fast_device, batch, dtype):
+    packed, state = quantized(200, 100, fast_device)
+    state.absmax[[24, 26, 100, 101]] = torch.nan
+    result = nybble.matmul_4bit(torch.randn(batch, 100).to(fast_device, dtype), packed.t(), state)
+    spoiled = decode_4bit(packed, state).isnan().any(dim=1)
+    assert torch.equal(result.isnan().cpu(), spoiled.expand(batch, -1))
+
+
+@both_forms
 @pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
 def test_a_layer_of_real_size(fast_device, batch, dtype):
     packed, state = quantized(1030, 4096, fast_device, compress_statistics=True)
@@ -143,6 +153,26 @@ def test_a_layer_of_real_size(fast_device, batch, dtype):
     x[:, ::500] *= 300  # language models have such outliers
     first = check_product(x.to(fast_device), packed, state)
     assert_same_bits(nybble.matmul_4bit(x.to(fast_device), packed, state), first)
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize(
+    ("batch", "outputs", "inputs"),
+    [(15, 33, 16448), (33, 47, 5700), (250, 1090, 1100), (273, 64, 1088)],
+)
+def test_bfloat16_beyond_what_the_caches_hold(fast_device, batch, outputs, inputs, transpose):
+    shape = (outputs, inputs) if transpose else (inputs, outputs)
+    packed, state = quantized(*shape, fast_device, compress_statistics=True)
+    weight = decode_4bit(packed, state).T if transpose else decode_4bit(packed, state)
+    x, bias = torch.randn(batch, inputs).bfloat16(), torch.randn(outputs) * 9
+    guard = Guarded((batch, outputs), x.dtype, fast_device)
+    arguments = x.to(fast_device), *packed_operand(packed, state), bias.to(fast_device), transpose
+    ops.matmul_4bit(*arguments, out=(guard.buffer,))
+    guard.assert_intact()
+    expected = x.double() @ weight + bias
+    errors = (guard.buffer.cpu() - expected).abs()
+    assert errors.norm() < PRODUCT_ERROR[x.dtype] * expected.norm()
+    assert errors.max() < 3 * PRODUCT_ERROR[x.dtype] * expected.abs().max()
 
 
 @both_forms

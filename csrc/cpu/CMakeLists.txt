@@ -13,18 +13,24 @@ function(compile_for isa target)
   endif()
 endfunction()
 
-# Further arguments are flags for the matrix products alone. Libraries of one `isa` share the rest.
-function(add_cpu_library name isa)
-  if(NOT TARGET ${isa}_kernels)
-    add_library(${isa}_kernels OBJECT runtime.cpp blockwise.cpp four_bit.cpp int8.cpp
-                optimizer.cpp)
-    compile_for(${isa} ${isa}_kernels)
+function(add_shared_objects target isa flags)
+  if(NOT TARGET ${target})
+    add_library(${target} OBJECT ${ARGN})
+    compile_for(${isa} ${target})
+    target_compile_options(${target} PRIVATE ${flags})
   endif()
+endfunction()
+
+# Further arguments are flags for the 4-bit product alone. Libraries share what they can of the rest.
+function(add_cpu_library name isa int8_flag)
+  add_shared_objects(${isa}_kernels ${isa} "" runtime.cpp blockwise.cpp four_bit.cpp int8.cpp
+                     optimizer.cpp)
+  add_shared_objects(${isa}_int8${int8_flag} ${isa} "${int8_flag}" int8_matmul.cpp)
   set(target nybble_cpu_${name})
-  add_library(${target} MODULE four_bit_matmul.cpp int8_matmul.cpp
-              $<TARGET_OBJECTS:${isa}_kernels>)
+  add_library(${target} MODULE four_bit_matmul.cpp $<TARGET_OBJECTS:${isa}_kernels>
+              $<TARGET_OBJECTS:${isa}_int8${int8_flag}>)
   compile_for(${isa} ${target})
-  target_compile_options(${target} PRIVATE ${ARGN})
+  target_compile_options(${target} PRIVATE ${int8_flag} ${ARGN})
   install(TARGETS ${target} LIBRARY DESTINATION nybble/lib)
 endfunction()
 
@@ -33,12 +39,18 @@ set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
 set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -mtune=skylake-avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
-add_cpu_library(portable portable)
+add_cpu_library(portable portable "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_library(avx2 avx2)
-  add_cpu_library(avx512bw avx512)
+  add_cpu_library(avx2 avx2 "")
+  add_cpu_library(avx512bw avx512 "")
   add_cpu_library(avx512 avx512 -mavx512vnni)
   add_cpu_library(avx512bf16 avx512 -mavx512vnni -mavx512bf16)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" ASSEMBLER_KNOWS_AMX)
+  if(ASSEMBLER_KNOWS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_cpu_library(amx avx512 -mavx512vnni -mavx512bf16 -DNYBBLE_AMX)
+    target_compile_definitions(portable_kernels PRIVATE NYBBLE_HAS_AMX_BUILD)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_cpu_library(neon neon)
+  add_cpu_library(neon neon "")
 endif()

@@ -47,8 +47,11 @@ public:
     explicit PairDot(const float* table) : table_(load(table)) {}
 
     static Activations prepare(const float* x) {
-        const Unsigned low = rounded_pairs(load(x), load(x + kLanes));
-        const Unsigned high = rounded_pairs(load(x + 2 * kLanes), load(x + 3 * kLanes));
+        return arrange(rounded_pairs(load(x), load(x + kLanes)),
+                       rounded_pairs(load(x + 2 * kLanes), load(x + 3 * kLanes)));
+    }
+
+    static Activations arrange(Unsigned low, Unsigned high) {
         const Unsigned first = {0, 8, 16, 24, 32, 40, 48, 56, 1, 9, 17, 25, 33, 41, 49, 57};
         Activations prepared;
         for (int s = 0; s < 2; ++s) {

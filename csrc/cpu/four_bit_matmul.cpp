@@ -3,7 +3,9 @@
 #include "cpu/four_bit_panels.h"
 #include "cpu/four_bit_registers.h"
 
-#ifdef __AVX512BF16__
+#if defined(NYBBLE_AMX)
+#include "cpu/four_bit_tiles.h"
+#elif defined(__AVX512BF16__)
 #include "cpu/bfloat16_pairs.h"
 #endif
 
@@ -21,7 +23,16 @@ template <class T> void multiply(const PackedProduct& p, const T* x, T* out) {
     multiply_as<SingleFloats>(p, x, out);
 }
 
-#ifdef __AVX512BF16__
+#if defined(NYBBLE_AMX)
+void multiply(const PackedProduct& p, const BFloat16* x, BFloat16* out) {
+    const bool is_small =
+        p.batch <= tiles::kMaxBatchInRegisters && suits_registers<SingleFloats>(p);
+    if (is_small || p.inputs == 0)
+        multiply_as<SingleFloats>(p, x, out);
+    else
+        tiles::multiply(p, x, out);
+}
+#elif defined(__AVX512BF16__)
 void multiply(const PackedProduct& p, const BFloat16* x, BFloat16* out) {
     multiply_as<BFloat16Pairs>(p, x, out);
 }
@@ -37,13 +48,14 @@ int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_
     using namespace nybble;
     return guarded_with_dtype(dtype, [&](auto type) {
         using T = decltype(type);
+        const int64_t work = batch * (inputs + kInputsForOutput) * outputs;
         const PackedProduct product = {{packed, NYBBLE_SCALES_OF_PARAMETERS, table->values},
                                        batch,
                                        inputs,
                                        outputs,
                                        transpose != 0,
                                        float_bias(bias, bias_dtype, outputs),
-                                       useful_threads(context, batch * inputs * outputs / 4)};
+                                       useful_threads(context, work / 4)};
         multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
     });
 }

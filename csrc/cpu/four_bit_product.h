@@ -14,6 +14,13 @@ struct PackedProduct {
     int threads;
 };
 
+inline bool has_short_blocks(const PackedProduct& p) {
+    return (1 << p.weight.scales.block_shift) < kDotRun;
+}
+
+// Finishing an output costs about as much as this many more inputs would.
+constexpr int kInputsForOutput = 96;
+
 constexpr int kStrip = 12;  // outputs that are decoded together
 constexpr int kPanelOutputs = 8 * kStrip;
 

@@ -163,10 +163,6 @@ private:
     const RowBuffers<Dot> buffers_;
 };
 
-inline bool has_short_blocks(const PackedProduct& p) {
-    return (1 << p.weight.scales.block_shift) < kDotRun;
-}
-
 template <class Form> bool suits_registers(const PackedProduct& p) {
     const int64_t period = period_of(p.inputs);
     const int64_t rows_of_work = p.outputs + (period - 1) * kRowsForPreparing;

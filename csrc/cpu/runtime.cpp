@@ -1,5 +1,9 @@
 #include "cpu/runtime.h"
 
+#ifdef NYBBLE_HAS_AMX_BUILD
+#include "cpu/amx.h"
+#endif
+
 int nybble_abi_version() { return NYBBLE_ABI_VERSION; }
 
 const char* nybble_last_error() { return nybble::last_error().c_str(); }
@@ -10,9 +14,12 @@ NYBBLE_API const char* nybble_best_isa() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         if (!__builtin_cpu_supports("avx512vnni")) return "avx512bw";
-        // Only on AMD's cores are bfloat16 pairs known to multiply faster than float32.
-        const bool gains = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-        return gains ? "avx512bf16" : "avx512";
+        if (!__builtin_cpu_supports("avx512bf16")) return "avx512";
+#ifdef NYBBLE_HAS_AMX_BUILD
+        if (nybble::amx::is_granted()) return "amx";
+#endif
+        // On Intel's cores, bfloat16 pairs in vectors multiply more slowly than float32.
+        return __builtin_cpu_is("amd") ? "avx512bf16" : "avx512";
     }
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";

@@ -17,7 +17,7 @@ from nybble.ops.selection import use_backend
 
 Probe = tuple[RegisteredOp, tuple[Any, ...], float]  # with the relative error that it may have
 
-_PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 2e-3}
+_PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def probes() -> Iterator[Probe]:
@@ -44,7 +44,8 @@ def _blockwise(randn: Callable[..., Tensor]) -> Iterator[Probe]:
 
 def _four_bit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     weight = randn(70, 192)
-    for quant_type, dtype in (("nf4", torch.float16), ("fp4", torch.float32)):
+    formats = ("nf4", torch.float16), ("nf4", torch.bfloat16), ("fp4", torch.float32)
+    for quant_type, dtype in formats:
         yield ops.quantize_4bit, (weight.to(dtype), quant_type, 64), 0.0
         nested = quant_type == "nf4"
         operand = packed_operand(

@@ -11,7 +11,7 @@ from nybble.backends.native.library import Library, find_library
 from nybble.errors import BackendError, BackendMissing
 
 ARM_ISAS = ("portable", "neon")
-X86_ISAS = ("portable", "avx2", "avx512bw", "avx512", "avx512bf16")
+X86_ISAS = ("portable", "avx2", "avx512bw", "avx512", "avx512bf16", "amx")
 ISAS = ARM_ISAS if platform.machine() in ("aarch64", "arm64") else X86_ISAS
 
 
