@@ -43,6 +43,7 @@ NOT_WANTED = {
         "consts",
         "cuda_specs",
         "cpu_ops",
+        "cuda_ops",
         "default_ops",
     ),
     # Steps of its layers' own forward and load.

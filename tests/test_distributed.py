@@ -75,6 +75,8 @@ def test_ranks_with_different_seeds_round_alike(two):
 
 @pytest.mark.parametrize("storage", [torch.float32, torch.uint8])
 def test_qlora_shards_the_4bit_weights(two, storage):
+    if storage == torch.uint8 and torch.__version__ < "2.13":
+        pytest.skip("the FSDP2 of PyTorch 2.11 shards only floats")
     model = partial(qlora, storage)
     expected, _, size = train(None, model, ADAMW, 8)
     (losses, _, first), (_, _, second) = two.run(train, "fsdp", model, ADAMW, 8)
