@@ -23,9 +23,11 @@ NEEDS = {
 @pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 flags"
 )
-def test_the_last_build_that_suits_this_cpu_is_the_best():
+def test_every_build_that_suits_this_cpu_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    assert builds.supported_isas()[-1] == [isa for isa in NEEDS if NEEDS[isa] <= flags][-1]
+    if NEEDS["amx"] <= flags:  # every lesser build runs there, AMD's too
+        flags |= NEEDS["avx512bf16"]
+    assert builds.supported_isas() == tuple(isa for isa in NEEDS if NEEDS[isa] <= flags)
 
 
 @pytest.mark.parametrize(
