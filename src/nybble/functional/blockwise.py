@@ -9,7 +9,7 @@ from nybble import ops
 from nybble.formats.quant_state import QuantState
 from nybble.functional.legacy.call_forms import split_off_rand
 from nybble.functional.legacy.states import AnyState, blockwise_state
-from nybble.functional.tables import code_for, shared_table, table_on
+from nybble.functional.tables import code_for, shared_table
 
 _MIN_RAND = 1024
 
@@ -67,7 +67,7 @@ def dequantize_blockwise(
     else:
         raise ValueError("dequantize_blockwise needs either quant_state or absmax")
     dtype = state.dtype or (torch.float32 if out is None else out.dtype)
-    code = table_on("dynamic", A) if state.code is None else state.code
+    code = shared_table("dynamic", A) if state.code is None else state.code
     if code.is_cpu or code.dtype != torch.float32:  # the `create_*` functions return CPU tensors
         code = code.to(A.device, torch.float32)
     return ops.dequantize_blockwise(A, state.scales(), code, dtype, out=(out,))

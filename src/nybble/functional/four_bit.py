@@ -17,7 +17,7 @@ from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import Scales
 from nybble.functional.blockwise import nest_scales
 from nybble.functional.legacy.states import AnyState, four_bit_state
-from nybble.functional.tables import table_on
+from nybble.functional.tables import shared_table, table_on
 from nybble.ops.four_bit import check_packed
 
 
@@ -139,7 +139,7 @@ def dequantize_4bit_rows(
     positions = starts + torch.arange(columns, device=packed.device)
     pairs = packed.reshape(-1)[positions // 2].int()
     codes = torch.where(positions % 2 == 0, pairs >> 4, pairs & 15)
-    values = table_on(quant_type, packed)[codes] * scales.decode(positions // scales.blocksize)
+    values = shared_table(quant_type, packed)[codes] * scales.decode(positions // scales.blocksize)
     return values.to(dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nybble.formats.four_bit import NESTED_BLOCKSIZE, as_storage, encoding
 from nybble.formats.quant_state import QuantState
 from nybble.functional.blockwise import nest_scales
-from nybble.functional.tables import table_on
+from nybble.functional.tables import shared_table, table_on
 from nybble.models.recipe import Recipe
 from nybble.nn.int8params import Int8Params
 from nybble.nn.params4bit import Params4bit
@@ -81,7 +81,7 @@ class Grid4bit(Grid):
         thresholds, codes = encoding(quant)
         self._thresholds = torch.tensor(thresholds, dtype=torch.float32, device=self.device)
         self._codes = torch.tensor(codes, dtype=torch.uint8, device=self.device)
-        self.levels = table_on(quant, matrix)[self._codes.int()]
+        self.levels = shared_table(quant, matrix)[self._codes.int()]
 
     def nearest(self, scaled: Tensor) -> Tensor:
         return torch.bucketize(scaled.contiguous(), self._thresholds)
