@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp tests/support/emulation/*/*.h src/nybble/backends/cuda/*.cu)
+FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp tests/support/emulation/*/*.h src/nybble/backends/gpu/*/*.cu)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE) \
 	$(shell find src -name __init__.py)
 
@@ -22,9 +22,10 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist wo
 
 # The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
 BUILD_APART = $(PIP) --no-deps --upgrade --target build/$@ . -Cbuild-dir=build/$@/cmake
-KERNEL_TESTS := blockwise four_bit four_bit_matmul int8 int8_legacy optimizer known_faults properties
+KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties) \
+	functional/test_int8_legacy
 TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/nybble/lib \
-	$(KERNEL_TESTS:%=tests/test_%.py)
+	$(KERNEL_TESTS:%=tests/%.py)
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_EMULATOR ?= qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1

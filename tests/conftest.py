@@ -53,7 +53,7 @@ def belongs_to_this_run(item):
     if item.get_closest_marker("sycl"):
         return bool(SYCL)
     if SYCL and item.get_closest_marker("gpu"):
-        is_tritons = "triton" in item.path.name or "triton_device" in item.fixturenames
+        is_tritons = item.path.parent.name == "gpu" or "triton_device" in item.fixturenames
         return "cuda" in SYCL_GPUS and not is_tritons
     return not SYCL or bool({"device", "fast_device", "layer_device"} & set(item.fixturenames))
 

@@ -7,17 +7,15 @@ import sys
 import torch
 
 from nybble.backends.batch import Batch, Coefficients
-from nybble.backends.triton import (
-    blockwise,
-    centered,
-    four_bit,
-    four_bit_matmul,
-    four_bit_tiles,
-    int8,
-    int8_tiles,
-    optimizer,
-    padding,
-)
+from nybble.backends.gpu.blockwise import centered
+from nybble.backends.gpu.blockwise import codec as blockwise
+from nybble.backends.gpu.four_bit import codec as four_bit
+from nybble.backends.gpu.four_bit import padding
+from nybble.backends.gpu.four_bit import product as four_bit_matmul
+from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
+from nybble.backends.gpu.int8 import product as int8
+from nybble.backends.gpu.int8 import tiles as int8_tiles
+from nybble.backends.gpu.optimizer import step as optimizer
 from nybble.formats.scales import Scales
 
 from support.offline import GPUS, compiling_for

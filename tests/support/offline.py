@@ -7,7 +7,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nybble.backends.triton import launch
+from nybble.backends.gpu.runtime import launch
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), launch.Target(True, False, 108)),

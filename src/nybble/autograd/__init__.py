@@ -2,14 +2,14 @@
 
 from nybble.autograd.four_bit import MatMul4Bit, matmul_4bit
 from nybble.autograd.int8 import MatMul8bitFp, MatMul8bitLt, MatmulLtState, matmul
-from nybble.autograd.outlier_pool import GlobalOutlierPooler
-from nybble.autograd.vectorwise import (
+from nybble.autograd.legacy import (
     MatMul8bit,
     bmm_cublas,
     matmul_cublas,
     mm_cublas,
     supports_igemmlt,
 )
+from nybble.autograd.outlier_pool import GlobalOutlierPooler
 from nybble.functional.legacy.layouts import (
     get_inverse_transform_indices,
     get_tile_inds,

@@ -10,8 +10,8 @@ from nybble import ops
 from nybble.autograd.autocast import autocast_input
 from nybble.autograd.gradients import bias_gradient
 from nybble.formats.quant_state import QuantState
+from nybble.formats.state_lists import AnyState, four_bit_state
 from nybble.functional.four_bit import packed_operand
-from nybble.functional.legacy.states import AnyState, four_bit_state
 from nybble.ops.shortcuts import Shortcuts
 
 LayerShortcuts = tuple[Shortcuts, Shortcuts]  # of the forward and the backward product

@@ -6,8 +6,8 @@ from typing import Any
 from nybble.errors import ModelError
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.formats.scales import BLOCKSIZES
-from nybble.models.batches import CALIBRATION_TOKENS
-from nybble.models.recipe import EXTRAS, METHODS, QUANTS, Recipe
+from nybble.models.calibrate.batches import CALIBRATION_TOKENS
+from nybble.models.quantize.recipe import EXTRAS, METHODS, QUANTS, Recipe
 
 MODEL_HELP = "a Hugging Face Hub name, or a folder"
 TEXT_HELP = "plain text or JSON Lines; default: a built-in text"

@@ -10,13 +10,13 @@ from typing import Any
 from nybble.cli import arguments as shared
 from nybble.cli.tables import table
 from nybble.errors import ModelError
-from nybble.models import texts
-from nybble.models.evaluation import evaluate
-from nybble.models.loading import LoadedModel, load_model
-from nybble.models.plotting import check_plottable, plot_layers
-from nybble.models.quantize_folder import recorded_source
-from nybble.models.report import format_bytes, model_bytes
-from nybble.models.sources import Source, explained
+from nybble.models.calibrate import texts
+from nybble.models.evaluate.evaluation import evaluate
+from nybble.models.evaluate.plotting import check_plottable, plot_layers
+from nybble.models.hub.loading import LoadedModel, load_model
+from nybble.models.hub.sources import Source, explained
+from nybble.models.quantize.folder import recorded_source
+from nybble.models.quantize.report import format_bytes, model_bytes
 
 _LISTED_LAYERS = 5
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from nybble.cli import arguments as shared
-from nybble.models.loading import load_model
-from nybble.models.recipe import QUANTS
-from nybble.models.report import format_bytes, model_bytes
+from nybble.models.hub.loading import load_model
+from nybble.models.quantize.recipe import QUANTS
+from nybble.models.quantize.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
 
 _MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves an explanation
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         embeddings=arguments.embeddings,
         trust_remote_code=arguments.trust_remote_code,
     )
-    from nybble.models.generation import generate  # needs transformers, which is there by now
+    from nybble.generation.loop import generate  # needs transformers, which is there by now
 
     if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
         print(report, file=sys.stderr)

@@ -7,9 +7,9 @@ import torch
 
 from nybble.cli import arguments as shared
 from nybble.errors import ModelError
-from nybble.models.merge_folder import merge_to_folder
-from nybble.models.recipe import QUANTS
-from nybble.models.sources import require_transformers
+from nybble.models.hub.sources import require_transformers
+from nybble.models.merge.folder import merge_to_folder
+from nybble.models.quantize.recipe import QUANTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,9 @@
 import argparse
 
 from nybble.cli import arguments as shared
-from nybble.models.quantize_folder import quantize_to_folder
-from nybble.models.recipe import Recipe
-from nybble.models.sources import Source, require_transformers
+from nybble.models.hub.sources import Source, require_transformers
+from nybble.models.quantize.folder import quantize_to_folder
+from nybble.models.quantize.recipe import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,8 @@ from nybble.formats.four_bit import (
 )
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import Scales
+from nybble.formats.state_lists import AnyState, four_bit_state
 from nybble.functional.blockwise import nest_scales
-from nybble.functional.legacy.states import AnyState, four_bit_state
 from nybble.functional.tables import shared_table, table_on
 from nybble.ops.four_bit import check_packed
 

@@ -1,10 +1,12 @@
-"""Whole models. Only this package knows transformers and peft; it imports them where needed."""
+"""Whole models. transformers and peft are imported only where they are needed."""
 
-from nybble.models.loading import LoadedModel, load_model
-from nybble.models.merge import MergedModel, MergeReport, merge_lora
-from nybble.models.quantize import quantize_model
-from nybble.models.report import QuantizationReport
+from nybble.models.hub.loading import LoadedModel, load_model
+from nybble.models.merge.lora import MergedModel, MergeReport, merge_lora
+from nybble.models.quantize.model import quantize_model
+from nybble.models.quantize.report import QuantizationReport
+from nybble.moved import old_submodules
 
+__getattr__ = old_submodules(__name__)
 __all__ = [
     "LoadedModel",
     "MergeReport",

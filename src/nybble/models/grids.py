@@ -10,7 +10,7 @@ from nybble.formats.four_bit import NESTED_BLOCKSIZE, as_storage, encoding
 from nybble.formats.quant_state import QuantState
 from nybble.functional.blockwise import nest_scales
 from nybble.functional.tables import shared_table, table_on
-from nybble.models.recipe import Recipe
+from nybble.models.quantize.recipe import Recipe
 from nybble.nn.int8params import Int8Params
 from nybble.nn.params4bit import Params4bit
 

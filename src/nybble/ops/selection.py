@@ -22,7 +22,8 @@ def try_backend(name: str) -> Backend | BackendError:
     if name not in BACKEND_NAMES:
         raise BackendError(f"unknown backend {name!r}; choose one of {', '.join(BACKEND_NAMES)}")
     try:
-        return importlib.import_module(f"nybble.backends.{name}").load()
+        package = "gpu" if name == "triton" else name
+        return importlib.import_module(f"nybble.backends.{package}").load()
     except BackendError as error:
         return error
 

@@ -1,0 +1,1 @@
+"""8-bit codes with a scale for each block."""

@@ -1,0 +1,1 @@
+"""NF4 and FP4: quantizing, decoding, and the product with a packed weight."""

@@ -1,0 +1,187 @@
+"""NF4 and FP4 quantization: value = table[nibble] * scale of its block."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.gpu.blockwise.blocks import (
+    load_normalized,
+    load_scales,
+    shift_of,
+    store_rounded,
+)
+from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
+from nybble.backends.gpu.runtime.launch import Launch, Target, target_of
+from nybble.backends.gpu.runtime.replay import replayed
+from nybble.formats.four_bit import encoding
+from nybble.formats.scales import Scales, block_count
+
+# Values and warps for one program, measured on an H100.
+QUANTIZE_TILE = (4096, 4)
+DEQUANTIZE_TILE = (4096, 4)
+
+# [-1, 1] is cut into cells this narrow, one for each lane of a warp. None holds two thresholds.
+_CELLS_PER_UNIT = tl.constexpr(14.5)
+_MIDDLE_CELL = tl.constexpr(16)
+
+
+@triton.jit
+def _from_lane(held: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [held, lane], held.dtype, True, 1
+    )
+
+
+@triton.jit
+def _codes_by_cell(scaled: tl.tensor, THRESHOLDS: tl.constexpr, CODES: tl.constexpr) -> tl.tensor:
+    """Each lane holds its cell's threshold, and the codes below and above it in two bytes."""
+    lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+    start = lane.to(tl.float32) - _MIDDLE_CELL
+    threshold = tl.full((), THRESHOLDS[0], tl.float32)
+    pair = tl.full((), CODES[0] | CODES[1] << 8, tl.int32)
+    for rank in tl.static_range(1, 15):
+        is_past = start > THRESHOLDS[rank - 1] * _CELLS_PER_UNIT
+        threshold = tl.where(is_past, THRESHOLDS[rank], threshold)
+        pair = tl.where(is_past, CODES[rank] | CODES[rank + 1] << 8, pair)
+
+    # Adding 2**23 leaves the integer in the low bits, which are all that a shuffle reads.
+    operands = [scaled, _CELLS_PER_UNIT, 2.0**23 + _MIDDLE_CELL]
+    cell = tl.inline_asm_elementwise(
+        "fma.rm.f32 $0, $1, $2, $3;", "=r,f,f,f", operands, tl.int32, True, 1
+    )
+    pairs = _from_lane(pair, cell)
+    return tl.where(scaled <= _from_lane(threshold, cell), pairs, pairs >> 8)
+
+
+@triton.jit
+def _codes_by_comparison(
+    scaled: tl.tensor, THRESHOLDS: tl.constexpr, CODES: tl.constexpr
+) -> tl.tensor:
+    codes = tl.full(scaled.shape, CODES[15], tl.int32)
+    for rank in tl.static_range(14, -1, -1):
+        codes = tl.where(scaled <= THRESHOLDS[rank], CODES[rank], codes)
+    return codes
+
+
+@triton.jit
+def _quantize(
+    values: tl.tensor,
+    packed: tl.tensor,
+    absmax: tl.tensor,
+    count: tl.tensor,
+    THRESHOLDS: tl.constexpr,
+    CODES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCKSIZE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    scaled, first, inside = load_normalized(values, absmax, count, BLOCKS, BLOCKSIZE)
+    if PTX:
+        codes = _codes_by_cell(scaled, THRESHOLDS, CODES)
+    else:
+        codes = _codes_by_comparison(scaled, THRESHOLDS, CODES)
+
+    BYTES: tl.constexpr = BLOCKS * BLOCKSIZE // 2
+    even, odd = tl.split(codes.reshape(BYTES, 2))
+    index = tl.arange(0, BYTES)
+    if inside == 2 * BYTES:
+        tl.store(packed + first // 2 + index, even * 16 + odd)
+    else:
+        tl.store(packed + first // 2 + index, even * 16 + odd, mask=2 * index < inside)
+
+
+@functools.cache
+def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
+    thresholds, codes = encoding(quant_type)
+    values, warps = QUANTIZE_TILE
+    return Launch(
+        _quantize,
+        {"num_warps": warps},
+        THRESHOLDS=tuple(min(threshold, 2.0) for threshold in thresholds),
+        CODES=codes,
+        BLOCKS=block_count(values, blocksize),
+        BLOCKSIZE=blocksize,
+        PTX=target.has_ptx,
+    )
+
+
+@replayed
+def quantize_4bit(
+    values: Tensor, quant_type: str, blocksize: int, packed: Tensor, absmax: Tensor
+) -> None:
+    launch = _quantize_launch(target_of(values.device), quant_type, blocksize)
+    programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
+    launch((programs, 1, 1), values, packed, absmax, values.numel())
+
+
+@triton.jit
+def _dequantize(
+    packed: tl.tensor,
+    absmax: tl.tensor,
+    nested_absmax: tl.tensor,
+    nested_code: tl.tensor,
+    nested_offset: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    DECODER: tl.constexpr,
+    BLOCK_SHIFT: tl.constexpr,
+    GROUP_SHIFT: tl.constexpr,
+    VALUES: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+) -> None:
+    # A row of eight values is one thread's, so that a warp's stores are contiguous.
+    first = tl.program_id(0).to(tl.int64) * VALUES
+    inside = tl.minimum(count - first, VALUES).to(tl.int32)
+    rows = 8 * tl.arange(0, VALUES // 8)[:, None]
+    byte_index, index = rows // 2 + tl.arange(0, 4)[None, :], rows + tl.arange(0, 8)[None, :]
+    row_mask = rows < inside
+    byte_mask = row_mask if WHOLE_ROWS else 2 * byte_index < inside
+
+    pairs = tl.load(packed + first // 2 + byte_index, mask=byte_mask, other=0)
+    blocks = (first + rows) >> BLOCK_SHIFT
+    scales = load_scales(
+        absmax, nested_absmax, nested_code, nested_offset, blocks, row_mask, GROUP_SHIFT
+    )
+    values = decode_bytes(pairs, DECODER, tl.float32).reshape(VALUES // 8, 8) * scales
+    store_rounded(out + first + index, values, row_mask if WHOLE_ROWS else index < inside)
+
+
+@functools.cache
+def _dequantize_launch(
+    target: Target, quant_type: str, blocksize: int, nested_blocksize: int, whole_rows: bool
+) -> Launch:
+    values, warps = DEQUANTIZE_TILE
+    return Launch(
+        _dequantize,
+        # Nested scales must round as the reference's do.
+        {"num_warps": warps, "enable_fp_fusion": False},
+        DECODER=byte_decoder(quant_type, torch.float32, target.has_ptx),
+        VALUES=values,
+        WHOLE_ROWS=whole_rows,
+        BLOCK_SHIFT=shift_of(blocksize),
+        GROUP_SHIFT=shift_of(nested_blocksize),
+    )
+
+
+@replayed
+def dequantize_4bit(
+    packed: Tensor,
+    scales: Scales,
+    quant_type: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    out: Tensor,
+) -> None:
+    count = out.numel()
+    launch = _dequantize_launch(
+        target_of(out.device), quant_type, scales.blocksize, scales.nested_blocksize, count % 8 == 0
+    )
+    programs = block_count(count, launch.constants["VALUES"])
+    launch((programs, 1, 1), packed, *scales.tensors(), out, count)
+
+
+KERNELS = (quantize_4bit, dequantize_4bit)

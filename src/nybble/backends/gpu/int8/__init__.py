@@ -1,0 +1,1 @@
+"""Row-wise int8: quantizing, and the integer products."""

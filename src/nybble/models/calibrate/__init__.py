@@ -1,0 +1,1 @@
+"""Sample inputs, and the methods that fit a quantized weight to them."""

@@ -1,0 +1,191 @@
+"""Quantizing linear layers as sample inputs reach them.
+
+The model runs once, in float32, through its own `forward`, so this needs to know nothing of its
+architecture. Each layer is quantized at its first call, from the input of that call, and only one
+float weight is held at a time.
+
+For gptq the batch is doubled. Its first half passes through the float weights and its second half
+through the quantized ones. A layer is fitted to give the first half's output from the second
+half's input, and so makes up for the errors of the layers before it.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.backends import mha
+
+from nybble.models.calibrate.batches import ModelInput, evaluating
+from nybble.models.calibrate.gptq import InputStatistics, damping_of
+from nybble.models.quantize import methods
+from nybble.models.quantize.recipe import Recipe
+from nybble.models.quantize.replacement import linear_around
+from nybble.models.quantize.selection import Target, kind_of
+from nybble.models.quantize.weights import Weights
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+# The halves of a layer's input are taken for the same tokens if they differ by less than this.
+_LARGEST_DRIFT = 0.7
+_DRIFT_SAMPLE = 250  # tokens
+
+
+class _Finished(BaseException):
+    """Ends the pass before the logits, which would be its largest tensor."""
+
+
+class Calibration:
+    """`run` returns the quantized weights of the layers that the batch reached, by name."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: list[Target],
+        recipe: Recipe,
+        weights: Weights,
+        on_quantized: Callable[[Target], None],
+    ) -> None:
+        self._model, self._layers, self._recipe = model, layers, recipe
+        self._weights, self._on_quantized = weights, on_quantized
+        self._quantized: dict[str, nn.Parameter] = {}
+        self._last: tuple[weakref.ref[Tensor], int, InputStatistics] | None = None
+
+    @torch.no_grad()
+    def run(self, batch: ModelInput) -> dict[str, nn.Parameter]:
+        self._rows = batch.rows
+        if self._recipe.method == "gptq":
+            batch = batch.doubled()
+        with contextlib.ExitStack() as stack:
+            self._prepare(stack)
+            with contextlib.suppress(_Finished):
+                batch.map(_widened).through(self._model)
+        self._last = None
+        return self._quantized
+
+    def _prepare(self, stack: contextlib.ExitStack) -> None:
+        """Make the changes that the pass needs, each with its undoing on `stack`."""
+        stack.enter_context(evaluating(self._model))
+        # The fused path of PyTorch's encoder calls no layer.
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        self._head = getattr(self._model, "get_output_embeddings", lambda: None)()
+        layers = {target.module: target for target in self._layers}
+        for module in self._model.modules():
+            forward: Any = None
+            if module in layers:
+                forward = functools.partial(self._linear, layers[module])
+            elif module is self._head:
+                forward = _finish
+            elif isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(_widen_output))
+            elif any(kind_of(module, name) == "experts" for name in module._parameters):
+                forward = functools.partial(self._in_float32, module, module.forward)
+            else:
+                stack.enter_context(self._float32_tensors(module))
+            if forward is not None:
+                stack.enter_context(_replaced(vars(module), "forward", forward))
+
+    @contextlib.contextmanager
+    def _float32_tensors(self, module: nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, parameter in module._parameters.items():
+                if type(parameter) is nn.Parameter:
+                    wide = nn.Parameter(_widened(self._weights.read(module, name)), False)
+                    stack.enter_context(_replaced(module._parameters, name, wide))
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    stack.enter_context(_replaced(module._buffers, name, _widened(buffer)))
+            yield
+
+    def _in_float32(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._float32_tensors(module):
+            return forward(*args, **kwargs)
+
+    def _linear(self, target: Target, x: Tensor) -> Tensor:
+        values = self._weights.values_of(target)
+        weight, inputs = values.float(), x.float().reshape(-1, x.shape[-1])
+        is_paired = self._recipe.method == "gptq" and len(weight) > 0 and self._is_paired(x, inputs)
+        exact, drifted = inputs.chunk(2) if is_paired else (inputs, inputs)
+        out = None
+        if target.module is not self._head:
+            out = inputs.new_empty(len(inputs), len(weight))
+            torch.mm(exact, weight.T, out=out[: len(exact)])
+
+        if target.name not in self._quantized and len(inputs) and values.numel():
+            if not torch.stack(inputs.aminmax()).square().isfinite().all():
+                raise ValueError(f"calibration gives {target.name} a NaN or infinite input")
+            if self._recipe.method == "gptq":
+                statistics, wanted = self._statistics(x, drifted, is_paired), weight
+                if is_paired:
+                    wanted = statistics.refit(weight, _correlation(weight, exact, drifted, out))
+                found = methods.by_gptq(values, target, self._recipe, statistics, wanted)
+            else:
+                found = methods.by_search(values, target, self._recipe, _importance(inputs))
+            self._quantized[target.name] = found
+            self._on_quantized(target)
+        if out is None or len(self._quantized) == len(self._layers):
+            raise _Finished
+
+        if is_paired:
+            in_float32 = Recipe(threshold=self._recipe.threshold)
+            layer = linear_around(self._quantized[target.name], None, in_float32)
+            out[len(exact) :] = layer(drifted)
+        if target.module.bias is not None:
+            out += target.module.bias
+        return out.view(*x.shape[:-1], len(weight))
+
+    def _is_paired(self, x: Tensor, inputs: Tensor) -> bool:
+        """Not so in an expert, which gets only some tokens, or where the batch is not first."""
+        if x.dim() < 2 or len(x) % (2 * self._rows) or not x.numel():
+            return False
+        exact, drifted = inputs.chunk(2)
+        sample = slice(None, None, 1 + len(exact) // _DRIFT_SAMPLE)
+        drift = (exact[sample] - drifted[sample]).norm(dim=1) / exact[sample].norm(dim=1)
+        return bool(drift.nan_to_num().median() < _LARGEST_DRIFT)
+
+    def _statistics(self, x: Tensor, inputs: Tensor, is_paired: bool) -> InputStatistics:
+        """Query, key and value, for example, are called in turn with the same tensor."""
+        if self._last is None or self._last[0]() is not x or self._last[1] != x._version:
+            self._last = None  # freed before the next is made
+            self._last = weakref.ref(x), x._version, InputStatistics(inputs, is_paired)
+        return self._last[2]
+
+
+def _correlation(weight: Tensor, exact: Tensor, drifted: Tensor, out: Tensor | None) -> Tensor:
+    """Return Y'X for the exact outputs Y and the drifted inputs X, in the cheaper order."""
+    if out is not None and weight.shape[0] <= weight.shape[1]:
+        return out[: len(exact)].T @ drifted
+    return weight @ (exact.T @ drifted)
+
+
+def _importance(inputs: Tensor) -> Tensor:
+    squares = torch.linalg.vector_norm(inputs, dim=0).square()
+    return squares + damping_of(squares)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor
+
+
+def _widen_output(module: nn.Module, args: Any, out: Any) -> Any:
+    return _widened(out) if isinstance(out, Tensor) else out
+
+
+def _finish(*args: Any, **kwargs: Any) -> None:
+    raise _Finished
+
+
+@contextlib.contextmanager
+def _replaced(entries: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    before = {key: entries[key]} if key in entries else None
+    entries[key] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del entries[key]
+        else:
+            entries.update(before)

@@ -1,0 +1,1 @@
+"""Measuring how far a model is from another."""

@@ -1,0 +1,130 @@
+"""The `quantization_config` of a transformers model, which says how its folder is to be read."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from nybble.models.quantize.recipe import Recipe
+from nybble.models.quantize.selection import is_linear, kind_of
+from nybble.nn.linear4bit import Linear4bit
+from nybble.nn.linear8bit import Linear8bitLt
+from nybble.nn.parametrize import quantized_attributes
+from nybble.nn.quantized_layer import QuantizedLayer
+
+# Stands in place of `quant_method` where only nybble can read the folder. transformers then
+# refuses it, whereas under an unknown method it would take the codes for weights.
+LOADER_KEY = "load_with"
+_MARKS_OF_QUANTIZATION = (
+    "hf_quantizer",
+    "is_quantized",
+    "quantization_method",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "_weight_conversions",  # after loading with bitsandbytes, these are for reading codes
+)
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
+    """Return what the model holds that transformers with bitsandbytes would not load."""
+    found, unquantized = [], tuple(_unquantized_layers(model))
+    for name, module in model.named_modules():
+        for attribute in quantized_attributes(module):
+            found.append(f"quantized {kind_of(module, attribute) or 'experts'}")
+        if type(module).__name__ == "Llama4TextExperts":  # which transformers expects unfused
+            found.append("Llama 4's fused experts")
+        if not isinstance(module, QuantizedLayer):
+            continue
+        if isinstance(module, nn.Embedding):
+            found.append("quantized embeddings")
+        elif isinstance(module, Linear8bitLt) != (recipe.quant == "int8"):
+            found.append("layers in both 4 and 8 bits")
+        elif getattr(module, "source_cls", nn.Linear).__name__ not in ("Linear", "Conv1D"):
+            found.append(f"quantized {vars(module)['source_cls'].__name__} layers")
+        elif name.endswith(unquantized):  # as transformers matches its skip list
+            found.append("a skipped layer whose name is the end of a quantized one's")
+    return tuple(dict.fromkeys(found))
+
+
+def stock_warnings(model: nn.Module) -> list[str]:
+    """Return what loads in transformers with bitsandbytes, but may not work there."""
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit) and layer.in_features % (size := layer.weight.blocksize):
+            return [
+                f"blocks of {size} span rows of {layer.in_features}, "
+                "which bitsandbytes 0.50 misreads on CPUs with AVX-512"
+            ]
+    return []
+
+
+def _unquantized_layers(model: nn.Module) -> list[str]:
+    return [
+        name
+        for name, module in model.named_modules()
+        if is_linear(module) and not isinstance(module, QuantizedLayer)
+    ]
+
+
+def describe_in_config(model: Any, recipe: Recipe, needs_nybble: bool) -> None:
+    """Without this, `from_pretrained` would take the codes of a saved model for weights."""
+    is_int8, dtype = recipe.quant == "int8", recipe.compute_dtype or model.dtype
+    if needs_nybble:
+        model.config.quantization_config = {
+            LOADER_KEY: "nybble.load_model",
+            "quant": recipe.quant,
+            "llm_int8_threshold": float(recipe.threshold),
+        }
+        keep_own_names(model)
+        return
+    model.config.quantization_config = {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": not is_int8,
+        "load_in_8bit": is_int8,
+        "bnb_4bit_quant_type": "fp4" if is_int8 else recipe.quant,
+        "bnb_4bit_use_double_quant": bool(recipe.compress_statistics),
+        "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
+        "bnb_4bit_quant_storage": str(recipe.quant_storage).removeprefix("torch."),
+        "llm_int8_threshold": float(recipe.threshold),
+        "llm_int8_skip_modules": _unquantized_layers(model),
+    }
+
+
+def keep_own_names(model: Any) -> None:
+    """`save_pretrained` would split fused weights as they came, which codes do not survive."""
+    model._weight_conversions = []
+
+
+def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
+    """Return the settings that matter for loading, or None for another library's format."""
+    is_int8 = settings.get("load_in_8bit") or settings.get("_load_in_8bit")
+    is_4bit = settings.get("load_in_4bit") or settings.get("_load_in_4bit")
+    if LOADER_KEY in settings:
+        quant = settings.get("quant", "nf4")
+    elif is_int8 or is_4bit:
+        quant = "int8" if is_int8 else settings.get("bnb_4bit_quant_type", "fp4")
+    else:
+        return None
+    return Recipe(quant, threshold=settings.get("llm_int8_threshold", 6.0))
+
+
+def forget_quantization(model: Any) -> None:
+    if is_transformers_model(model):
+        for name in _MARKS_OF_QUANTIZATION:
+            vars(model).pop(name, None)
+        for name in ("quantization_config", "_is_quantized"):
+            vars(model.config).pop(name, None)
+
+
+def forget_broken_ties(model: Any) -> None:
+    """`from_pretrained` would tie them again."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    for target, source in list(ties.items()):
+        if tensors.get(target) is not tensors.get(source):
+            del ties[target]
+            model.config.tie_word_embeddings = False

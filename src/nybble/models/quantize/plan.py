@@ -1,0 +1,56 @@
+"""Choosing the method, and what to calibrate it with."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from nybble.models.calibrate.batches import ModelInput, make_batch, own_tokenizer
+from nybble.models.calibrate.texts import CALIBRATION_TEXT
+from nybble.models.hub.stored_config import is_transformers_model
+from nybble.models.quantize.recipe import Recipe
+
+_FEW_TOKENS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    recipe: Recipe  # its method is settled
+    batch: ModelInput | None = None
+    notes: tuple[str, ...] = ()
+    is_unasked: bool = False  # the caller named no method, calibration or tokenizer
+
+    def uncalibrated(self, *notes: str) -> "Plan":
+        return Plan(dataclasses.replace(self.recipe, method="search"), None, notes)
+
+
+def plan_for(
+    model: nn.Module, recipe: Recipe, calibration: Any, tokenizer: Any, tokens: int
+) -> Plan:
+    method, is_given = recipe.method, calibration is not None and calibration is not False
+    is_unasked = method is None and calibration is None and tokenizer is None
+    if method == "absmax" and is_given:
+        raise ValueError("the method absmax uses no calibration; leave out one or the other")
+    if method == "absmax" or (method is None and recipe.quant == "int8" and not is_given):
+        return Plan(dataclasses.replace(recipe, method="absmax"))
+
+    notes = []
+    if calibration is None:
+        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
+        calibration = tokenizer is not None
+        if not calibration and is_transformers_model(model):
+            notes.append("not calibrated: pass `tokenizer` or `calibration` for a lower error")
+    if calibration is False:
+        if method == "gptq":
+            raise ValueError("the method gptq needs calibration, or a tokenizer for its own text")
+        return Plan(recipe).uncalibrated(*notes)
+
+    samples = CALIBRATION_TEXT if calibration is True else calibration
+    batch = make_batch(model, samples, tokenizer, tokens)
+    if not batch.first.is_floating_point():
+        count = batch.first.numel()
+        advice = "; that is few, and more would lower the error" if count < _FEW_TOKENS else ""
+        origin = "the built-in text" if calibration is True else "the given text"
+        notes.append(f"calibrated on {count:,} tokens of {origin}{advice}")
+    recipe = dataclasses.replace(recipe, method=method or "gptq")
+    return Plan(recipe, batch, tuple(notes), is_unasked)

@@ -1,0 +1,39 @@
+"""The float weights of a model, one at a time, whether they are in memory or left on disk."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nybble.models.quantize.selection import Target, is_conv1d
+from nybble.nn.quantized_parameter import check_finite
+
+
+class Weights:
+    """`on_disk` has, for modules whose parameters are on the meta device, readers by name."""
+
+    def __init__(
+        self, on_disk: dict[nn.Module, Mapping[str, Tensor]] | None = None, device: Any = None
+    ) -> None:
+        self._on_disk, self._device = on_disk or {}, device
+
+    def read(self, module: nn.Module, attribute: str) -> Tensor:
+        held: Any = module._parameters[attribute]
+        if not held.is_meta or module not in self._on_disk:
+            return held.detach()
+        return self._on_disk[module][attribute].to(self._device, held.dtype)
+
+    def values_of(self, target: Target) -> Tensor:
+        """Return the weight, having checked it; that of a linear layer as [out, in]."""
+        values, name = self.read(target.module, target.attribute), target.name or "the model"
+        if values.is_meta:
+            raise ValueError(f"cannot quantize the weight of {name}: it is on the meta device")
+        if values.numel():
+            check_finite(torch.stack(values.aminmax()), f"the weight of {name}")
+        return values.T if is_conv1d(target.module) else values
+
+    def check(self, target: Target) -> None:
+        """Raise now what `values_of` would raise later, if that costs no reading."""
+        if target.module not in self._on_disk:
+            self.values_of(target)

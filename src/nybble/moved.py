@@ -1,0 +1,66 @@
+"""Module paths of earlier releases, which programs import and pickles name."""
+
+import importlib
+import importlib.abc
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each old path, with the modules that now hold its names.
+HOMES: dict[str, str] = {
+    "autograd.vectorwise": "autograd.legacy",
+    "functional.legacy.states": "formats.state_lists",
+    "models.generation": "generation.loop",
+    "models.merge_folder": "models.merge.folder",
+    "models.quantize_folder": "models.quantize.folder",
+}
+# Modules that kept their names: the old package, the new one, and the modules.
+for _old, _new, _names in (
+    ("models", "generation", "lean_steps static_decoding"),
+    ("models", "models.calibrate", "batches calibration gptq texts"),
+    ("models", "models.evaluate", "evaluation plotting"),
+    ("models", "models.hub", "folders loading prequantized sources stored_config streaming"),
+    ("models", "models.merge", "survival"),
+    ("models", "models.quantize", "dequantize methods plan recipe replacement report"),
+    ("models", "models.quantize", "selection weights"),
+):
+    HOMES |= {f"{_old}.{name}": f"{_new}.{name}" for name in _names.split()}
+
+
+def forward_to(homes: str, *only: str) -> Callable[[str], Any]:
+    """Return a module's `__getattr__`, which looks in the modules `homes`, for `only` if given."""
+
+    def find(name: str) -> Any:
+        is_forwarded = name in only if only else not name.startswith("__")
+        for home in homes.split() if is_forwarded else ():
+            if name in vars(module := importlib.import_module(f"nybble.{home}")):
+                return vars(module)[name]
+        raise AttributeError(f"nybble.{homes.split()[0]} has no attribute {name!r}")
+
+    return find
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        top, _, old = fullname.partition(".")
+        is_moved = top == "nybble" and old in HOMES
+        return ModuleSpec(fullname, self, is_package=True) if is_moved else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = forward_to(HOMES[module.__name__.partition(".")[2]])
+
+
+def old_submodules(package: str) -> Callable[[str], ModuleType]:
+    """Return a package's `__getattr__`, so that its old modules need no import of their own."""
+
+    def find(name: str) -> ModuleType:
+        if f"{package}.{name}".partition(".")[2] not in HOMES:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return importlib.import_module(f"{package}.{name}")
+
+    return find
+
+
+sys.meta_path.append(_Finder())

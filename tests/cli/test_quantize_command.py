@@ -1,0 +1,289 @@
+import errno
+import json
+import os
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import nybble
+from nybble.cli import main
+from nybble.models.quantize import folder as quantize_folder
+from nybble.nn import Linear4bit
+
+from support import tiny_models
+from support.numerics import assert_same_bits, relative_error, scales_by_value
+
+# By whether it is int8. bitsandbytes rounds to 16 bits on the way, and so gets other int8 inputs.
+STOCK_ERROR = {False: 0.015, True: 0.03}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, capsys):
+    """A working directory with `model` and `text`."""
+    monkeypatch.chdir(tmp_path)
+    tiny_models.save(tiny_models.trained_looking(tiny_models.llama()), "model")
+    Path("text").write_text(tiny_models.text(600))
+    capsys.readouterr()
+    return tmp_path
+
+
+def quantize(*options, device="cpu"):
+    return main(["quantize", "model", "out", "--device", str(device), *options])
+
+
+def stock(folder, device):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map={"": device})
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ("--calibration text", {"calibration": "text"}),
+        ("--calibration-tokens 200", {"calibration_tokens": 200}),
+        ("--method absmax --quant fp4", {"method": "absmax", "quant": "fp4"}),
+        ("--no-calibration --no-nested", {"calibration": False, "compress_statistics": False}),
+        (
+            "--method search --calibration text --blocksize 32 --head nf4",
+            {"method": "search", "calibration": "text", "blocksize": 32, "head": True},
+        ),
+        (
+            "--calibration text --signed-scales --skip q_proj,1.mlp",
+            {"calibration": "text", "signed_scales": True, "skip": ["q_proj", "1.mlp"]},
+        ),
+        ("--quant int8", {"quant": "int8"}),
+        ("--quant int8 --calibration text", {"quant": "int8", "calibration": "text"}),
+    ],
+)
+def test_stock_transformers_loads_the_folder(here, capsys, bnb, layer_device, options, keywords):
+    assert quantize(*options.split(), device=layer_device) == 0
+    text, progress = capsys.readouterr()
+    ours, tokens = stock("model", "cpu").to(layer_device), tiny_models.tokens(layer_device)
+    report = nybble.quantize_model(ours, **keywords)
+    assert text == f"{report}\nwrote out\n"
+    assert "100%" in progress
+    assert sorted(os.listdir()) == ["model", "out", "text"]
+
+    logits = ours(tokens).logits
+    loaded, tokenizer, _ = nybble.load_model("out", device="cpu")
+    assert tokenizer.chat_template == tiny_models.tokenizer().chat_template
+    assert_same_bits(loaded.to(layer_device)(tokens).logits, logits)
+    theirs = stock("out", layer_device)
+    assert isinstance(
+        theirs.get_submodule(report.quantized[0]), bnb.nn.Linear4bit | bnb.nn.Linear8bitLt
+    )
+    assert relative_error(theirs(tokens).logits, logits) < STOCK_ERROR["int8" in options]
+    states = [x.weight.quant_state for x in loaded.modules() if isinstance(x, Linear4bit)]
+    has_negative = any((scales_by_value(x, x.numel()) < 0).any() for x in states)
+    assert has_negative == ("signed" in options)
+
+
+def test_stock_kernels_for_one_token_take_negative_scales(here, bnb, layer_device):
+    tiny_models.save(tiny_models.llama(hidden_size=256, intermediate_size=512).half(), "model")
+    assert quantize("--signed-scales", "--no-calibration", device=layer_device) == 0
+    ours, theirs = nybble.load_model("out", device="cpu").model, stock("out", layer_device)
+    for length in 1, 12:
+        tokens = tiny_models.tokens()[:1, :length]
+        with torch.no_grad():
+            logits = theirs(tokens.to(layer_device)).logits
+            assert relative_error(logits, ours(tokens).logits) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "is_stock"),
+    [
+        (tiny_models.gpt2, [], True),
+        (tiny_models.experts, [], True),
+        (tiny_models.experts, ["--experts", "nf4", "--head", "int8"], False),
+        (lambda: tiny_models.llama(tie_word_embeddings=True), ["--embeddings", "int8"], False),
+    ],
+)
+def test_other_architectures_from_shards_in_16_bits(
+    here, bnb, layer_device, build, options, is_stock
+):
+    dense, tokens = build().bfloat16(), tiny_models.tokens()
+    dense.save_pretrained("model", max_shard_size="100kB")
+    Path("model/model.safetensors").unlink(missing_ok=True)
+    assert quantize("--calibration", "text", *options, device=layer_device) == 0
+    stored = safetensors.torch.load_file("out/model.safetensors")
+    assert {x.dtype for key, x in stored.items() if "norm" in key or "ln_" in key} == {
+        torch.bfloat16
+    }
+    logits = nybble.load_model("out", device="cpu").model(tokens).logits
+    assert relative_error(logits, dense.float()(tokens).logits) < 0.25
+    assert ("quant_method" in Path("out/config.json").read_text()) == is_stock
+    if is_stock:
+        assert relative_error(stock("out", "cpu")(tokens).logits, logits) < 0.05
+    assert (
+        main(["generate", "out", "w1", "--max-new-tokens", "2", "--device", str(layer_device)]) == 0
+    )
+
+
+@pytest.mark.parametrize("settings", [{"load_in_4bit": True}, {"load_in_8bit": True}])
+def test_a_folder_that_bitsandbytes_made_loads(here, bnb, settings):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        "model", device_map="cpu", quantization_config=transformers.BitsAndBytesConfig(**settings)
+    )
+    tokens = tiny_models.tokens()
+    ours = nybble.load_model(tiny_models.save(theirs, "out"), device="cpu").model
+    assert (
+        relative_error(ours(tokens).logits, theirs(tokens).logits)
+        < STOCK_ERROR["load_in_8bit" in settings]
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "cause"),
+    [
+        (".absmax", "lacks 'absmax'"),
+        ("", "lacks their scales"),
+        (".quant_map", "lacks 'quant_map'"),
+    ],
+)
+def test_a_quantized_folder_that_lacks_scales(here, capsys, suffix, cause):
+    quantize("--method", "absmax")
+    file, key = Path("out/model.safetensors"), "model.layers.1.mlp.up_proj.weight"
+    tensors = safetensors.torch.load(file.read_bytes())
+    kept = {name: x for name, x in tensors.items() if not name.startswith(key + (suffix or "."))}
+    safetensors.torch.save_file(kept, file)
+    assert main(["generate", "out", "w1", "--device", "cpu"]) == 1
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert key in line
+    assert cause in line
+
+
+def test_the_report_warns_of_what_stock_bitsandbytes_cannot_do(here, capsys):
+    assert quantize("--method", "absmax", "--blocksize", "128") == 0
+    assert "blocks of 128 span rows of 64" in capsys.readouterr().out
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    falcon = transformers.FalconForCausalLM(transformers.FalconConfig(vocab_size=96, **sizes))
+    assert nybble.quantize_model(falcon).needs_nybble == ("quantized FalconLinear layers",)
+
+
+def test_generation_settings_are_kept_even_if_transformers_frowns(here):
+    Path("model/generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": [1, 7]}')
+    assert quantize("--method", "absmax") == 0
+    settings = nybble.load_model("out", device="cpu").model.generation_config
+    assert (settings.temperature, settings.eos_token_id) == (0.3, [1, 7])
+
+
+def test_an_existing_folder_is_replaced_only_by_force(here, capsys):
+    os.mkdir("out")
+    Path("out/notes").write_text("mine")
+    assert quantize("--method", "absmax") == 1
+    assert "--force" in capsys.readouterr().err
+    assert os.listdir("out") == ["notes"]
+    assert quantize("--method", "absmax", "--force") == 0
+    assert "notes" not in os.listdir("out")
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
+    assert sorted(os.listdir()) == ["model", "out", "text"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_the_old_folder_and_nothing_else(here, monkeypatch, number):
+    def interrupted(*args, save=quantize_folder.save_model):
+        save(*args)
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(quantize_folder, "save_model", interrupted)
+    os.makedirs("out/old")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        assert quantize("--method", "absmax", "--force") == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (sorted(os.listdir()), os.listdir("out")) == (["model", "out", "text"], ["old"])
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_write_that_fails_half_way_leaves_nothing(here, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        status = quantize("--method", "absmax")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("nybble: error: cannot write out")
+    assert sorted(os.listdir()) == ["model", "text"]
+
+
+def test_a_full_disk_that_shows_only_on_flushing(here, capsys, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert quantize("--method", "absmax") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["model", "text"]
+
+
+def configure(**entries):
+    file = Path("model/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | entries))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "arguments", "cause"),
+    [
+        (None, "./nowhere out", "no model folder ./nowhere"),
+        (lambda: Path("text").write_text("\n"), "model out --calibration text", "holds no text"),
+        (None, "model out --calibration nothing", "No such file"),
+        (None, "model out --skip mlp,nothing", "'nothing' matches no module"),
+        (None, "model out --skip layers", "no layer to quantize"),
+        (None, "model out --method absmax --signed-scales", "either sign"),
+        (None, "model out --method gptq --no-calibration", "gptq needs"),
+        (None, "model model --force", "is in use"),
+        (None, "model . --force", "is in use"),
+        (None, "model text --force", "is not a folder"),
+        (None, "model text/out", "cannot write text/out"),
+        (
+            lambda: configure(quantization_config={"load_in_4bit": True}),
+            "model out",
+            "quantized already",
+        ),
+        (lambda: configure(model_type="vit"), "model out", "not a causal language model"),
+        (lambda: configure(model_type="unheard"), "model out", "does not recognize"),
+        (lambda: configure(intermediate_size=128), "model out", "has shape (192, 64)"),
+        (lambda: os.truncate("model/model.safetensors", 999), "model out", "cannot load model"),
+        (lambda: [x.unlink() for x in Path("model").glob("tok*")], "model out", "tokenizer"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(here, capsys, prepare, arguments, cause):
+    if prepare is not None:
+        prepare()
+    assert main(["quantize", *arguments.split(), "--device", "cpu"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert sorted(os.listdir()) == ["model", "text"]
+
+
+OWN_CODE = """
+import pathlib, transformers
+pathlib.Path("it-ran").touch()
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_runs_only_on_request(here, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(here / "modules"))
+    Path("model/own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    configure(model_type="own", auto_map=classes)
+    for command in ["quantize", "model", "out"], ["eval", "model"], ["generate", "model", "w1"]:
+        assert main(command) == 1
+        assert "only with --trust-remote-code" in capsys.readouterr().err
+    assert not os.path.exists("it-ran")
+    assert quantize("--method", "absmax", "--trust-remote-code") == 0
+    assert os.path.exists("it-ran")
+    assert (
+        nybble.load_model("out", device="cpu", trust_remote_code=True).model.config.model_type
+        == "own"
+    )

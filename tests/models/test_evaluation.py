@@ -1,0 +1,140 @@
+import copy
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+import nybble
+from nybble.cli import main
+from nybble.errors import ModelError
+from nybble.models.evaluate.evaluation import evaluate
+
+from support import tiny_models
+from support.numerics import relative_error
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tiny_models.save(tiny_models.llama(), "model")
+    (tmp_path / "text").write_text(tiny_models.text(150))
+    main(
+        [
+            "quantize",
+            "model",
+            "out",
+            "--method",
+            "absmax",
+            "--embeddings",
+            "int8",
+            "--device",
+            "cpu",
+        ]
+    )
+    capsys.readouterr()
+    return tmp_path
+
+
+def test_the_figures_are_those_of_their_definitions(layer_device):
+    dense, tokens = tiny_models.llama(initializer_range=0.1), torch.randint(4, 96, (3, 40))
+    model = copy.deepcopy(dense)
+    nybble.quantize_model(model)
+    ours, exact = (item(tokens, labels=tokens) for item in (model, dense))
+    result = evaluate(model.to(layer_device), list(tokens.split(1)), dense.to(layer_device))
+    predictions = [
+        torch.distributions.Categorical(logits=out.logits[:, :-1].double()) for out in (exact, ours)
+    ]
+    assert result.tokens == 3 * 39
+    assert result.perplexity == pytest.approx(ours.loss.exp().item(), rel=1e-3)
+    assert result.reference_perplexity == pytest.approx(exact.loss.exp().item(), rel=1e-3)
+    assert result.kl == pytest.approx(
+        torch.distributions.kl_divergence(*predictions).mean().item(), rel=0.01
+    )
+    agreement = (predictions[0].mode == predictions[1].mode).float().mean().item()
+    assert result.top_token_agreement == pytest.approx(agreement, abs=0.01)
+    assert all(x.requires_grad and x.grad is None for x in dense.parameters())
+
+
+@pytest.mark.parametrize("name", ["0.self_attn.o_proj", "1.mlp.up_proj", "1.self_attn.q_proj"])
+def test_a_layers_estimate_is_near_what_it_costs_alone(name):
+    dense = tiny_models.llama(initializer_range=0.1)
+    model, windows = copy.deepcopy(dense), list(torch.randint(4, 96, (12, 1, 64)))
+    layer, twin = (item.get_submodule(f"model.layers.{name}") for item in (model, dense))
+    nybble.quantize_model(layer)
+    result = evaluate(model, windows, dense)
+    (found,) = result.layers
+    assert found.kl == pytest.approx(result.kl, rel=0.3)
+    inputs = []
+    twin.register_forward_pre_hook(lambda module, args: inputs.append(args[0]))
+    dense(torch.cat(windows))
+    assert found.relative_error == pytest.approx(
+        relative_error(layer(inputs[0]), twin(inputs[0])), rel=1e-3
+    )
+
+
+def test_experts_are_measured_too():
+    dense = tiny_models.experts()
+    model = copy.deepcopy(dense)
+    nybble.quantize_model(model, experts=True, skip="self_attn")
+    layers = evaluate(model, [tiny_models.tokens()[:1]], dense).layers
+    assert [x.name for x in layers] == [f"model.layers.{index}.mlp.experts" for index in (0, 1)]
+    assert all(x.kl > 0 and 0.05 < x.relative_error < 0.3 for x in layers)
+
+
+def test_a_model_that_gives_nan():
+    model = tiny_models.llama()
+    model.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(ModelError, match="NaN"):
+        evaluate(model, [tiny_models.tokens()[:1]])
+
+
+def test_json_and_plot(folders, capsys):
+    options = ["--reference", "model", "--text", "text", "--json", "--plot", "errors.svg"]
+    assert main(["eval", "out", *options, "--device", "cpu"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["bytes"] == (folders / "out/model.safetensors").stat().st_size
+    assert figures["tokens"] == 150 - 3
+    assert 0 < figures["kl"] < 0.01
+    assert len(figures["layers"]) == 15
+    picture = (folders / "errors.svg").read_text()
+    assert "mlp.down_proj" in picture
+    assert "model.embed_tokens" in picture
+
+
+def test_the_reference_is_by_default_the_source(folders, capsys, layer_device):
+    assert main(["eval", "out", "--max-tokens", "100", "--device", str(layer_device)]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"KL divergence +0\.\d+.*top-token agreement.*costliest layers", text, re.S)
+    shutil.rmtree("model")
+    assert main(["eval", "out", "--max-tokens", "100", "--device", str(layer_device)]) == 0
+    text, notes = capsys.readouterr()
+    assert "perplexity" in text
+    assert "--reference adds KL" in text
+    assert "no reference" in notes
+
+
+def test_a_model_against_itself(folders, capsys):
+    assert main(["eval", "model", "--reference", "model", "--text", "text", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["kl"], figures["top_token_agreement"], figures["layers"]) == (0, 1, [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("model --plot a.png", "needs a --reference"),
+        ("out --plot a.doc", "picture format"),
+        ("out --plot nowhere/a.png", "no folder nowhere"),
+        ("out --text model", "Is a directory"),
+        ("out --reference ./nowhere", "no model folder"),
+        ("out --reference other", "does not match the model at model.layers.0.mlp"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(folders, capsys, arguments, cause):
+    tiny_models.save(tiny_models.llama(intermediate_size=128), "other")
+    capsys.readouterr()
+    assert main(["eval", *arguments.split(), "--device", "cpu"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

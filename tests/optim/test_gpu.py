@@ -1,0 +1,126 @@
+"""What only a GPU can show of the optimizers."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+import nybble
+from nybble import optim
+
+from support.training import flat, make_params, set_gradients, train
+
+pytestmark = pytest.mark.gpu
+LARGE = [(1000, 1001), (300, 1024), (5000,), (7,)]
+
+
+def requested(when):
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
+
+
+def test_one_launch_serves_many_tensors():
+    from nybble.backends.gpu.runtime.launch import Launch
+
+    params = make_params("cuda", torch.bfloat16, [(4096 + 7 * index,) for index in range(300)])
+    optimizer = optim.AdamW8bit([{"params": params[:100]}, {"params": params[100:]}], lr=0.1)
+    start = flat(params)
+    spying = mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
+    with nybble.use_backend("triton"), spying as spy:
+        moved = train(optimizer, 1) - start
+    assert spy.call_count == 1
+    assert (moved.abs() - 0.1).abs().max() < 0.04
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"is_paged": True}, {"block_wise": False, "percentile_clipping": 5, "max_unorm": 1}],
+)
+def test_a_step_neither_waits_nor_allocates_much(settings):
+    params = make_params("cuda", torch.bfloat16, LARGE)
+    optimizer = optim.AdamW8bit(params, **settings)
+    train(optimizer, 2)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = requested("current")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert requested("peak") - before < 150_000
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("AdamW8bit", {}), ("AdamW32bit", {}), ("AdEMAMix8bit", {"block_wise": False})],
+)
+def test_paged_state_stays_on_the_host_and_gives_the_same_bits(name, settings):
+    plain = getattr(optim, name)(make_params("cuda", torch.bfloat16, LARGE), **settings)
+    expected = train(plain, 6)
+    params = make_params("cuda", torch.bfloat16, LARGE)
+    set_gradients(params, 0)
+    gc.collect()
+    before, paged = (
+        requested("current"),
+        getattr(optim, f"Paged{name}")(params, **settings),
+    )
+    train(paged, 3)
+    assert requested("current") - before < 60_000  # the two small parameters' state
+
+    resumed = type(paged)(copy.deepcopy(params), **settings)
+    resumed.load_state_dict(paged.state_dict())
+    for optimizer in (copy.deepcopy(paged), resumed, paged):
+        assert torch.equal(train(optimizer, 3, 3), expected)
+        assert optimizer.state[optimizer.param_groups[0]["params"][0]]["state1"].is_pinned()
+
+
+def test_a_checkpoint_waits_for_paged_state():
+    params = make_params("cuda", torch.bfloat16, LARGE[:1])
+    optimizer = optim.PagedAdamW8bit(params)
+    train(optimizer, 1)
+    torch.cuda._sleep(2 * 10**8)
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())["state"][0]["__bnb_optimizer_quant_state__"]
+    torch.cuda.synchronize()
+    assert torch.equal(saved["absmax1"], optimizer.state[params[0]]["absmax1"])
+
+
+def test_freed_paged_state_is_not_reused_under_a_running_step():
+    optimizer = optim.PagedAdamW8bit(make_params("cuda", torch.bfloat16, LARGE[:1]))
+    train(optimizer, 1)
+    torch.cuda._sleep(2 * 10**8)
+    optimizer.step()
+    optimizer.state.clear()
+    fresh = [torch.zeros(LARGE[0], dtype=torch.uint8, pin_memory=True) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert not any(tensor.any() for tensor in fresh)
+
+
+def test_the_reference_streams_paged_state_too():
+    with nybble.use_backend("reference"):
+        results = [
+            train(optim.AdamW8bit(make_params("cuda", shapes=LARGE), is_paged=paged), 3)
+            for paged in (False, True)
+        ]
+    assert torch.equal(*results)
+
+
+def test_parameters_on_the_cpu_and_the_gpu_step_together():
+    params = [*make_params("cuda", shapes=[(5000,)]), *make_params("cpu", shapes=[(5000,)])]
+    optimizer = optim.AdamW8bit(params, lr=0.1)
+    for param in params:
+        param.grad = param.detach().clone()
+    optimizer.step()
+    torch.testing.assert_close(params[0].cpu(), params[1])
+    assert 0.09 < (params[1] - params[1].grad).abs().mean() < 0.11
+
+
+def test_capturing_a_step_is_refused():
+    optimizer = optim.AdamW8bit(params := make_params("cuda"))
+    train(optimizer, 1)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        params[0].grad.mul_(2)
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            optimizer.step()
