@@ -1,5 +1,7 @@
 """The `device` fixture runs a test once on each backend, so that all share one list of cases.
 
+A case that this machine cannot run is deselected. pyproject.toml explains the markers that decide.
+
 Under NYBBLE_BACKEND=sycl that list runs on the SYCL backend alone, with the tests marked `sycl`: on
 the GPU if there is a build for it, and otherwise with each build in turn on the SYCL CPU device.
 """
@@ -22,9 +24,13 @@ from nybble.backends.sycl import builds as sycl_builds
 from nybble.errors import BackendError
 from nybble.ops import selection
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-CPU_BUILDS = [f"cpu-{isa}" for isa in builds.ISAS]
+HAS_GPU = torch.cuda.is_available()
+GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if HAS_GPU else []
+INTERPRETER = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []
+CPU_BUILDS = [f"cpu-{isa}" for isa in builds.supported_isas()]
+# These differ from avx512bw in their products alone.
+PRODUCT_BUILDS = {"cpu-avx512", "cpu-avx512bf16", "cpu-amx"}
+DEVICE_FIXTURES = ("device", "fast_device", "layer_device", "triton_device")
 
 
 def sycl_setups():
@@ -40,7 +46,10 @@ SYCL_GPUS = [kind for kind in sycl_builds.GPU_TARGETS if f"sycl-{kind}" in SYCL]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sycl: runs under NYBBLE_BACKEND=sycl only")
+    if INTERPRETER:
+        from support import interpreter
+
+        interpreter.speed_up()
     # Tests also make CPU tensors, and beside a GPU there need be no SYCL CPU device.
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
@@ -49,21 +58,44 @@ def pytest_configure(config):
         stack.enter_context(nybble.use_backend(None))
 
 
+def setup_of(item):
+    """Return the name of what the test's device fixture runs on, if it has one."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return next((params[name] for name in DEVICE_FIXTURES if name in params), None)
+
+
+def can_run(item):
+    setup, marker = setup_of(item), item.get_closest_marker
+    if marker("gpu") and not HAS_GPU:
+        return False
+    if marker("huge") and setup not in ("gpu", "sycl-cuda", "sycl-xpu"):
+        return "NYBBLE_TEST_HUGE" in os.environ
+    return all(mark.args[0] for mark in item.iter_markers("needs"))
+
+
+def is_wanted_on_its_backend(item):
+    setup = setup_of(item)
+    if setup in PRODUCT_BUILDS:
+        return bool(item.get_closest_marker("every_build"))
+    return not any(setup in mark.args for mark in item.iter_markers("not_on"))
+
+
 def belongs_to_this_run(item):
     if item.get_closest_marker("sycl"):
         return bool(SYCL)
     if SYCL and item.get_closest_marker("gpu"):
         is_tritons = item.path.parent.name == "gpu" or "triton_device" in item.fixturenames
         return "cuda" in SYCL_GPUS and not is_tritons
-    return not SYCL or bool({"device", "fast_device", "layer_device"} & set(item.fixturenames))
+    return not SYCL or setup_of(item) in SYCL
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not belongs_to_this_run(item)])
-    items[:] = filter(belongs_to_this_run, items)
+    kept, dropped = [], []
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(needs_gpu)
+        is_kept = belongs_to_this_run(item) and can_run(item) and is_wanted_on_its_backend(item)
+        (kept if is_kept else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
@@ -93,15 +125,11 @@ def running_on(name):
         with nybble.use_backend("triton"):
             yield torch.device("cuda", 0)
         return
-    if name == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("Triton's interpreter is off")
     backend, _, build = name.partition("-")
     if build in SYCL_GPUS:
         with nybble.use_backend("sycl"):
             yield torch.device(build, 0)
         return
-    if backend == "cpu" and build not in builds.supported_isas():
-        pytest.skip(f"{build} does not suit this CPU")
     chosen = sycl_builds.library_on if backend == "sycl" else builds.library
     with pytest.MonkeyPatch.context() as patch, nybble.use_backend(backend):
         if build:
@@ -111,28 +139,28 @@ def running_on(name):
     chosen.cache_clear()
 
 
-@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, "triton", GPU])
+@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, *INTERPRETER, *GPU])
 def device(request):
     """Force each backend in turn, and give the device for its tensors."""
     with running_on(request.param) as found:
         yield found
 
 
-@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, GPU])
+@pytest.fixture(params=SYCL or ["reference", *CPU_BUILDS, *GPU])
 def fast_device(request):
     """Like `device`, for work that is too large for Triton's interpreter."""
     with running_on(request.param) as found:
         yield found
 
 
-@pytest.fixture(params=SYCL[:1] or ["cpu", GPU])
+@pytest.fixture(params=SYCL[:1] or ["cpu", *GPU])
 def layer_device(request):
     """The backends that users get by default, for what sits above the ops."""
     kind = {"gpu": "cuda", "sycl-cuda": "cuda", "sycl-xpu": "xpu"}.get(request.param)
     return torch.device(kind, 0) if kind else torch.device("cpu")
 
 
-@pytest.fixture(params=["triton", GPU])
+@pytest.fixture(params=[*INTERPRETER, *GPU])
 def triton_device(request):
     with running_on(request.param) as found:
         yield found

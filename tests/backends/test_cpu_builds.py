@@ -20,9 +20,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 flags"
-)
+@pytest.mark.needs((platform.system(), platform.machine()) == ("Linux", "x86_64"))
 def test_every_build_that_suits_this_cpu_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     if NEEDS["amx"] <= flags:  # every lesser build runs there, AMD's too

@@ -6,15 +6,10 @@ import nybble.functional as F
 from nybble import ops
 from nybble.functional.four_bit import packed_operand
 
-from support.numerics import (
-    FLOATS,
-    PRODUCT_ERROR,
-    Guarded,
-    assert_same_bits,
-    decode_4bit,
-    on_reference,
-    relative_error,
-)
+from support.numerics import FLOATS, Guarded, assert_same_bits, decode_4bit, on_reference
+from support.products import assert_float_product, assert_product
+
+pytestmark = pytest.mark.every_build
 
 
 def quantized(rows, columns, device, **options):
@@ -24,12 +19,9 @@ def quantized(rows, columns, device, **options):
 
 
 def check_product(x, packed, state, bias=None):
-    expected = x.cpu().double() @ decode_4bit(packed, state).T
-    if bias is not None:
-        expected += bias.cpu().double()
     result = nybble.matmul_4bit(x, packed.t(), state, bias=bias)
     assert result.dtype == x.dtype
-    assert relative_error(result, expected) < PRODUCT_ERROR[x.dtype]
+    assert_product(result, x, decode_4bit(packed, state), bias)
     return result
 
 
@@ -169,10 +161,7 @@ def test_bfloat16_beyond_what_the_caches_hold(fast_device, batch, outputs, input
     arguments = x.to(fast_device), *packed_operand(packed, state), bias.to(fast_device), transpose
     ops.matmul_4bit(*arguments, out=(guard.buffer,))
     guard.assert_intact()
-    expected = x.double() @ weight + bias
-    errors = (guard.buffer.cpu() - expected).abs()
-    assert errors.norm() < PRODUCT_ERROR[x.dtype] * expected.norm()
-    assert errors.max() < 3 * PRODUCT_ERROR[x.dtype] * expected.abs().max()
+    assert_product(guard.buffer, x, weight.T, bias)
 
 
 @both_forms
@@ -250,9 +239,9 @@ def test_gradients(device, rows, columns, leading, dtype):
     bias = torch.randn(rows).to(device).requires_grad_()
     upstream = torch.randn(*leading, rows).to(device, dtype)
     nybble.matmul_4bit(x, packed.t(), state, bias=bias).backward(upstream)
-    upstream = upstream.cpu().double()
-    assert relative_error(x.grad, upstream @ decode_4bit(packed, state)) < PRODUCT_ERROR[dtype]
-    assert relative_error(bias.grad, upstream.view(-1, rows).sum(dim=0)) < 1e-6
+    assert_product(x.grad, upstream, decode_4bit(packed, state).T)
+    upstream = upstream.view(-1, rows)
+    assert_float_product(bias.grad, torch.ones(len(upstream)), upstream.T)
 
 
 def test_second_derivatives():
@@ -261,7 +250,7 @@ def test_second_derivatives():
     loss = nybble.matmul_4bit(x, packed, state).square().sum() / 2
     (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
     gradient.sum().backward()
-    assert relative_error(x.grad, torch.ones(3, 64).double() @ weight.T @ weight) < 2e-4
+    assert_product(x.grad, torch.ones(3, 64).double() @ weight.T, weight.T)
 
 
 def test_the_function_takes_the_arguments_of_bitsandbytes():
@@ -269,7 +258,7 @@ def test_the_function_takes_the_arguments_of_bitsandbytes():
     x, out = torch.randn(3, 64, requires_grad=True), torch.empty(3, 20)
     assert nybble.MatMul4Bit.apply(x, packed.t(), out, None, state) is out
     out.sum().backward()
-    assert relative_error(x.grad, decode_4bit(packed, state).sum(dim=0).expand(3, 64)) < 2e-4
+    assert_product(x.grad, torch.ones(3, 20), decode_4bit(packed, state).T)
 
 
 def test_a_weight_stored_the_other_way_round(device):
@@ -277,7 +266,7 @@ def test_a_weight_stored_the_other_way_round(device):
     x, bias = torch.randn(5, 48).to(device), torch.randn(64).to(device)
     with pytest.warns(DeprecationWarning, match="in, out"):
         result = nybble.matmul_4bit(x, packed, state, bias=bias)
-    assert relative_error(result, x.cpu().double() @ decode_4bit(packed, state) + bias.cpu()) < 2e-4
+    assert_product(result, x, decode_4bit(packed, state).T, bias)
 
 
 def test_autocast(device):

@@ -1,7 +1,5 @@
 """Tensors of 2^31 elements and more. On the CPU these need NYBBLE_TEST_HUGE=1, and 16 GB."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,7 +7,10 @@ import nybble
 import nybble.functional as F
 from nybble import ops, optim
 
-from support.numerics import PRODUCT_ERROR, assert_same_bits, on_reference, relative_error
+from support.numerics import assert_same_bits, decode_4bit, on_reference
+from support.products import assert_int8_product, assert_product
+
+pytestmark = pytest.mark.huge
 
 WIDTH, TAIL = 4096, 64
 ROWS = 2**31 // WIDTH + TAIL
@@ -17,8 +18,6 @@ ROWS = 2**31 // WIDTH + TAIL
 
 @pytest.fixture
 def device(fast_device):
-    if fast_device.type == "cpu" and not os.environ.get("NYBBLE_TEST_HUGE"):
-        pytest.skip("needs NYBBLE_TEST_HUGE=1")
     yield fast_device
     if fast_device.type == "cuda":
         torch.cuda.empty_cache()  # other workers share the GPU
@@ -49,36 +48,35 @@ def test_the_last_block_is_right(device, quantize, dequantize, shape):
     assert [end.item() for end in rows[:-TAIL].aminmax()] == [0.5, 0.5]
 
 
-def skip_the_reference():
-    if ops.selection.forced_backend() == "reference":
-        pytest.skip("the reference holds float32 copies of a whole matrix")
+# It holds float32 copies of a whole matrix.
+not_on_the_reference = pytest.mark.not_on("reference")
 
 
+@not_on_the_reference
 def test_4bit_products_reach_the_last_rows(device):
-    skip_the_reference()
     values, tail = huge(device)
     packed, state = F.quantize_nf4(values)
     small = F.quantize_nf4(tail)
-    weight, limit = F.dequantize_4bit(*small).double(), PRODUCT_ERROR[torch.bfloat16]
+    weight = decode_4bit(*small)
     for batch in (1, 16, 40):
         result = nybble.matmul_4bit(tail[:batch], packed, state)[:, -TAIL:]
-        assert relative_error(result, tail[:batch].double() @ weight.T) < limit
+        assert_product(result, tail[:batch], weight)
     result = nybble.matmul_4bit(values, *small)[-TAIL:]
-    assert relative_error(result, tail.double() @ weight.T) < limit
+    assert_product(result, tail, weight)
 
 
+@not_on_the_reference
 def test_int8_reaches_the_last_rows(device):
-    skip_the_reference()
     values, tail = huge(device)
     codes, scales, _ = F.int8_vectorwise_quant(values)
     small = on_reference(F.int8_vectorwise_quant, tail)[:2]
     assert_same_bits(codes[-TAIL:], small[0])
     assert_same_bits(scales[-TAIL:], small[1])
-    expected = on_reference(ops.int8_linear, tail, *small, None, 3.5)
     result = ops.int8_linear(tail, codes, scales, None, 3.5)[:, -TAIL:]
-    assert relative_error(result, expected) < 1e-3
+    assert_int8_product(result, tail, *small, None, 3.5)
     del codes
-    assert relative_error(ops.int8_linear(values, *small, None, 3.5)[-TAIL:], expected) < 1e-3
+    result = ops.int8_linear(values, *small, None, 3.5)[-TAIL:]
+    assert_int8_product(result, tail, *small, None, 3.5)
 
 
 def test_a_step_reaches_the_last_block(device):

@@ -7,13 +7,15 @@ from nybble import ops
 
 from support.numerics import (
     FLOATS,
-    ROUNDING_ERROR,
     Guarded,
     assert_same_bits,
     awkward_views,
     on_reference,
     relative_error,
 )
+from support.products import assert_float_product, assert_int8_product, assert_product, decode_int8
+
+pytestmark = pytest.mark.every_build
 
 
 def random_codes(*shape, device="cpu"):
@@ -32,17 +34,9 @@ def with_outliers(shape, step, device, dtype=torch.float32):
 
 
 def check_linear(x, weight, scales, bias=None, threshold=6.0):
-    """Compare with the definition of LLM.int8, in float64."""
-    rows = x.reshape(-1, x.shape[-1])
-    codes, absmax, outliers = on_reference(F.int8_vectorwise_quant, rows, threshold)
-    seen = codes.double() * absmax.double()[:, None] / 127
-    if outliers is not None:
-        seen[:, outliers] = rows[:, outliers].double()
-    expected = seen @ (weight.double() * scales.double()[:, None] / 127).T
     result = ops.int8_linear(x, weight, scales, bias, threshold)
-    assert (result.shape, result.dtype) == ((*x.shape[:-1], len(weight)), x.dtype)
-    expected = expected if bias is None else expected + bias
-    assert relative_error(result.view(expected.shape), expected) < ROUNDING_ERROR[x.dtype]
+    assert result.dtype == x.dtype
+    assert_int8_product(result, x, weight, scales, bias, threshold)
     return result
 
 
@@ -151,7 +145,6 @@ def test_outliers_of_one_call_do_not_reach_the_next(device):
     assert_same_bits(check_linear(x, weight, scales), first)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("threshold", [0.0, 6.0])
 @pytest.mark.parametrize("scale", [1e-20, 1e5, 1e20])
 def test_the_range_of_bfloat16_is_kept(device, scale, threshold):
@@ -187,6 +180,8 @@ def test_double_quantization_and_scaling(device):
     inliers[..., outliers] = 0
     assert result.dtype == torch.float16
     assert relative_error(result, inliers @ weight.T + scales) < 0.012
+    seen = decode_int8(by_row.view(-1, 70), row_stats).view(x.shape)
+    assert_float_product(result, seen, decode_int8(codes, scales), scales)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -204,12 +199,13 @@ def test_gradients(layer_device, leading, dtype, call):
         state.threshold = 6.0
         out = nybble.MatMul8bitLt.apply(x, weight, None, bias, state)
     assert relative_error(out, x.double() @ weight.double().T + bias) < 0.012
+    assert_int8_product(out, x, state.CB, state.SCB, bias, 6.0)
     out.backward(upstream)
-    rows, limit = upstream.double().view(-1, 33), 2 * ROUNDING_ERROR[dtype]
-    decoded = F.int8_vectorwise_dequant(state.CB, state.SCB).double()
-    assert relative_error(x.grad, upstream.double() @ decoded) < limit
-    assert relative_error(weight.grad, rows.T @ x.double().view(-1, 70)) < limit
-    assert relative_error(bias.grad, rows.sum(dim=0)) < 1e-6
+    assert_product(x.grad, upstream, decode_int8(state.CB, state.SCB).T)
+    columns = upstream.view(-1, 33).T
+    # The weight's gradient is computed in the input's dtype.
+    assert_float_product(weight.grad.to(dtype), columns, x.view(-1, 70).T)
+    assert_float_product(bias.grad, torch.ones(columns.shape[1]), columns)
 
 
 def test_a_state_that_was_filled_by_hand():

@@ -16,13 +16,13 @@ from nybble.nn import Linear8bitLt, LinearNF4
 from nybble.ops import op
 
 from support.layers import assert_same_state, snapshot
-from support.numerics import assert_same_bits, on_reference, relative_error
+from support.numerics import assert_same_bits, decode_4bit, on_reference, relative_error
+from support.products import assert_int8_product, assert_product
 from support.training import flat, make_params, set_gradients, train
 
-# How to make each layer, and its usual error.
 LAYERS = {
-    "nf4": (lambda: LinearNF4(128, 48), 0.1),
-    "int8": (lambda: Linear8bitLt(128, 48, has_fp16_weights=False, threshold=6.0), 0.012),
+    "nf4": lambda: LinearNF4(128, 48),
+    "int8": lambda: Linear8bitLt(128, 48, has_fp16_weights=False, threshold=6.0),
 }
 
 
@@ -31,10 +31,12 @@ def kind(request):
     return request.param
 
 
-def with_its_floats(kind, device):
-    layer = LAYERS[kind][0]()
-    weight, bias = layer.weight.detach().clone().double(), layer.bias.detach().double()
-    return layer.to(device), lambda x: x.cpu().double() @ weight.T + bias
+def check_layer(layer, x):
+    weight = layer.weight
+    if isinstance(layer, LinearNF4):
+        assert_product(layer(x), x, decode_4bit(weight, weight.quant_state), layer.bias)
+    else:
+        assert_int8_product(layer(x), x, weight.data, weight.SCB, layer.bias, layer.state.threshold)
 
 
 @pytest.mark.parametrize("shape", [(4096,), (3, 70), (7, 9), (0, 768)])
@@ -49,39 +51,38 @@ def test_int8_keeps_any_shape_and_exact_zeros(device, shape):
 
 
 def test_a_layer_takes_any_rank_and_any_strides(device, kind):
-    layer, exact = with_its_floats(kind, device)
+    layer = LAYERS[kind]().to(device)
     base = torch.randn(128, 128).to(device)
     views = [base[0], base[:12].view(2, 3, 2, 128), base[:8:2], base.t()[:4]]
     for x in (*views, base.view(-1)[1:513].view(4, 128)):
-        assert relative_error(layer(x), exact(x)) < 1.3 * LAYERS[kind][1]
+        check_layer(layer, x)
         assert_same_bits(layer(x), layer(x.clone(memory_format=torch.contiguous_format)))
 
 
 def test_running_changes_no_stored_byte_and_a_new_layer_loads_them(device, kind):
-    layer, x = LAYERS[kind][0]().to(device).eval(), torch.randn(3, 128).to(device)
+    layer, x = LAYERS[kind]().to(device).eval(), torch.randn(3, 128).to(device)
     before = snapshot(layer)
     with torch.no_grad():
         expected = layer(x)
     assert_same_state(layer.state_dict(), before)
     for strict in (True, False):
-        other = LAYERS[kind][0]().to(device)
+        other = LAYERS[kind]().to(device)
         other(x)
         assert not any(other.load_state_dict(layer.state_dict(), strict=strict))
         assert_same_bits(other(x), expected)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("threshold", [0.0, 6.0])
 def test_an_int8_layer_keeps_the_range_of_bfloat16(device, threshold):
-    layer, exact = with_its_floats("int8", device)
+    layer = LAYERS["int8"]().to(device)
     layer.state.threshold = threshold
     x = (torch.randn(4, 128) * 1e5).to(device, torch.bfloat16)
-    assert relative_error(layer(x), exact(x)) < 0.012
+    check_layer(layer, x)
 
 
 def test_a_gradient_or_an_input_on_another_device_is_named(device, kind):
     with pytest.raises(ValueError, match=f"is on {device}, but x is on meta"):
-        LAYERS[kind][0]().to(device)(torch.ones(2, 128, device="meta"))
+        LAYERS[kind]().to(device)(torch.ones(2, 128, device="meta"))
     param, state = torch.ones(2, 300, device=device)
     with pytest.raises(ValueError, match="meta"):
         F.optimizer_update_32bit("momentum", param.to("meta"), param, state, 0.9, 0.0, 1, 0.5)
@@ -107,9 +108,9 @@ def test_a_kernel_runs_with_its_tensors_device_current():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.needs(torch.cuda.device_count() > 1)
 def test_a_second_gpu_works_while_the_first_is_current(kind):
-    layer, x = LAYERS[kind][0](), torch.randn(3, 128)
+    layer, x = LAYERS[kind](), torch.randn(3, 128)
     with torch.no_grad(), torch.cuda.device(0):
         expected = layer.to("cuda:0")(x.to("cuda:0"))
         for _ in range(3):  # later calls take shorter paths

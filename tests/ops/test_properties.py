@@ -11,18 +11,9 @@ from nybble.functional.blockwise import nest_scales
 
 from support import drawing
 from support.drawing import check_examples, contents, floats, layouts, run_guarded, seeds, sizes
-from support.numerics import (
-    PRODUCT_ERROR,
-    ROUNDING_ERROR,
-    Guarded,
-    decode_4bit,
-    on_reference,
-    unpack,
-)
+from support.numerics import Guarded, decode_4bit, on_reference, unpack
+from support.products import assert_int8_product, assert_product
 from support.training import decoded, make_params, scales_by_value, train
-
-# Triton's interpreter computes with NumPy, which warns of each NaN.
-pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
 blocksizes, quant_types = st.sampled_from(BLOCKSIZES), st.sampled_from(["nf4", "fp4"])
 thresholds = st.sampled_from([6.0, 0.0, 2.0])
@@ -107,6 +98,7 @@ def random_codes(shape, seed):
     return torch.randint(-128, 128, shape, dtype=torch.int8, generator=generator)
 
 
+@pytest.mark.every_build
 def test_int8_product(device):
     def check(leading, rows, columns, seed, layout):
         a, b = random_codes((*leading, columns), seed), random_codes((rows, columns), seed + 1)
@@ -115,22 +107,6 @@ def test_int8_product(device):
         assert torch.equal(run_guarded(ops.int8_matmul, args, [expected], layout)[0], expected)
 
     check_examples(check, drawing.leading_shapes(140), sizes(140), widths, seeds, layouts, count=24)
-
-
-def assert_rows_agree(result, expected, x, weight, limit):
-    """Hold each row to its own size, so that a special value hides no error in another row."""
-    info, (rows, columns) = torch.finfo(result.dtype), weight.shape
-    x = x.double().view(-1, columns)
-    result, expected = (item.double().view(-1, rows) for item in (result, expected))
-    assert not result[~x.isfinite().all(dim=1)].isfinite().any()
-    # Sums that may overflow on the way are left out; int8 codes are summed before their scaling.
-    reach = x.abs().sum(dim=1) * weight.abs().max().clamp_min(1)
-    safe = (reach < torch.finfo().max / 128) & (expected.abs().amax(dim=1) < info.max / 2)
-    size = (x.square() @ weight.square().T).sum(dim=1).sqrt()
-    size = size.maximum(x.norm(dim=1) * weight.norm() / columns**0.5).maximum(expected.norm(dim=1))
-    underflow = info.tiny * (info.eps if info.dtype == "float16" else columns) * rows**0.5
-    # The limits are for averages over many values, and a row may hold a single one.
-    assert ((result - expected).norm(dim=1) <= 3 * limit * size + underflow)[safe].all()
 
 
 def drawn_bias(has_bias, count, content, dtype):
@@ -145,16 +121,16 @@ def check_4bit_product(device, transpose, leading, rows, columns, dtype, content
     values *= torch.linspace(0.3, 2, values.numel()).view(shape)  # so that a wrong scale shows
     packed, state = on_reference(F.quantize_4bit, values, None, None, blocksize, nested, quant_type)
     weight = decode_4bit(packed, state) if transpose else decode_4bit(packed, state).T
-    expected = x.double() @ weight.T + (bias if has_bias else 0)
 
     state = state.map_tensors(lambda tensor: drawing.aligned(tensor, device))
     operand = drawing.aligned(packed, device), state.scales(), quant_type, shape
     args = layout(x, device), *operand, layout(bias, device) if has_bias else None, transpose
-    (result,) = run_guarded(ops.matmul_4bit, args, [expected.to(dtype)], layout)
-    assert_rows_agree(result, expected, x, weight, PRODUCT_ERROR[dtype])
+    (result,) = run_guarded(ops.matmul_4bit, args, [x.new_empty(*leading, rows)], layout)
+    assert_product(result, x, weight, bias, by_norm=False)
 
 
 @pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.every_build
 def test_four_bit_product(device, transpose):
     def check(arguments):
         check_4bit_product(device, transpose, *arguments)
@@ -164,6 +140,7 @@ def test_four_bit_product(device, transpose):
     check_examples(check, st.tuples(*operands, *options), count=48 if transpose else 18)
 
 
+@pytest.mark.every_build
 def test_four_bit_product_in_the_usual_format(fast_device):
     """The most highly tuned kernels take only such shapes, which the draws above seldom give."""
 
@@ -176,6 +153,7 @@ def test_four_bit_product_in_the_usual_format(fast_device):
     check_examples(check, st.tuples(*operands, *options), count=48)
 
 
+@pytest.mark.every_build
 def test_llm_int8(device):
     def check(leading, rows, columns, dtype, content, layout, has_bias, threshold):
         x, bias = (
@@ -183,14 +161,12 @@ def test_llm_int8(device):
             drawn_bias(has_bias, rows, content, dtype),
         )
         codes, scales = random_codes((rows, columns), content.seed), torch.linspace(0.3, 2, rows)
-        expected = on_reference(ops.int8_linear, x.float(), codes, scales, bias, threshold)
-
         moved = [
             None if item is None else layout(item, device) for item in (x, codes, scales, bias)
         ]
-        (result,) = run_guarded(ops.int8_linear, (*moved, threshold), [expected.to(dtype)], layout)
-        weight = codes.double() * scales[:, None] / 127
-        assert_rows_agree(result, expected, x, weight, ROUNDING_ERROR[dtype])
+        like = [x.new_empty(*leading, rows)]
+        (result,) = run_guarded(ops.int8_linear, (*moved, threshold), like, layout)
+        assert_int8_product(result, x, codes, scales, bias, threshold, by_norm=False)
 
     operands = drawing.leading_shapes(140), sizes(140, 1), widths, floats, contents, layouts
     check_examples(check, *operands, st.booleans(), thresholds, count=30)

@@ -38,5 +38,5 @@ def pytest_load_initial_conftests(early_config):
         # Another binding calls this one too, on a tensor of its own.
         inner = noting_storages(native.blockwise.quantize_blockwise)
         patch.setattr(native.blockwise, "quantize_blockwise", inner)
-        # Otherwise its cases would be skipped.
+        # Otherwise its cases would be left out.
         assert builds.supported_isas()[-1] == "neon"
