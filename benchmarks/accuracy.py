@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import nybble
-from nybble.models.calibrate import texts
-from nybble.models.evaluate.evaluation import log_probabilities
+from nybble.models import texts
+from nybble.models.evaluation import log_probabilities
 
 import harness
 

@@ -13,7 +13,7 @@ import tokenizers
 import transformers
 
 import nybble
-from nybble.generation.loop import Generation, generate
+from nybble.models.generation import Generation, generate
 
 import harness
 import llama

@@ -8,8 +8,8 @@ import peft
 import torch
 
 import nybble
-from nybble.models.calibrate import texts
-from nybble.models.evaluate.evaluation import evaluate
+from nybble.models import texts
+from nybble.models.evaluation import evaluate
 
 import harness
 

@@ -1,7 +1,8 @@
 """Run the speed benchmarks, and write their raw rows, tables and plots to a folder.
 
 Each job has its own process, so that a failure loses no other. On a GPU all rehearse at once, which
-compiles their kernels in parallel, and are then timed one at a time.
+compiles their kernels in parallel, and are then timed one at a time. The benchmarks import nybble
+by the module paths of its first release, so that they can time any release.
 """
 
 import argparse
@@ -28,6 +29,7 @@ PARTS = {
     "nf4": "four_bit.rows",
     "nf4-bf16": "four_bit.rows",
     "int8": "int8.rows",
+    "host": "host.rows",
     "quantize": "blockwise.rows",
     "optimizer": "optimizer.rows",
     "smollm": "generate.smollm_rows",
@@ -37,7 +39,7 @@ PARTS = {
     "cliffs": "cliffs.rows",
     "dropin": "dropin.rows",
 }
-ON_CPU = ["nf4", "nf4-bf16", "int8", "quantize", "optimizer", "smollm"]
+ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
 ON_GPU = [part for part in PARTS if part not in ("nf4-bf16", "smollm", "compiled")]
 # Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
 CPU_PATIENCE, GPU_PATIENCE = 900, 120
