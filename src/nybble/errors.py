@@ -1,5 +1,7 @@
 """Exceptions that callers may want to tell apart."""
 
+import traceback
+
 
 class DtypeError(TypeError, ValueError):
     """A tensor has the wrong dtype. Also a ValueError, which bitsandbytes raises for this."""
@@ -23,3 +25,11 @@ class BackendMissing(BackendError):
 
 class ModelError(RuntimeError):
     """A model cannot be found, loaded or run as asked."""
+
+
+def is_our_mistake(error: Exception) -> bool:
+    """Whether this is a TypeError or AttributeError of nybble's code, which nothing may hide."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    *_, last = (frame for frame in frames if not frame.f_code.co_name.startswith("__getattr"))
+    is_ours = last.f_globals.get("__name__", "").startswith("nybble.")
+    return is_ours and type(error) in (TypeError, AttributeError)

@@ -1,15 +1,15 @@
+import contextlib
 import json
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
+from nybble.backends.cpu import builds as cpu_builds
 from nybble.backends.native import four_bit as cpu_four_bit
 from nybble.backends.sycl import builds as sycl_builds
 from nybble.cli import main
-from nybble.ops import OPS
+from nybble.ops import OPS, selection
 
 from support import tiny_models
 from support.processes import run_python
@@ -61,7 +61,7 @@ def test_a_mistake_ends_in_one_line(tmp_path, capsys, arguments, cause):
         ("doctor --verbose", "unrecognized arguments: --verbose"),
         ("generate model", "required: PROMPT; see `nybble generate --help`"),
         ("generate model hi --max-new-tokens 0", "positive integer"),
-        ("quantize model out --quant int4", "invalid choice"),
+        ("quantize model out --quant nf3", "invalid choice"),
         ("eval", "required: MODEL"),
         ("merge adapter", "required: OUT"),
         ("run", "name a script"),
@@ -83,13 +83,12 @@ def test_help_explains_the_command_and_each_argument(capsys, command):
     assert parser.description in " ".join(capsys.readouterr().out.split())
 
 
-def test_a_closed_pipe_ends_the_command_quietly():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    with subprocess.Popen([sys.executable, "-m", "nybble"], env=environment, **pipes) as process:
-        process.stdout.close()
-        assert b"Broken pipe" not in process.stderr.read()
-    assert process.returncode == 141
+def test_a_closed_pipe_ends_the_command_quietly(capsys, only_the_cpu):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, contextlib.redirect_stdout(pipe):  # closing it flushes it
+        assert main(["doctor"]) == 141
+    assert capsys.readouterr().err == ""
 
 
 def test_doctor_checks_every_backend(capsys, triton_device):
@@ -101,7 +100,19 @@ def test_doctor_checks_every_backend(capsys, triton_device):
     assert str(triton_device) in report["devices"]
 
 
-def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch):
+@pytest.fixture
+def only_the_cpu(monkeypatch):
+    """The doctor then leaves out Triton's slow interpreter, and loads the CPU's library anew."""
+    monkeypatch.setattr("nybble.diagnostics.report.BACKEND_NAMES", ("reference", "cpu"))
+    caches = selection.try_backend, selection._choose, cpu_builds.library
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, only_the_cpu):
     right = cpu_four_bit.table_argument
     monkeypatch.setattr(cpu_four_bit, "table_argument", lambda quant_type: right("nf4"))
     assert main(["doctor"]) == 1
@@ -111,15 +122,19 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("environment", "status", "expected"),
-    [
-        ({"NYBBLE_CPU_ISA": "portable"}, 0, "C++, portable"),
-        ({"NYBBLE_CPU_ISA": "sse9"}, 1, "NYBBLE_CPU_ISA must be one of"),
-        ({"NYBBLE_BACKEND": "fast"}, 1, "unknown backend 'fast'"),
-    ],
+    ("isa", "status", "expected"),
+    [("portable", 0, "C++, portable"), ("sse9", 1, "NYBBLE_CPU_ISA must be one of")],
 )
-def test_running_the_module_is_the_doctor(environment, status, expected):
-    result = run_python("-m", "nybble", TRITON_INTERPRET=None, **environment)
-    assert result.returncode == status
-    assert expected in result.stdout + result.stderr
+def test_doctor_follows_the_choice_of_a_build(
+    capsys, monkeypatch, only_the_cpu, isa, status, expected
+):
+    monkeypatch.setenv("NYBBLE_CPU_ISA", isa)
+    assert main(["doctor"]) == status
+    assert expected in "".join(capsys.readouterr())
+
+
+def test_the_module_is_the_doctor_and_reads_the_environment():
+    result = run_python("-m", "nybble", TRITON_INTERPRET=None, NYBBLE_BACKEND="fast")
+    assert result.returncode == 1
+    assert "unknown backend 'fast'" in result.stderr
     assert "Traceback" not in result.stderr

@@ -13,6 +13,7 @@ import transformers
 import nybble
 from nybble.cli import main
 from nybble.models.quantize import folder as quantize_folder
+from nybble.models.quantize.dequantize import dequantize_model
 from nybble.nn import Linear4bit
 
 from support import tiny_models
@@ -114,7 +115,19 @@ def test_other_architectures_from_shards_in_16_bits(
         torch.bfloat16
     }
     logits = nybble.load_model("out", device="cpu").model(tokens).logits
-    assert relative_error(logits, dense.float()(tokens).logits) < 0.25
+    expected = transformers.AutoModelForCausalLM.from_pretrained("model").to(layer_device)
+    kinds = dict(zip((option[2:] for option in options[::2]), options[1::2], strict=True))
+    nybble.quantize_model(expected, calibration="text", **kinds)
+    dequantize_model(expected.cpu(), torch.float32)
+    ours = nybble.load_model("out", device="cpu").model
+    dequantize_model(ours, torch.float32)
+    for key, tensor in expected.state_dict().items():
+        assert_same_bits(ours.state_dict()[key], tensor.float())
+    # Each weight is the stored one, within NF4's error.
+    for key, tensor in dense.state_dict().items():
+        assert relative_error(ours.state_dict()[key], tensor) < 0.16, key
+    # An int8 layer rounds its input too.
+    assert relative_error(logits, ours(tokens).logits) < (0.02 if "int8" in options else 5e-4)
     assert ("quant_method" in Path("out/config.json").read_text()) == is_stock
     if is_stock:
         assert relative_error(stock("out", "cpu")(tokens).logits, logits) < 0.05

@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
 from nybble.generation import static_decoding
-from nybble.generation.loop import generate
+from nybble.generation.loop import encode_prompt, generate
 
 from support import tiny_models
 
@@ -85,26 +84,24 @@ def test_it_stops_at_the_limit_and_at_the_end_of_the_answer(layer_device, tokens
     assert answer(model, 50, static=True) == expected
 
 
-def test_a_block_takes_few_kernels():
-    class Counter(TorchDispatchMode):
-        count = 0
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
+def test_each_lean_step_gives_the_logits_of_the_plain_model(monkeypatch, architecture):
+    model, found, take = model_of(architecture), [], static_decoding._Step.take
 
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.count += not func.is_view
-            return func(*args, **kwargs or {})
+    def recording(step):
+        assert model.config._attn_implementation != "sdpa"
+        assert ("forward" in vars(model.model.norm)) == (architecture != "gemma3_text")
+        found.append((step.token.item(), take(step)[0, -1]))
+        return found[-1][1][None, None]
 
-    def count_take(step):
-        with counter:
-            return take(step)
-
-    counts, take = [], static_decoding._Step.take
-    for layers in (1, 2):
-        counter = Counter()
-        with mock.patch.object(static_decoding._Step, "take", count_take):
-            model = tiny_models.llama(num_key_value_heads=2, num_hidden_layers=layers)
-            answer(model, 2, static=True)
-        counts.append(counter.count)
-    assert counts[1] - counts[0] == 7 + 19  # products, and others
+    monkeypatch.setattr(static_decoding._Step, "take", recording)
+    answer(model, 20, static=True)  # the cache grows twice
+    tokens, logits = zip(*found, strict=True)
+    prompt = encode_prompt(tiny_models.tokenizer(), "w1 w2 w3")["input_ids"][0].tolist()
+    expected = model(torch.tensor([[*prompt, *tokens]])).logits[0, -19:]
+    torch.testing.assert_close(
+        torch.stack(logits), expected, rtol=0, atol=2e-4 * expected.std().item()
+    )
 
 
 def test_all_blocks_share_one_compilation_after_the_first_token(monkeypatch):

@@ -1,7 +1,7 @@
 import copy
 import json
+import os
 import re
-import shutil
 
 import pytest
 import torch
@@ -15,26 +15,22 @@ from support import tiny_models
 from support.numerics import relative_error
 
 
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    tiny_models.save(tiny_models.llama(), folder / "model")
+    tiny_models.save(tiny_models.llama(intermediate_size=128), folder / "other")
+    (folder / "text").write_text(tiny_models.text(150))
+    options = ["--method", "absmax", "--embeddings", "int8", "--device", "cpu"]
+    assert main(["quantize", str(folder / "model"), str(folder / "out"), *options]) == 0
+    return folder
+
+
 @pytest.fixture
-def folders(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    tiny_models.save(tiny_models.llama(), "model")
-    (tmp_path / "text").write_text(tiny_models.text(150))
-    main(
-        [
-            "quantize",
-            "model",
-            "out",
-            "--method",
-            "absmax",
-            "--embeddings",
-            "int8",
-            "--device",
-            "cpu",
-        ]
-    )
+def folders(originals, monkeypatch, capsys):
+    monkeypatch.chdir(originals)
     capsys.readouterr()
-    return tmp_path
+    return originals
 
 
 def test_the_figures_are_those_of_their_definitions(layer_device):
@@ -107,8 +103,11 @@ def test_the_reference_is_by_default_the_source(folders, capsys, layer_device):
     assert main(["eval", "out", "--max-tokens", "100", "--device", str(layer_device)]) == 0
     text = capsys.readouterr().out
     assert re.search(r"KL divergence +0\.\d+.*top-token agreement.*costliest layers", text, re.S)
-    shutil.rmtree("model")
-    assert main(["eval", "out", "--max-tokens", "100", "--device", str(layer_device)]) == 0
+    os.rename("model", "moved")
+    try:
+        assert main(["eval", "out", "--max-tokens", "100", "--device", str(layer_device)]) == 0
+    finally:
+        os.rename("moved", "model")
     text, notes = capsys.readouterr()
     assert "perplexity" in text
     assert "--reference adds KL" in text
@@ -133,8 +132,6 @@ def test_a_model_against_itself(folders, capsys):
     ],
 )
 def test_a_mistake_ends_in_one_line(folders, capsys, arguments, cause):
-    tiny_models.save(tiny_models.llama(intermediate_size=128), "other")
-    capsys.readouterr()
     assert main(["eval", *arguments.split(), "--device", "cpu"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line

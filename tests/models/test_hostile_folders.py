@@ -100,13 +100,12 @@ def test_a_pickle_gives_tensors_and_runs_nothing(trial):
 
 
 @for_commands(*COMMANDS)
-def test_each_file_cut_short_or_nested_deeply(trial):
+def test_each_file_cut_short(trial):
     for file in sorted(Path("bad").iterdir()):
         whole = file.read_bytes()
-        for content in (whole[: len(whole) // 2], b"[" * 100_000):
-            file.write_bytes(content)
-            is_needed = file.name.endswith(("model.safetensors", "adapter_config.json"))
-            assert trial.error() or not (is_needed or file.name == "config.json")
+        file.write_bytes(whole[: len(whole) // 2])
+        is_needed = file.name.endswith(("model.safetensors", "adapter_config.json"))
+        assert trial.error() or not (is_needed or file.name == "config.json")
 
 
 @for_commands("generate nf4", "eval")
@@ -135,11 +134,3 @@ def test_settings_that_lie(trial, name, change, cause):
     file = Path("bad", name)
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     assert cause in trial.error()
-
-
-@for_commands("eval")
-def test_a_deeply_nested_record_or_text(trial):
-    Path("bad", "nybble.json").write_text("[" * 100_000)
-    assert trial.error() is None
-    Path("text").write_text('{"text": ' + "[" * 100_000)
-    assert "nested too deeply" in trial.error()

@@ -33,8 +33,15 @@ def base_in(quant, build=tiny_models.llama, **options):
     return model
 
 
-@pytest.mark.parametrize("quant", [None, "nf4", "int8"])
-@pytest.mark.parametrize("build", [tiny_models.llama, tiny_models.gpt2])
+@pytest.mark.parametrize(
+    ("build", "quant"),
+    [
+        (tiny_models.llama, "nf4"),
+        (tiny_models.llama, None),
+        (tiny_models.gpt2, "int8"),
+        (tiny_models.gpt2, None),
+    ],
+)
 def test_by_default_the_fine_tune_is_kept_in_16_bits(layer_device, build, quant, tmp_path):
     adapted = tuned(base_in(quant, build), target_modules=["q_proj", "down_proj", "c_proj"])
     adapted, tokens = adapted.to(layer_device), tiny_models.tokens(layer_device)

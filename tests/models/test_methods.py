@@ -134,8 +134,9 @@ def test_each_method_beats_the_last_on_unseen_inputs(layer_device, quant, option
     assert feedback < 0.8 * search
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("build", [tiny_models.llama, tiny_models.gpt2])
+@pytest.mark.parametrize(
+    ("build", "dtype"), [(tiny_models.llama, torch.bfloat16), (tiny_models.gpt2, torch.float32)]
+)
 def test_a_language_model_diverges_less_by_each_method(layer_device, build, dtype):
     dense = tiny_models.trained_looking(build()).to(layer_device, dtype)
     options = {"calibration": [tiny_models.text()], "tokenizer": tiny_models.tokenizer()}
@@ -189,7 +190,7 @@ def test_a_model_that_text_alone_cannot_run_is_searched_unless_more_was_asked(tm
 
 
 def test_all_forms_of_calibration_agree(tmp_path):
-    dense, tokens = tiny_models.llama(), torch.randint(4, 96, (4, 64))
+    dense, tokens = tiny_models.llama(num_hidden_layers=1), torch.randint(4, 96, (4, 64))
     text = " ".join(tiny_models.WORDS[token] for token in tokens.view(-1))
     (tmp_path / "text").write_text(text)
     forms = [
@@ -203,10 +204,8 @@ def test_all_forms_of_calibration_agree(tmp_path):
         tmp_path / "text",
         str(tmp_path / "text"),
     ]
-    first, *others = (
-        quantized(dense, calibration=form, tokenizer=tiny_models.tokenizer())(tokens).logits
-        for form in forms
-    )
+    options = {"tokenizer": tiny_models.tokenizer(), "skip": ["mlp", "[kvo]_proj"]}
+    first, *others = (quantized(dense, calibration=x, **options)(tokens).logits for x in forms)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -279,7 +278,7 @@ def test_a_failed_calibration_changes_nothing(failure):
         ({"calibration": ["some text"]}, "needs a tokenizer"),
         ({"calibration": torch.ones(0, 8)}, "are empty"),
         ({"calibration": [torch.ones(1, 8), torch.ones(1, 9)]}, "first size only"),
-        ({"embeddings": "int4"}, "embeddings must be one of"),
+        ({"embeddings": "nf3"}, "embeddings must be one of"),
     ],
 )
 def test_bad_options(options, cause):

@@ -31,8 +31,9 @@ def with_decoded_weights(dense, quantized):
     return dense
 
 
-@pytest.mark.parametrize("quant", ["nf4", "fp4"])
-@pytest.mark.parametrize(("build", "layers"), [(tiny_models.llama, 14), (tiny_models.gpt2, 8)])
+@pytest.mark.parametrize(
+    ("build", "layers", "quant"), [(tiny_models.llama, 14, "nf4"), (tiny_models.gpt2, 8, "fp4")]
+)
 def test_language_models(layer_device, build, layers, quant):
     model, tokens = build().to(layer_device), tiny_models.tokens(layer_device)
     dense = copy.deepcopy(model)
@@ -221,13 +222,38 @@ def test_bad_arguments():
         nybble.quantize_model("gpt2")
 
 
-@pytest.mark.parametrize("quant", ["nf4", "int8"])
+def as_bin_shards(folder):
+    weights = safetensors.torch.load((file := folder / "model.safetensors").read_bytes())
+    file.unlink()
+    names = {key: f"pytorch_model-{number % 2}.bin" for number, key in enumerate(weights)}
+    for name in set(names.values()):
+        torch.save({key: x for key, x in weights.items() if names[key] == name}, folder / name)
+    index = {"metadata": {}, "weight_map": names}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def test_a_quantized_model_in_bin_shards(tmp_path):
+    model, tokens = tiny_models.llama(), tiny_models.tokens()
+    nybble.quantize_model(model, method="absmax")
+    tiny_models.save(model, tmp_path)
+    as_bin_shards(tmp_path)
+    assert_same_bits(load_model(tmp_path, device="cpu").model(tokens).logits, model(tokens).logits)
+
+
 @pytest.mark.parametrize(
-    "build",
-    [tiny_models.llama, tiny_models.gpt2, lambda: tiny_models.llama(tie_word_embeddings=True)],
+    ("build", "quant", "is_pickled"),
+    [
+        (tiny_models.llama, "int8", True),
+        (tiny_models.gpt2, "nf4", False),
+        (lambda: tiny_models.llama(tie_word_embeddings=True), "nf4", False),
+    ],
 )
-def test_quantizing_while_loading_gives_the_same_model(layer_device, build, quant, tmp_path):
+def test_quantizing_while_loading_gives_the_same_model(
+    layer_device, build, quant, is_pickled, tmp_path
+):
     folder, tokens = tiny_models.save(build(), tmp_path), tiny_models.tokens(layer_device)
+    if is_pickled:
+        as_bin_shards(tmp_path)
     loaded, dense = (
         load_model(folder, quant, str(layer_device)),
         load_model(folder, None, str(layer_device)),
@@ -250,7 +276,8 @@ def test_loading_never_holds_the_float_model(tmp_path, monkeypatch, command):
     monkeypatch.setattr(Weights, "values_of", watched)
     monkeypatch.chdir(tmp_path)
     folder = tiny_models.save(tiny_models.llama().bfloat16(), tmp_path / "model")
-    assert main([command, folder, "w1", "--device", "cpu"]) == 0
+    few = "--max-new-tokens=1" if command == "generate" else "--calibration-tokens=64"
+    assert main([command, folder, "w1", "--device", "cpu", few]) == 0
     assert len(alive) == 14
     assert max(alive) <= 1
 

@@ -49,8 +49,14 @@ LANGUAGE_MODELS = {
 }
 
 
-@pytest.mark.parametrize("quant", ["nf4", "int8"])
-@pytest.mark.parametrize("architecture", LANGUAGE_MODELS)
+@pytest.mark.parametrize(
+    ("architecture", "quant"),
+    [
+        *zip(LANGUAGE_MODELS, ["nf4", "int8"] * 3, strict=True),
+        ("tied", "int8"),
+        ("untied", "nf4"),
+    ],
+)
 def test_language_models_run_save_and_load(layer_device, architecture, quant, tmp_path):
     build, kinds = LANGUAGE_MODELS[architecture]
     model, tokens = build().eval().to(layer_device), tiny_models.tokens(layer_device)

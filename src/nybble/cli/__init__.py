@@ -1,9 +1,11 @@
 """The `nybble` command. Each subcommand is a module that parses, calls and prints."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -35,10 +37,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def _ending_as_by_ctrl_c() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP clean up too. One that is ignored, as under nohup, stays so."""
+    with contextlib.ExitStack() as stack:
+        for number in signal.Signals:
+            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+                with contextlib.suppress(ValueError):  # outside the main thread
+                    signal.signal(number, signal.default_int_handler)
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        return arguments.run(arguments)
+        with _ending_as_by_ctrl_c():
+            return arguments.run(arguments)
     except (BackendError, ModelError, torch.OutOfMemoryError) as error:
         print(f"nybble: error: {error}", file=sys.stderr)
         return 1

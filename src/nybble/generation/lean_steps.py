@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import Cache
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
+
+from nybble.internals.transformers import attention_of, repeated_blocks
+from nybble.models.annotations import Model
 
 _ATTENTION = "nybble_one_token"
 _Forward = Callable[..., Any]
@@ -28,24 +29,23 @@ def precompiled_attention() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def grouped_attention(model: Any) -> Iterator[None]:
+def grouped_attention(model: Model) -> Iterator[None]:
     """Attend without repeating keys and values, and convert the mask once for all blocks."""
-    config = model.config
-    if config._attn_implementation != "sdpa":
+    if attention_of(model) != "sdpa":
         yield
         return
     AttentionInterface.register(_ATTENTION, _attend)
     AttentionMaskInterface.register(_ATTENTION, _additive_mask)
-    config._attn_implementation = _ATTENTION
+    model.set_attn_implementation(_ATTENTION)
     try:
         yield
     finally:
-        config._attn_implementation = "sdpa"
+        model.set_attn_implementation("sdpa")
 
 
 def _additive_mask(dtype: torch.dtype, **arguments: Any) -> Tensor | None:
     arguments["allow_is_causal_skip"] = False
-    mask = sdpa_mask(**arguments)
+    mask = AttentionMaskInterface()["sdpa"](**arguments)
     if mask is None:
         return None
     return mask.new_full(mask.shape, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
@@ -127,7 +127,7 @@ def _call_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
-def compiled_blocks(model: Any, cache: Cache) -> contextlib.AbstractContextManager[None]:
+def compiled_blocks(model: Model, cache: Cache) -> contextlib.AbstractContextManager[None]:
     """Run the repeated block, one for each layer of `cache`, through `torch.compile`."""
     compiled = torch.compile(_call_block)
 
@@ -136,8 +136,7 @@ def compiled_blocks(model: Any, cache: Cache) -> contextlib.AbstractContextManag
         kwargs = {key: own if item is cache else item for key, item in kwargs.items()}
         return compiled(block, *args, **kwargs)
 
-    names = model._no_split_modules or ()
-    blocks = [module for module in model.modules() if type(module).__name__ in names]
+    blocks = repeated_blocks(model)
     if len(blocks) != len(cache.layers):
         raise ValueError(f"the model has {len(blocks)} blocks for {len(cache.layers)} cache layers")
     return _replaced(

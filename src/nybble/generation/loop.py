@@ -3,10 +3,10 @@
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from transformers import TextStreamer
+from transformers import BatchEncoding, TextStreamer
 
 from nybble.errors import ModelError
 from nybble.generation.static_decoding import (
@@ -14,6 +14,7 @@ from nybble.generation.static_decoding import (
     StaticDecoder,
     obstacle_to_static_cache,
 )
+from nybble.models.annotations import Model, Tokenizer
 from nybble.models.calibrate.texts import check_vocabulary
 from nybble.models.hub.sources import explained
 
@@ -26,7 +27,7 @@ class Generation(NamedTuple):
 
 
 class _TimedStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Tokenizer, on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._on_text = on_text
         self.times: list[float] = []  # of the prompt, then of each token
@@ -39,19 +40,19 @@ class _TimedStreamer(TextStreamer):
         self._on_text(text)
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> Any:
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> BatchEncoding:
     """Tokenize `prompt` as a user's message, or as plain text if there is no chat template."""
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
+    return tokenizer.apply_chat_template(  # type: ignore[return-value]
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
 
 
 def generate(
-    model: Any,
-    tokenizer: Any,
+    model: Model,
+    tokenizer: Tokenizer,
     prompt: str,
     max_new_tokens: int,
     on_text: Callable[[str], None],
@@ -72,10 +73,8 @@ def generate(
         static = compile or model.device.type == "cuda"
     if compile and not static:
         raise ValueError("only the static step can be compiled")
-    try:
+    with explained("encode the prompt"):
         inputs = encode_prompt(tokenizer, prompt.encode().decode())
-    except Exception as error:  # a chat template is a program, and may raise anything
-        raise ModelError(f"cannot encode the prompt: {error}") from error
     length = inputs["input_ids"].shape[1]
     context = getattr(model.config, "max_position_embeddings", None) or length + max_new_tokens
     if length == 0:
@@ -91,7 +90,7 @@ def generate(
         on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
     decoder = StaticDecoder(streamer, compile, on_notice)
     with explained("generate"), torch.inference_mode():
-        model.generate(
+        model.generate(  # type: ignore[operator]
             **inputs.to(model.device),
             max_new_tokens=min(max_new_tokens, context - length),
             do_sample=False,

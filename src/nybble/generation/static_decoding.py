@@ -11,17 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
-from transformers.cache_utils import (
+from transformers import (
     Cache,
     DynamicCache,
     DynamicLayer,
-    DynamicSlidingWindowLayer,
+    GenerationConfig,
+    GenerationMixin,
     StaticLayer,
 )
 
+from nybble.errors import is_our_mistake
 from nybble.formats.layouts import round_up
 from nybble.generation import lean_steps
+from nybble.internals import transformers as internals
+from nybble.models.annotations import Model
+from nybble.models.hub.sources import first_line
 
 WITHOUT_STATIC_CACHE = "decoding without a static cache or a CUDA graph"
 # Each step attends to the whole cache, so that starts with room for about this many new tokens,
@@ -33,22 +37,25 @@ _ALIGNMENT = 64
 _Forward = Callable[[Tensor, Tensor, Cache], Tensor]
 
 
-def obstacle_to_static_cache(model: Any) -> str | None:
+def obstacle_to_static_cache(model: Model) -> str | None:
     """Say why `model` must be left to transformers' own loop, if it must."""
+    if not internals.knows_static_steps():
+        return "nybble does not know this version of transformers"
     kind = type(model)
     if (
-        kind.prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
-        or not (kind._can_compile_fullgraph and kind._supports_attention_backend)
+        not issubclass(kind, GenerationMixin)
+        or kind.prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+        or not (internals.has_static_shapes(model) and kind.is_backend_compatible())
         or "position_ids" not in inspect.signature(model.forward).parameters
     ):
         return f"{kind.__name__} does not take transformers' standard step"
     # Others, such as FlashAttention, take no mask that could hide the cache's empty places.
-    if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
+    if (attention := internals.attention_of(model)) not in ("sdpa", "eager"):
         return f"the model attends by {attention}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model is spread over several devices"
     layers = DynamicCache(config=model.config).layers
-    if not set(map(type, layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    if not set(map(type, layers)) <= {DynamicLayer, internals.sliding_cache_layer()}:
         return f"{kind.__name__} caches more than keys and values"
     return None
 
@@ -97,7 +104,7 @@ class _Step:
             self._graph = _captured(self.rehearse, self.token.device)
         except RuntimeError as error:
             self._captures = False
-            self._on_notice(f"decoding without a CUDA graph: {_first_line(error)}")
+            self._on_notice(f"decoding without a CUDA graph: {first_line(error)}")
 
     def take(self) -> Tensor:
         if self._graph is None:
@@ -136,10 +143,6 @@ def _refusing_to_wait() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(previous)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 class StaticDecoder:
     """A loop for transformers' `generate`, which supplies the logits processors and stop rules.
 
@@ -152,11 +155,11 @@ class StaticDecoder:
 
     def __call__(
         self,
-        model: Any,
+        model: Model,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
-        generation_config: Any,
+        generation_config: GenerationConfig,
         **model_kwargs: Any,
     ) -> Tensor:
         start, end = input_ids.shape[1], generation_config.max_length
@@ -183,7 +186,7 @@ class StaticDecoder:
                         return on_host[:, : place + 1]
         return on_host
 
-    def _logits(self, model: Any, ids: Tensor, start: int) -> Generator[Tensor, None, None]:
+    def _logits(self, model: Model, ids: Tensor, start: int) -> Generator[Tensor, None, None]:
         """Yield the logits for each place of `ids` from `start` on, which the caller then fills."""
         forward, prompt = _forward_of(model), DynamicCache(config=model.config)
         prompt.layers = [DynamicLayer() for _ in prompt.layers]
@@ -212,7 +215,7 @@ class StaticDecoder:
                 yield step.take()
                 began = time.perf_counter()
 
-    def _make_lean(self, model: Any, step: _Step, changes: contextlib.ExitStack) -> None:
+    def _make_lean(self, model: Model, step: _Step, changes: contextlib.ExitStack) -> None:
         changes.enter_context(lean_steps.grouped_attention(model))
         if self._compiles:
             try:
@@ -222,7 +225,9 @@ class StaticDecoder:
                     changes.enter_context(attempt.pop_all())
                 return
             except (RuntimeError, AttributeError, ValueError) as error:
-                self._on_notice(f"decoding without torch.compile: {_first_line(error)}")
+                if is_our_mistake(error):
+                    raise
+                self._on_notice(f"decoding without torch.compile: {first_line(error)}")
         changes.enter_context(lean_steps.fused_norms(model))
 
 
@@ -230,7 +235,7 @@ def _holds(tokens: int, layer: Any) -> bool:
     return type(layer) is DynamicLayer and layer.get_seq_length() == tokens
 
 
-def _forward_of(model: Any) -> _Forward:
+def _forward_of(model: Model) -> _Forward:
     names = inspect.signature(model.forward).parameters
     cache_name = "cache" if "cache" in names else "past_key_values"  # in older transformers
     options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in names else {})

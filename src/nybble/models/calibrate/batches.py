@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
+from nybble.models.annotations import Tokenizer
 from nybble.models.calibrate import texts
 from nybble.models.hub.sources import Source
 
@@ -76,7 +77,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def own_tokenizer(model: Any) -> Any:
+def own_tokenizer(model: nn.Module) -> Tokenizer | None:
     """Return the tokenizer from where the transformers text model was loaded, or None."""
     name = getattr(model, "name_or_path", None)
     if not name or getattr(model, "main_input_name", None) != "input_ids":
@@ -89,7 +90,9 @@ def own_tokenizer(model: Any) -> Any:
     return tokenizer
 
 
-def make_batch(model: nn.Module, samples: Samples, tokenizer: Any, tokens: int) -> ModelInput:
+def make_batch(
+    model: nn.Module, samples: Samples, tokenizer: Tokenizer | None, tokens: int
+) -> ModelInput:
     """Text and token streams are cut down to about `tokens`; batches are taken as they are."""
     if not isinstance(tokens, int) or tokens < 2:
         raise ValueError(f"calibration_tokens must be an integer of 2 or more, got {tokens!r}")

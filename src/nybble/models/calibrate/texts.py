@@ -1,5 +1,7 @@
 """Reading text files, and cutting text into windows of tokens."""
 
+import contextlib
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -7,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nybble.errors import ModelError
+from nybble.models.annotations import Tokenizer
+from nybble.models.hub.sources import explained
 
 # Model-written text on many subjects. The two have nothing in common.
 CALIBRATION_TEXT = Path(__file__).with_name("samples") / "calibration.txt"
@@ -30,10 +34,7 @@ def read_documents(source: TextSource) -> list[Document]:
         documents, origin = _parse(_read(source), Path(source)), os.fspath(source)
     else:
         documents, origin = map(_document, source), "the list of documents"
-    try:
-        found = [document for document in documents if _plain(document).strip()]
-    except RecursionError:
-        raise ModelError(f"{origin} is nested too deeply") from None
+    found = [document for document in documents if _plain(document).strip()]
     if not found:
         raise ModelError(f"{origin} holds no text")
     return found
@@ -43,15 +44,14 @@ def _read(path: str | os.PathLike[str]) -> str:
     name = os.fspath(path)
     try:
         data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ModelError(f"cannot read the file {name[:200]!r}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
     if "\0" in text:
         raise ModelError(f"{name} is not a text file: it holds NUL characters")
-    # Files that were joined keep their byte order marks.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "")  # files that were joined keep their byte order marks
 
 
 def _parse(text: str, path: Path) -> Iterator[Document]:
@@ -97,19 +97,17 @@ def _plain(value: Any) -> str:
     return value.encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
-def _rendered(document: Document, tokenizer: Any) -> str:
+def _rendered(document: Document, tokenizer: Tokenizer) -> str:
     is_chat = not isinstance(document, str) and all(
         "role" in message and isinstance(message.get("content"), str) for message in document
     )
     if not is_chat or tokenizer.chat_template is None:
         return _plain(document)
-    try:
-        return _plain(tokenizer.apply_chat_template(document, tokenize=False))
-    except Exception as error:  # a chat template is a program, and may raise anything
-        raise ModelError(f"the model's chat template rejects a conversation: {error}") from error
+    with explained("apply the model's chat template to a conversation"):
+        return _plain(tokenizer.apply_chat_template(document, tokenize=False))  # type: ignore[arg-type]
 
 
-def window_length(model: Any) -> int:
+def window_length(model: nn.Module) -> int:
     config = getattr(model, "config", None)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()  # type: ignore[union-attr]
@@ -117,16 +115,15 @@ def window_length(model: Any) -> int:
     return min(WINDOW, context) if context > 0 else WINDOW
 
 
-def check_vocabulary(tokens: Tensor, model: Any) -> None:
-    try:
-        size = model.get_input_embeddings().num_embeddings
-    except (AttributeError, NotImplementedError):  # not a model with one table of tokens
-        return
-    if (largest := int(tokens.max())) >= size:
-        raise ModelError(f"the tokenizer gives token {largest}, but the model has {size}")
+def check_vocabulary(tokens: Tensor, model: nn.Module) -> None:
+    with contextlib.suppress(NotImplementedError):  # not a model with one table of tokens
+        table = getattr(model, "get_input_embeddings", lambda: None)()
+        size = getattr(table, "num_embeddings", None)
+        if size and (largest := int(tokens.max())) >= size:
+            raise ModelError(f"the tokenizer gives token {largest}, but the model has {size}")
 
 
-def _tokenize(text: str, tokenizer: Any, model: Any) -> tuple[Tensor, Tensor]:
+def _tokenize(text: str, tokenizer: Tokenizer, model: nn.Module) -> tuple[Tensor, Tensor]:
     """Return what the tokenizer puts before any text, if anything, and the tokens of `text`."""
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     if len(tokens) < 2:
@@ -147,7 +144,9 @@ def spread_windows(tokens: Tensor, length: int, limit: int) -> Tensor:
     return tokens[starts[:, None] + torch.arange(length)]
 
 
-def sample_windows(documents: list[Document], tokenizer: Any, model: Any, limit: int) -> Tensor:
+def sample_windows(
+    documents: list[Document], tokenizer: Tokenizer, model: nn.Module, limit: int
+) -> Tensor:
     """Return [windows, length] of about `limit` tokens at most, from all over the documents."""
     length = window_length(model)
     documents = documents[:: max(1, len(documents) // limit)]
@@ -161,7 +160,7 @@ def sample_windows(documents: list[Document], tokenizer: Any, model: Any, limit:
 
 
 def leading_windows(
-    documents: list[Document], tokenizer: Any, model: Any, limit: int
+    documents: list[Document], tokenizer: Tokenizer, model: nn.Module, limit: int
 ) -> list[Tensor]:
     """Return the first `limit` tokens in windows of [1, length]; the last may be shorter."""
     text = "\n\n".join(_rendered(document, tokenizer) for document in documents[:limit])

@@ -3,23 +3,20 @@
 import contextlib
 import os
 import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from nybble.errors import ModelError
+from nybble.models.annotations import Model, Tokenizer
 from nybble.models.hub.sources import explained
 
 _SHARD_SIZE = "2GB"
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
 def staged_folder(
-    out: str | os.PathLike[str], force: bool, inputs: Iterable[Any] = ()
+    out: str | os.PathLike[str], force: bool, inputs: Iterable[str | os.PathLike[str] | None] = ()
 ) -> Iterator[Path]:
     """Yield an empty folder, which becomes `out` if the block succeeds and is removed otherwise.
 
@@ -31,26 +28,26 @@ def staged_folder(
         final = Path(out).expanduser().resolve()
         _check_destination(final, force, inputs)
         final.parent.mkdir(parents=True, exist_ok=True)
-    with _handling(_ENDING_SIGNALS, signal.default_int_handler):
+        scratch = Path(tempfile.mkdtemp(prefix=f".{final.name}.partial-", dir=final.parent))
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        yield new
         with explained(writing):
-            scratch = Path(tempfile.mkdtemp(prefix=f".{final.name}.partial-", dir=final.parent))
-        new, old = scratch / "new", scratch / "old"
-        try:
-            with explained(writing):
-                new.mkdir()
-            yield new
-            with explained(writing):
-                _flush(new)
-                _check_destination(final, force, inputs)  # hours may have passed
-                with _uninterrupted():
-                    _swap(new, final, old)
-        finally:
-            with _uninterrupted():
-                if final.exists() or not old.exists():  # else `old` is the only copy
-                    shutil.rmtree(scratch, ignore_errors=True)
+            _flush(new)
+            _check_destination(final, force, inputs)  # hours may have passed
+            if final.exists():
+                final.rename(old)
+            new.rename(final)
+    finally:
+        if old.exists() and not final.exists():
+            old.rename(final)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _check_destination(final: Path, force: bool, inputs: Iterable[Any]) -> None:
+def _check_destination(
+    final: Path, force: bool, inputs: Iterable[str | os.PathLike[str] | None]
+) -> None:
     if not final.exists():
         return
     if not final.is_dir():
@@ -72,38 +69,7 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def _swap(new: Path, final: Path, old: Path) -> None:
-    if final.exists():
-        final.rename(old)
-    try:
-        new.rename(final)
-    except OSError:
-        if old.exists():
-            old.rename(final)
-        raise
-
-
-def _uninterrupted() -> contextlib.AbstractContextManager[None]:
-    return _handling([signal.SIGINT, *_ENDING_SIGNALS], signal.SIG_IGN)
-
-
-@contextlib.contextmanager
-def _handling(signals: list[signal.Signals], handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        signals = []
-    # One that is ignored, as under nohup, stays so.
-    handled = [
-        number for number in signals if signal.getsignal(number) not in (signal.SIG_IGN, None)
-    ]
-    before = {number: signal.signal(number, handler) for number in handled}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
-
-def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     from transformers import GenerationConfig
 
     # transformers loads settings that it refuses to save, such as a temperature without sampling.

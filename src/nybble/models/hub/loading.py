@@ -1,11 +1,12 @@
 """Loading a causal language model from the Hugging Face Hub or a folder."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from nybble.errors import ModelError
+from nybble.models.annotations import Model, Tokenizer
 from nybble.models.hub.prequantized import load_prequantized
 from nybble.models.hub.sources import Source, quantization_of, require_transformers
 from nybble.models.hub.streaming import load_and_quantize
@@ -17,8 +18,8 @@ from nybble.models.quantize.report import QuantizationReport
 class LoadedModel(NamedTuple):
     """What `load_model` returns."""
 
-    model: Any
-    tokenizer: Any
+    model: Model
+    tokenizer: Tokenizer
     report: QuantizationReport | None  # None if nothing was quantized while loading
 
 

@@ -42,7 +42,7 @@ def load_prequantized(source: Source, config: Any, device: torch.device, dtype: 
             )
         for holder in config, config.get_text_config(decoder=True):
             vars(holder).pop("quantization_config", None)
-        skeleton = source.skeleton(config)
+        skeleton: Any = source.skeleton(config)
         tensors: dict[str, Tensor] = {}
         for file in source.weight_files():
             tensors |= load_state_dict(str(file))

@@ -7,13 +7,15 @@ import json
 import os
 import pickle
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nybble.errors import ModelError
+from nybble.errors import ModelError, is_our_mistake
+from nybble.models.annotations import Config, Model, Tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _LONGEST_CAUSE = 400  # characters; a cause may quote a whole file
@@ -46,6 +48,8 @@ def explained(action: str) -> Iterator[None]:
     except (ModelError, torch.OutOfMemoryError, BrokenPipeError):
         raise
     except Exception as error:
+        if is_our_mistake(error):
+            raise
         cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it needs code of its own, which runs only with --trust-remote-code"
@@ -66,7 +70,7 @@ class Source:
     def reading(self) -> contextlib.AbstractContextManager[None]:
         return explained(f"load model {self.name!r}")
 
-    def config(self) -> Any:
+    def config(self) -> Config:
         from transformers import AutoConfig
 
         if os.path.isdir(self.name):
@@ -77,12 +81,12 @@ class Source:
         with self.reading():
             return AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
 
-    def unquantized_config(self) -> Any:
+    def unquantized_config(self) -> Config:
         if quantization_of(config := self.config()):
             raise ModelError(f"{self.name} is quantized already; give the unquantized model")
         return config
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         from transformers import AutoTokenizer
 
         with self.reading():
@@ -94,7 +98,7 @@ class Source:
             raise ModelError(f"{self.name} has no tokenizer")
         return found
 
-    def skeleton(self, config: Any) -> Any:
+    def skeleton(self, config: Config) -> Model:
         """Return the model on the meta device, with its weights tied."""
         import transformers
 
@@ -106,7 +110,7 @@ class Source:
                 copy.deepcopy(config), trust_remote_code=self.trust_remote_code
             )
 
-    def model(self, dtype: Any, device_map: dict[str, Any], **options: Any) -> Any:
+    def model(self, dtype: torch.dtype | str, device_map: dict[str, Any], **options: Any) -> Model:
         from transformers import AutoModelForCausalLM
 
         with self.reading():
@@ -134,24 +138,31 @@ class Source:
             raise ModelError(shape_mismatch(key, stored, expected))
 
     def file(self, filename: str) -> Path | None:
-        from transformers.utils import cached_file
+        from huggingface_hub import errors, hf_hub_download
 
-        with self.reading():
-            found = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False)
-        return None if found is None else Path(found)
+        if os.path.isdir(self.name):
+            return path if (path := Path(self.name, filename)).is_file() else None
+        with self.reading(), contextlib.suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(self.name, filename))
+        return None
 
     def weight_files(self) -> list[Path]:
         for filename in _WEIGHT_FILES:
             if found := self.file(filename):
                 return [found]
             if index := self.file(f"{filename}.index.json"):
-                with self.reading():
-                    shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                return [self.file(shard) or self._lacks(shard) for shard in shards]
-        return [self._lacks(_WEIGHT_FILES[0])]
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return [self.file(shard) or index.parent / shard for shard in shards]
+        raise ModelError(f"cannot load model {self.name!r}: it has no {_WEIGHT_FILES[0]}")
 
-    def _lacks(self, filename: str) -> Path:
-        raise ModelError(f"cannot load model {self.name!r}: it has no {filename}")
+
+def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """They are mapped from the file, and read when they are used."""
+    from safetensors.torch import load_file
+
+    if file.suffix == ".safetensors":
+        return load_file(file)
+    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
 def is_path(name: str) -> bool:
@@ -159,7 +170,7 @@ def is_path(name: str) -> bool:
     return os.path.exists(name) or os.path.isabs(name) or name.startswith((".", "~"))
 
 
-def quantization_of(config: Any) -> dict[str, Any] | None:
+def quantization_of(config: Config) -> dict[str, Any] | None:
     holders = config, config.get_text_config(decoder=True)
     return next(
         filter(None, (getattr(item, "quantization_config", None) for item in holders)), None

@@ -5,12 +5,13 @@ import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
+from nybble.internals.transformers import knows_weights_on_disk, weights_on_disk
+from nybble.models.annotations import Model
 from nybble.models.hub.sources import Source, explained, shape_mismatch
 from nybble.models.quantize.model import quantize_selection
 from nybble.models.quantize.plan import Plan
@@ -28,25 +29,21 @@ def load_and_quantize(
     skip: Iterable[str] | None = None,
     scratch: Path | None = None,
     progress: bool = False,
-) -> tuple[Any, QuantizationReport]:
+) -> tuple[Model, QuantizationReport]:
     """Weights that transformers converts as it loads, such as experts, wait under `scratch`."""
-    with explained(f"quantize {source.name}"):
-        targets = select_weights(skeleton, skip, plan.recipe).targets.values()
-    holders = [id(parameter) for _, parameter in skeleton.named_parameters(remove_duplicate=False)]
-    large = {
-        target.module
-        for target in targets
-        if target.kind in ("linear", "experts") and holders.count(id(target.weight)) == 1
-    }
     with explained(f"quantize {source.name}"), tempfile.TemporaryDirectory(dir=scratch) as folder:
-        device_map = dict(_places(skeleton, "", large))
+        holders = [id(weight) for _, weight in skeleton.named_parameters(remove_duplicate=False)]
+        large = {
+            target.module
+            for target in select_weights(skeleton, skip, plan.recipe).targets.values()
+            if target.kind in ("linear", "experts") and holders.count(id(target.weight)) == 1
+        }
+        device_map = dict(_places(skeleton, "", large if knows_weights_on_disk() else set()))
         with _without_offload_warning():
             model = source.model(dtype, device_map, offload_folder=folder)
-        on_disk = _take_over_from_accelerate(model)
+        weights = Weights(_take_over_from_accelerate(model), device)
         selection = select_weights(model, skip, plan.recipe)
-        weights = Weights(on_disk, device)
-        staying = {id(target.weight) for target in selection.targets.values()}
-        _bring_in(model, weights, device, staying)
+        _bring_in(model, weights, device, {id(x.weight) for x in selection.targets.values()})
         return model, quantize_selection(model, selection, plan, weights, progress)
 
 
@@ -72,25 +69,18 @@ def _places(module: nn.Module, name: str, large: set[nn.Module]) -> Iterator[tup
             yield from _places(child, prefix + key, large)
 
 
-def _check_shapes(name: str, module: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """transformers checks none that it leaves on disk. These tensors are mapped, not yet read."""
-    for key, parameter in module.named_parameters(recurse=False):
-        if (shape := stored[key].shape) != parameter.shape:
-            raise ModelError(shape_mismatch(f"{name}.{key}", shape, parameter.shape))
-
-
-def _take_over_from_accelerate(model: Any) -> dict[nn.Module, Mapping[str, Tensor]]:
+def _take_over_from_accelerate(model: nn.Module) -> dict[nn.Module, Mapping[str, Tensor]]:
     """Remove the hooks that would load weights for each call, and return what they read from."""
     from accelerate.hooks import remove_hook_from_module
 
-    on_disk: dict[nn.Module, Mapping[str, Tensor]] = {}
+    on_disk = {}
     for name, module in model.named_modules():
-        if (hook := getattr(module, "_hf_hook", None)) is None:
-            continue
-        for part in getattr(hook, "hooks", [hook]):
-            if getattr(part, "offload", False):
-                _check_shapes(name, module, part.weights_map)
-                on_disk[module] = part.weights_map
+        if (stored := weights_on_disk(module)) is not None:
+            on_disk[module] = stored
+            for key, parameter in module.named_parameters(name, recurse=False):
+                # transformers checks the shape of none that it leaves on disk.
+                if (shape := stored[key.rpartition(".")[2]].shape) != parameter.shape:
+                    raise ModelError(shape_mismatch(key, shape, parameter.shape))
         remove_hook_from_module(module)
         if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
             del module.forward

@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from nybble.errors import ModelError
+from nybble.models.annotations import AdaptedModel, Model
 from nybble.models.calibrate.texts import read_documents
 from nybble.models.hub.folders import save_model, staged_folder
 from nybble.models.hub.loading import load_model
@@ -47,15 +48,15 @@ def merge_to_folder(
         if Source(adapter).file("tokenizer_config.json"):  # it may have a new chat template
             tokenizer = Source(adapter, trust_remote_code).tokenizer()
         with explained(f"merge {adapter} into {base}"):
-            model, report = merge_lora(
+            merged, report = merge_lora(
                 _with_adapter(model, adapter), tokenizer=tokenizer, **options
             )
         with explained(f"write {os.fspath(out)}"):
-            save_model(model, tokenizer, folder)
+            save_model(cast(Model, merged), tokenizer, folder)
     return report
 
 
-def _with_adapter(model: Any, adapter: str) -> Any:
+def _with_adapter(model: Model, adapter: str) -> AdaptedModel:
     """peft only warns of weights that are missing, and ignores those left over."""
     import peft
 

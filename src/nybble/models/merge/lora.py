@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nybble.internals.transformers import float32_names
+from nybble.models.annotations import AdaptedModel, Tokenizer
 from nybble.models.calibrate.batches import (
     CALIBRATION_TOKENS,
     ModelInput,
@@ -74,19 +76,19 @@ class MergeReport:
 class MergedModel(NamedTuple):
     """What `merge_lora` returns."""
 
-    model: Any
+    model: nn.Module
     report: MergeReport
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def merge_lora(
-    model: Any,
+    model: AdaptedModel,
     quant: str | None = None,
     *,
     dtype: torch.dtype | None = None,
     text: Samples | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     **options: Any,
 ) -> MergedModel:
     """Merge the active adapters of a peft LoRA model, and return its base model, changed in place.
@@ -144,7 +146,7 @@ def merge_lora(
     )
 
 
-def _adapted_layers(model: Any) -> dict[str, Any]:
+def _adapted_layers(model: AdaptedModel) -> dict[str, Any]:
     """Return the layers with an active adapter, having checked that they can be merged."""
     peft = sys.modules.get("peft")
     if peft is None or not isinstance(model, peft.PeftModel):
@@ -176,7 +178,11 @@ class _Requantization:
     """`quantize_model`, with its arguments checked before anything is merged."""
 
     def __init__(
-        self, model: nn.Module, quant: str | None, tokenizer: Any, options: dict[str, Any]
+        self,
+        model: nn.Module,
+        quant: str | None,
+        tokenizer: Tokenizer | None,
+        options: dict[str, Any],
     ) -> None:
         inspect.signature(quantize_model).bind(model, **options)
         self._plan, self.batch = None, None
@@ -202,7 +208,10 @@ class _Requantization:
 
 
 def _measuring_batch(
-    model: nn.Module, text: Samples | None, tokenizer: Any, calibration: ModelInput | None
+    model: nn.Module,
+    text: Samples | None,
+    tokenizer: Tokenizer | None,
+    calibration: ModelInput | None,
 ) -> tuple[ModelInput | None, str]:
     if text is not None:
         return make_batch(model, text, tokenizer, _MEASURED_TOKENS), "the given text"
@@ -260,9 +269,9 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
         for name, buffer in module.named_buffers(recurse=False)
         if name in module._non_persistent_buffers_set
     ]
-    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    patterns = float32_names(model, strict=True)
     if dtype == torch.float16:
-        patterns = (*patterns, *(getattr(model, "_keep_in_fp32_modules", None) or ()))
+        patterns += float32_names(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if any(f".{pattern}." in f".{name}." for pattern in patterns):
             kept.append(tensor)

@@ -4,10 +4,9 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from nybble.errors import ModelError
-from nybble.models.calibrate.batches import CALIBRATION_TOKENS
+from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.hub.folders import save_model, staged_folder
 from nybble.models.hub.loading import parse_device
 from nybble.models.hub.sources import Source, explained
@@ -25,7 +24,7 @@ def quantize_to_folder(
     out: str | os.PathLike[str],
     recipe: Recipe,
     *,
-    calibration: Any = None,
+    calibration: Samples | bool | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
     skip: Sequence[str] | None = None,
     device: str | None = None,
@@ -55,7 +54,7 @@ def quantize_to_folder(
 def recorded_source(name: str) -> str | None:
     """Return the model that `nybble quantize` made the folder `name` from."""
     try:
-        found = json.loads(Path(name, RECORD).read_bytes())["source"]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        record = json.loads(Path(name, RECORD).read_bytes())
+    except (OSError, ValueError):
         return None
-    return found if isinstance(found, str) else None
+    return str(record["source"]) if isinstance(record, dict) and "source" in record else None

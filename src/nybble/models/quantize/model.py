@@ -6,12 +6,13 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
+from nybble.errors import is_our_mistake
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
+from nybble.models.annotations import Tokenizer
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.calibrate.calibration import Calibration
 from nybble.models.hub import stored_config
@@ -31,7 +32,7 @@ def quantize_model(
     *,
     method: str | None = None,
     calibration: Samples | bool | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
     skip: Iterable[str] | None = None,
     blocksize: int = DEFAULT_BLOCKSIZE,
@@ -152,7 +153,7 @@ def _calibrate(
     try:
         calibrated = Calibration(model, layers, plan.recipe, weights, advance).run(plan.batch)
     except Exception as error:
-        if not plan.is_unasked:
+        if not plan.is_unasked or is_our_mistake(error):
             raise
         # Such as a model that needs images too, or a GPU with no room for the activations.
         note = f"not calibrated, as the model failed on the built-in text: {first_line(error)}"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from nybble.formats.scales import FLOAT_DTYPES
+from nybble.internals.transformers import float32_names
 from nybble.models.quantize.recipe import Kind, Recipe
 from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
@@ -51,8 +52,8 @@ class Selection(NamedTuple):
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is GPT-2's linear layer, whose weight is stored as [in, out]."""
-    utils = sys.modules.get("transformers.pytorch_utils")
-    return utils is not None and isinstance(module, utils.Conv1D)
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.Conv1D)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -197,7 +198,7 @@ class _Selector:
                 if isinstance(adapters := getattr(module, name, None), nn.Module):
                     reason = "an adapter, which is to be trained"
                     excluded |= dict.fromkeys(adapters.modules(), reason)
-            for pattern in getattr(module, "_keep_in_fp32_modules", None) or ():
+            for pattern in float32_names(module):
                 reason = "the model asks for full precision here"
                 excluded |= dict.fromkeys(self._matching(pattern), reason)
         return excluded

@@ -1,0 +1,117 @@
+"""What nybble uses of transformers, and of the accelerate hooks that it sets, beyond their docs.
+
+Each is checked at its first use, so importing this module does not import transformers.
+"""
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from nybble.errors import ModelError
+from nybble.internals import checked, expect
+
+_MARKS_OF_QUANTIZATION = (
+    "hf_quantizer",
+    "is_quantized",
+    "quantization_method",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "_weight_conversions",  # after loading with bitsandbytes, these are for reading codes
+)
+
+
+@functools.cache
+def _has(owner: str, *names: str) -> bool:
+    def look_up() -> bool:
+        operator.attrgetter(*names)(pkgutil.resolve_name(f"transformers:{owner}"))
+        return True
+
+    return checked(f"transformers' {owner}.{names[0]}", look_up, False)
+
+
+def float32_names(model: nn.Module, strict: bool = False) -> tuple[str, ...]:
+    """Return the parts that a model keeps in float32 beside float16; if `strict`, beside any."""
+    name = "_keep_in_fp32_modules_strict" if strict else "_keep_in_fp32_modules"
+    if not hasattr(model, "base_model_prefix") or _has("PreTrainedModel", name):
+        return tuple(getattr(model, name, None) or ())
+    # `from_pretrained` has left them wider than the rest.
+    sizes = {key.removesuffix(".weight"): x.itemsize for key, x in model.named_parameters()}
+    return tuple(key for key, size in sizes.items() if size == 4 and 2 in sizes.values())
+
+
+def keep_own_names(model: Any) -> None:
+    """`save_pretrained` would split fused weights as they came, which codes do not survive."""
+    if _has("core_model_loading", "revert_weight_conversion"):
+        model._weight_conversions = []
+    else:
+        model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+
+
+def forget_quantization(model: nn.Module) -> None:
+    for name in _MARKS_OF_QUANTIZATION:
+        vars(model).pop(name, None)
+    for name in ("quantization_config", "_is_quantized"):
+        vars(model.config).pop(name, None)
+
+
+def tied_names(model: Any) -> dict[str, str]:
+    """Return the model's own table of tied weights: each follower's name, and its source's."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
+def call_experts_one_by_one(config: Any) -> None:
+    """transformers' other implementations hand all the experts to one kernel."""
+    if not _has("PreTrainedConfig", "_experts_implementation"):
+        raise ModelError("nybble cannot quantize experts with this version of transformers")
+    config._experts_implementation = "eager"
+
+
+def knows_static_steps() -> bool:
+    """Whether the four functions below work. Without them, transformers' own loop decodes."""
+    return (
+        _has("PreTrainedModel", "_can_compile_fullgraph", "_no_split_modules")
+        and _has("PreTrainedConfig", "_attn_implementation")
+        and _has("cache_utils", "DynamicSlidingWindowLayer")
+    )
+
+
+def has_static_shapes(model: Any) -> bool:
+    return model._can_compile_fullgraph
+
+
+def attention_of(model: Any) -> str:
+    return model.config._attn_implementation
+
+
+def repeated_blocks(model: Any) -> list[nn.Module]:
+    names = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in names]
+
+
+def sliding_cache_layer() -> type:
+    return pkgutil.resolve_name("transformers.cache_utils:DynamicSlidingWindowLayer")
+
+
+def weights_on_disk(module: nn.Module) -> Mapping[str, Tensor] | None:
+    """Return what maps each of an offloaded module's weights from its safetensors file."""
+    hook = getattr(module, "_hf_hook", None)
+    parts = getattr(hook, "hooks", [hook])
+    return next((part.weights_map for part in parts if getattr(part, "offload", False)), None)
+
+
+@functools.cache
+def knows_weights_on_disk() -> bool:
+    """Without that, a model is loaded whole before it is quantized."""
+
+    def try_it() -> bool:
+        from accelerate import cpu_offload
+
+        layer = cpu_offload(nn.LayerNorm(1, device="cpu"), "cpu")
+        expect((weights_on_disk(layer) or {})["weight"] == 1)
+        return True
+
+    return checked("accelerate's offloaded weights", try_it, False)
