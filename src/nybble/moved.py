@@ -11,6 +11,8 @@ from typing import Any
 # Each old path, with the modules that now hold its names.
 HOMES: dict[str, str] = {
     "autograd.vectorwise": "autograd.legacy",
+    "formats.optimizer_state": "formats.state.codecs formats.state.slots",
+    "functional.update_settings": "formats.state.settings formats.state.rules",
     "functional.legacy.states": "formats.state_lists",
     "models.generation": "generation.loop",
     "models.merge_folder": "models.merge.folder",

@@ -1,11 +1,18 @@
 """The optimizer kernels, on every backend."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import nybble.functional as F
 from nybble import ops, optim
 from nybble.backends.batch import Batch, Coefficients
+from nybble.errors import BackendError
+from nybble.formats.state import rules
+from nybble.formats.state.codecs import BLOCKWISE, FLOAT, Codec
+from nybble.formats.state.slots import Slot
+from nybble.optim.optimizer import Optimizer1State
 
 from support.numerics import FLOATS, Guarded, assert_same_bits, on_reference, relative_error
 from support.training import decoded, flat, make_params, scales_by_value, set_gradients, train
@@ -76,7 +83,7 @@ def test_16bit_parameters_are_rounded_once(device, dtype):
 
 def adam_batch(param, grad, codes, scales):
     states, scales = ([[first], [second], []] for first, second in (codes, scales))
-    return Batch("adam", "blockwise", [param], [grad], states, scales)
+    return Batch(rules.RULES["adam"], BLOCKWISE, [param], [grad], states, scales)
 
 
 def test_every_cell_of_both_maps_is_found(device):
@@ -274,7 +281,9 @@ def test_every_backend_draws_the_same(device):
 def test_measures_are_those_of_the_step(device):
     param, grad = torch.randn(2, 40001).to(device)
     velocity = torch.randn(40001).to(device)
-    batch = Batch("momentum", "float", [param], [grad], [[velocity], [], []], [[], [], []])
+    batch = Batch(
+        rules.RULES["momentum"], FLOAT, [param], [grad], [[velocity], [], []], [[], [], []]
+    )
     before = flat(batch.written())
     measures = ops.optimizer_measure(batch, Coefficients(1.0, keep1=0.5, gain1=2.0), None)
     assert torch.equal(flat(batch.written()), before)
@@ -291,3 +300,46 @@ def test_the_number_of_threads_does_not_show():
         torch.set_num_threads(threads)
         results.append(train(optim.LAMB8bit(make_params(shapes=[(300001,)]), max_unorm=0.1), 3))
     assert torch.equal(*results)
+
+
+@mock.patch.dict(rules.RULES)
+def test_a_new_rule_runs_on_a_kernel_that_exists(device):
+    class Signum(rules.Rule):
+        """The sign of the momentum: Lion with one beta."""
+
+        name, kernel, slots = "signum", "lion", (Slot(1),)
+
+        def own_coefficients(self, settings, step):
+            return {"keep2": settings.betas[0], "gain2": 1 - settings.betas[0]}
+
+    (param,) = make_params(device, shapes=[(300,)])
+    optimizer = Optimizer1State("signum", [param], lr=0.25, betas=(0.5, 0.0))
+    expected, momentum = flat([param]), 0
+    for step in range(3):
+        found = train(optimizer, 1, step)
+        momentum = 0.5 * momentum + 0.5 * flat([param.grad])
+        expected -= 0.25 * momentum.sign()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("max_unorm", [0.0, 1.0])
+@mock.patch.dict(rules.RULES)
+def test_a_rule_without_a_kernel_raises_and_changes_nothing(device, max_unorm):
+    class Novel(rules.Rule):
+        name, kernel, slots = "novel", "novel", (Slot(1),)
+
+    params = make_params(device)
+    optimizer = Optimizer1State("novel", params, max_unorm=max_unorm)
+    with pytest.raises(BackendError, match="do not have the optimizer rule 'novel'"):
+        train(optimizer, 1)
+    assert torch.equal(flat(params), flat(make_params()))
+
+
+def test_a_codec_without_a_kernel_raises_and_changes_nothing(device):
+    codec = Codec("linear", 8, torch.uint8, "range", 256)
+    param, codes = torch.ones(256, device=device), torch.ones(256, device=device).byte()
+    states, scales = [[codes], [], []], [[torch.ones(1, device=device)], [], []]
+    batch = Batch(rules.RULES["lion"], codec, [param], [param.clone()], states, scales)
+    with pytest.raises(BackendError, match="cannot store optimizer state as 'linear'"):
+        ops.optimizer_step(batch, Coefficients(1.0, gain1=1.0), None)
+    assert (flat(batch.written()) == 1).all()

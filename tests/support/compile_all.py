@@ -17,6 +17,8 @@ from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.optimizer import step as optimizer
 from nybble.formats.scales import Scales
+from nybble.formats.state.codecs import CODECS
+from nybble.formats.state.rules import RULES
 
 from support.offline import GPUS, compiling_for
 
@@ -90,7 +92,7 @@ def launch_optimizers():
     ]:
         values = [empty(COUNT, dtype=dtype)]
         states = [values if slot < slots else [] for slot in range(3)]
-        batch = Batch(rule, storage, values, values, states, states, *extras)
+        batch = Batch(RULES[rule], CODECS[storage], values, values, states, states, *extras)
         controls = empty(5, 1) if storage == "per_tensor" else None
         optimizer.optimizer_step(batch, Coefficients(0.1), controls)
     optimizer.optimizer_measure(batch, Coefficients(0.1), None, empty(6, 1))

@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import struct
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
-from nybble.formats.optimizer_state import FLOAT
+from nybble.errors import BackendError
+from nybble.formats.state.codecs import Codec
+from nybble.formats.state.rules import Coefficients as Coefficients
+from nybble.formats.state.rules import Rule
+from nybble.formats.state.slots import MAX_SLOTS
 
-MAX_SLOTS = 3
 # 8-bit state passes over a gradient that is not below this, because its square would take the
 # scale that the neighbours share to infinity.
 GRADIENT_LIMIT = 2.0**60
@@ -29,27 +31,13 @@ SCALES = STATES + MAX_SLOTS
 TABLE_ROWS = SCALES + MAX_SLOTS
 
 
-class Coefficients(NamedTuple):
-    """The numbers of one step. An average is updated as `keep * average + gain * sample`.
-
-    gradient = gradient_scale * grad + coupled_decay * param
-    param = shrink * param - lr * direction
-    """
-
-    lr: float
-    gradient_scale: float = 1.0
-    coupled_decay: float = 0.0
-    shrink: float = 1.0
-    eps: float = 0.0
-    keep1: float = 0.0
-    gain1: float = 0.0
-    keep2: float = 0.0
-    gain2: float = 0.0
-    keep3: float = 0.0
-    gain3: float = 0.0
-    weight1: float = 1.0  # of the first slot in the direction
-    weight2: float = 1.0  # of the root of the mean square
-    extra_weight: float = 0.0  # of AdEMAMix's slow mean, or of the gradient beside its momentum
+def check_handled(
+    backend: str, rule: Rule, codec: Codec, kernels: Collection[str], codecs: Collection[str]
+) -> None:
+    if rule.kernel not in kernels:
+        raise BackendError(f"the {backend} kernels do not have the optimizer rule {rule.kernel!r}")
+    if codec.name not in codecs:
+        raise BackendError(f"the {backend} kernels cannot store optimizer state as {codec.name!r}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,8 +49,8 @@ class Batch:
     random: element `i` of tensor `t` draws the hash of `streams[t] + i`.
     """
 
-    rule: str
-    storage: str
+    rule: Rule
+    codec: Codec
     params: list[Tensor]
     grads: list[Tensor]
     states: list[list[Tensor]]
@@ -82,10 +70,6 @@ class Batch:
         return sum(1 << slot for slot, tensors in enumerate(self.states) if tensors)
 
     @property
-    def is_quantized(self) -> bool:
-        return self.storage != FLOAT
-
-    @property
     def columns(self) -> tuple[list[Tensor], ...]:
         return self.params, self.grads, *self.states, *self.scales
 
@@ -96,9 +80,7 @@ class Batch:
     def with_columns(self, columns: Sequence[list[Tensor]], streams: list[int]) -> "Batch":
         params, grads, *rest = columns
         states, scales = rest[:MAX_SLOTS], rest[MAX_SLOTS:]
-        return Batch(
-            self.rule, self.storage, params, grads, states, scales, self.skip_zeros, streams
-        )
+        return Batch(self.rule, self.codec, params, grads, states, scales, self.skip_zeros, streams)
 
     @functools.cached_property
     def counts(self) -> tuple[int, ...]:

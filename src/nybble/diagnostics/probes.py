@@ -9,8 +9,9 @@ from torch import Tensor
 
 from nybble import functional, ops
 from nybble.backends.batch import CONTROLS, MEASURED_MAXIMA, NEW_MAXIMA, Batch, Coefficients
-from nybble.formats.optimizer_state import BLOCKWISE, FLOAT, PER_TENSOR
-from nybble.formats.scales import Scales, block_count
+from nybble.formats.scales import Scales
+from nybble.formats.state.codecs import BLOCKWISE, FLOAT, PER_TENSOR
+from nybble.formats.state.rules import RULES
 from nybble.functional.four_bit import packed_operand
 from nybble.ops.op import RegisteredOp
 from nybble.ops.selection import use_backend
@@ -73,7 +74,7 @@ def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
 def _optimizer(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     coefficients = Coefficients(0.5, 2.0, 0.1, 0.9, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3)
     counts = (5000, 300)
-    for rule, storage, slots in [
+    for rule, codec, slots in [
         ("adam", BLOCKWISE, 2),
         ("lion", PER_TENSOR, 1),
         ("rmsprop", FLOAT, 3),
@@ -82,18 +83,17 @@ def _optimizer(randn: Callable[..., Tensor]) -> Iterator[Probe]:
         scales: list[list[Tensor]] = [[], [], []]
         for slot, count in itertools.product(range(slots), counts):
             values = randn(count).abs()
-            states[slot].append(values if storage == FLOAT else (values * 50).byte())
-            if storage != FLOAT:
-                blocks = block_count(count, 256) if storage == BLOCKWISE else 1
-                scales[slot].append(randn(blocks).abs())
+            states[slot].append(values if codec == FLOAT else (values * 50).byte())
+            if codec.is_quantized:
+                scales[slot].append(randn(codec.scale_count(count)).abs())
         params, grads = ([randn(count) for count in counts] for _ in range(2))
-        batch = Batch(rule, storage, params, grads, states, scales)
+        batch = Batch(RULES[rule], codec, params, grads, states, scales)
         controls = randn(CONTROLS, len(counts)).abs()
         yield ops.optimizer_measure, (batch, coefficients, controls), 1e-5
         measures = ops.optimizer_measure(batch, coefficients, controls)
         controls = torch.cat([controls[:NEW_MAXIMA], measures[MEASURED_MAXIMA:]])
         # A few 8-bit codes may fall on the other side of a midpoint.
-        limit = 1e-5 if storage == FLOAT else 3e-4
+        limit = 1e-5 if codec == FLOAT else 3e-4
         yield ops.optimizer_step, (batch, coefficients, controls), limit
 
 

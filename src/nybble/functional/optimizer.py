@@ -8,12 +8,13 @@ from torch import Tensor
 
 from nybble.backends.batch import GRADIENT_LIMIT, MAX_SLOTS, Batch
 from nybble.errors import DtypeError
-from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR, SLOTS, Slot
 from nybble.formats.scales import check_sized
+from nybble.formats.state.codecs import BLOCKWISE, FLOAT, Codec
+from nybble.formats.state.rules import rule_named
+from nybble.formats.state.slots import Slot
 from nybble.functional.legacy.call_forms import blockwise_with_two_betas, float_with_two_betas
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
 from nybble.functional.update_passes import apply_update
-from nybble.functional.update_settings import RULES, Settings, rule_of
 from nybble.ops.checks import check_dense_gradient
 
 
@@ -46,14 +47,10 @@ def optimizer_update_32bit(
     `g`, `p` and the state have one shape, but for the `state1` of ademamix, which stacks two. `g`
     and `p` are float32, float16 or bfloat16, and `unorm_vec` is float32 [1].
     """
-    settings = settings_for(
-        *(optimizer_name, lr, (beta1, beta2, beta3), eps, weight_decay),
-        alpha=alpha,
-        max_unorm=max_unorm,
-        skip_zeros=skip_zeros,
-    )
+    config = {"lr": lr, "betas": (beta1, beta2, beta3), "eps": eps, "weight_decay": weight_decay}
+    config |= {"alpha": alpha, "max_unorm": max_unorm, "skip_zeros": skip_zeros}
     state = {"state1": state1, "state2": state2}
-    update_one(settings, FLOAT, g, p, state, step, gnorm_scale, unorm_vec)
+    update_one(optimizer_name, config, FLOAT, g, p, state, step, gnorm_scale, unorm_vec)
 
 
 @blockwise_with_two_betas
@@ -82,25 +79,11 @@ def optimizer_update_8bit_blockwise(
 
     The dynamic maps in blocks of 256 take one fused pass; other state is decoded to float32 first.
     """
-    settings = settings_for(
-        *(optimizer_name, lr, (beta1, beta2, beta3), eps, weight_decay),
-        alpha=alpha,
-        skip_zeros=skip_zeros,
-    )
-    state = {"state1": state1, "qmap1": qmap1, "absmax1": absmax1}
-    state_two = {"state2": state2, "qmap2": qmap2, "absmax2": absmax2}
-    update_one(settings, BLOCKWISE, g, p, state | state_two, step, gnorm_scale, None)
-
-
-def settings_for(
-    name: str, lr: float, betas: tuple[float, ...], eps: float, weight_decay: float, **more: Any
-) -> Settings:
-    """These functions know neither dampening nor RMSprop's momentum: there `beta2` is unused."""
-    rule = rule_of(name)
-    if rule != "ademamix":
-        betas = betas[:2] if rule in ("adam", "lion") else (betas[0], 0.0)
-    config = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-    return Settings.of(name, config | more)
+    config = {"lr": lr, "betas": (beta1, beta2, beta3), "eps": eps, "weight_decay": weight_decay}
+    config |= {"alpha": alpha, "skip_zeros": skip_zeros}
+    state: dict[str, Any] = {"state1": state1, "qmap1": qmap1, "absmax1": absmax1}
+    state |= {"state2": state2, "qmap2": qmap2, "absmax2": absmax2}
+    update_one(optimizer_name, config, BLOCKWISE, g, p, state, step, gnorm_scale, None)
 
 
 class _Stored(NamedTuple):
@@ -121,11 +104,11 @@ def _tensor(state: dict[str, Any], key: str, row: int | None = None) -> Tensor:
     return tensor if row is None else tensor[row]
 
 
-def _stored(state: dict[str, Any], slot: Slot, storage: str, count: int) -> _Stored:
-    values, key = _tensor(state, slot.values_key, slot.row), slot.scales_key(storage)
-    check_sized(slot.values_key, values, torch.uint8, count, "one for each of p")
+def _stored(state: dict[str, Any], slot: Slot, codec: Codec, count: int) -> _Stored:
+    values, key = _tensor(state, slot.values_key, slot.row), codec.scales_key(slot)
+    check_sized(slot.values_key, values, codec.dtype, count, "one for each of p")
     scales, qmap = _tensor(state, key, slot.row), _tensor(state, slot.map_key)
-    if storage == BLOCKWISE:
+    if codec.blocksize:
         return _Stored(slot, values, scales, scales, qmap, blocksize_of(key, scales, count))
     new_scales = _tensor(state, f"new_{key}", slot.row)
     for name, tensor in ((key, scales), (f"new_{key}", new_scales)):
@@ -139,8 +122,9 @@ def _by_slot(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 @torch.no_grad()
 def update_one(
-    settings: Settings,
-    storage: str,
+    name: str,
+    config: dict[str, Any],
+    codec: Codec,
     grad: Tensor,
     param: Tensor,
     state: dict[str, Any],
@@ -149,6 +133,10 @@ def update_one(
     unorm_vec: Tensor | None,
 ) -> None:
     """Update one parameter, whose `state` has the keys that an optimizer's has."""
+    rule, betas = rule_named(name), config["betas"]
+    # These functions know neither dampening nor RMSprop's momentum: there `beta2` is unused.
+    betas = (betas[0], 0.0) if rule.beta_names else betas[: rule.beta_count]
+    settings = rule.settings(config | {"betas": betas})
     grad, param = _tensor({"g": grad}, "g"), _tensor({"p": param}, "p")
     check_dense_gradient(grad)
     if grad.numel() != param.numel():
@@ -164,9 +152,9 @@ def update_one(
         check_sized("unorm_vec", unorm_vec, torch.float32, 1, "one for the tensor")
         update_norms.append(unorm_vec.view(1))
 
-    def run(storage: str, values: list[Tensor], scales: list[Tensor], new: list[Tensor]) -> None:
+    def run(codec: Codec, values: list[Tensor], scales: list[Tensor], new: list[Tensor]) -> None:
         batch = Batch(
-            rule, storage, [param], [grad], _by_slot(values), _by_slot(scales), settings.skip_zeros
+            rule, codec, [param], [grad], _by_slot(values), _by_slot(scales), settings.skip_zeros
         )
         apply_update(
             *(batch, settings, step),
@@ -175,19 +163,18 @@ def update_one(
             new_maxima=_by_slot(new),
         )
 
-    rule = RULES[settings.name]
-    slots = [slot for slot in SLOTS[rule] if slot.number == 1 or not slot.optional]
-    if storage == FLOAT:
+    slots = rule.basic_slots
+    if not codec.is_quantized:
         run(FLOAT, [_tensor(state, slot.values_key, slot.row) for slot in slots], [], [])
         return
-    stored = [_stored(state, slot, storage, param.numel()) for slot in slots]
+    stored = [_stored(state, slot, codec, param.numel()) for slot in slots]
     if all(
         is_dynamic_map(item.slot.map_key, item.qmap, item.slot.signed)
-        and item.blocksize in (BLOCKSIZE, None)
+        and item.blocksize == codec.blocksize
         for item in stored
     ):
-        new = [item.new_scales.view(1) for item in stored if storage == PER_TENSOR]
-        run(storage, [item.values for item in stored], [item.scales for item in stored], new)
+        new = [item.new_scales.view(1) for item in stored if codec.has_one_scale]
+        run(codec, [item.values for item in stored], [item.scales for item in stored], new)
         return
     floats = [decode_state(item.values, item.scales, item.qmap, item.blocksize) for item in stored]
     is_wild = ~((grad * gnorm_scale).abs() < GRADIENT_LIMIT).reshape(param.shape)

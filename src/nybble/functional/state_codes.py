@@ -6,8 +6,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nybble import ops
 from nybble.formats.codebooks import CODE_SIZE
-from nybble.formats.optimizer_state import BLOCKSIZE, OLD_BLOCKSIZE, dynamic_map
 from nybble.formats.scales import Scales, block_count, check_sized
+from nybble.formats.state.codecs import BLOCKSIZE, OLD_BLOCKSIZE, dynamic_map
 
 # Comparing a map waits for its device, so the answer is kept until the map is written to.
 _compared = WeakIdKeyDictionary()

@@ -11,8 +11,8 @@ from torch import Tensor
 from nybble import ops
 from nybble.backends import batch as rows
 from nybble.backends.batch import Batch
-from nybble.formats.optimizer_state import HISTORY_LENGTH, PER_TENSOR
-from nybble.functional.update_settings import Settings
+from nybble.formats.state.settings import Settings
+from nybble.formats.state.slots import HISTORY_LENGTH
 
 
 def clip_level(history: Tensor, squares: Tensor, step: int, percentile: int) -> Tensor:
@@ -41,11 +41,11 @@ def apply_update(
     per-tensor state go to `new_maxima`, a list for each slot. `combine` turns the measures of
     shards into those of whole tensors.
     """
-    coefficients = settings.coefficients(step)
+    coefficients = batch.rule.coefficients(settings, step)
     if not isinstance(gradient_factor, Tensor):
         scale = coefficients.gradient_scale * gradient_factor
         coefficients, gradient_factor = coefficients._replace(gradient_scale=scale), 1.0
-    looks_ahead = settings.max_unorm > 0 or batch.storage == PER_TENSOR
+    looks_ahead = settings.max_unorm > 0 or batch.codec.has_one_scale
     if not (looks_ahead or histories or isinstance(gradient_factor, Tensor)):
         ops.optimizer_step(batch, coefficients, None)
         return

@@ -13,8 +13,6 @@ from torch._C._dynamo.guards import TensorGuards
 
 from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
-from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, STORAGES
-from nybble.formats.scales import block_count
 from nybble.ops.checks import LOW_ADDRESS, check_float, has_memory
 
 _dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
@@ -44,7 +42,7 @@ class Fingerprint:
 
 
 def _structure_of(batch: Batch) -> tuple[object, ...]:
-    return batch.rule, batch.storage, len(batch.streams), *map(len, batch.columns)
+    return batch.rule, batch.codec, len(batch.streams), *map(len, batch.columns)
 
 
 def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
@@ -68,17 +66,12 @@ def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
     else:
         _check_column(batch, "parameter", batch.params, param_dtype, None)
     _check_column(batch, "gradient", batch.grads, None if is_sorted else grad_dtype, batch.counts)
-    if batch.storage == BLOCKWISE:
-        scale_counts = tuple(block_count(count, BLOCKSIZE) for count in batch.counts)
-    else:
-        scale_counts = (1,) * len(batch.params)
-    state_dtype = torch.uint8 if batch.is_quantized else torch.float32
-    for slot, states, scales in zip(SLOTS[batch.rule], batch.states, batch.scales, strict=False):
+    codec, scale_counts = batch.codec, tuple(map(batch.codec.scale_count, batch.counts))
+    for slot, states, scales in zip(batch.rule.slots, batch.states, batch.scales, strict=False):
         if states:
-            _check_column(batch, slot.values_key, states, state_dtype, batch.counts)
+            _check_column(batch, slot.values_key, states, codec.dtype, batch.counts)
         if scales:
-            name = slot.scales_key(batch.storage)
-            _check_column(batch, name, scales, torch.float32, scale_counts)
+            _check_column(batch, codec.scales_key(slot), scales, torch.float32, scale_counts)
     batch.is_checked = True
 
 
@@ -98,19 +91,17 @@ def check_memory(batch: Batch) -> None:
 
 
 def _check_structure(batch: Batch) -> None:
-    if batch.rule not in SLOTS or batch.storage not in STORAGES:
-        raise ValueError(f"there is no rule {batch.rule!r} with storage {batch.storage!r}")
-    size, slots = len(batch.params), SLOTS[batch.rule]
+    size, slots = len(batch.params), batch.rule.slots
     if not size or len(batch.grads) != size or len(batch.streams) not in (0, size):
         raise ValueError("a batch needs parameters, and a gradient and a stream for each")
     if not len(batch.states) == len(batch.scales) == MAX_SLOTS:
         raise ValueError(f"a batch needs {MAX_SLOTS} lists of states, and of scales")
     for index, (states, scales) in enumerate(zip(batch.states, batch.scales, strict=True)):
         allowed = {0} if index >= len(slots) else {0, size} if slots[index].optional else {size}
-        if len(states) not in allowed or len(scales) != len(states) * batch.is_quantized:
+        if len(states) not in allowed or len(scales) != len(states) * batch.codec.is_quantized:
             raise ValueError(
-                f"{batch.rule} with {batch.storage} state cannot use {len(states)} tensors and "
-                f"{len(scales)} scales in slot {index + 1} for {size} parameters"
+                f"{batch.rule.name} with {batch.codec.name} state cannot use {len(states)} tensors "
+                f"and {len(scales)} scales in slot {index + 1} for {size} parameters"
             )
 
 

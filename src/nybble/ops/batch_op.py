@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from nybble.backends.batch import CONTROLS, MAX_SLOTS, MEASURES, Batch, Coefficients
+from nybble.formats.state.codecs import CODECS
+from nybble.formats.state.rules import rule_named
 from nybble.ops.batch_checks import check_batch, check_memory
 from nybble.ops.op import RegisteredOp, is_traced, run_kernel
 
@@ -47,7 +49,7 @@ class BatchOp(RegisteredOp):
         states, scales = (
             [item for slot in kind for item in slot] for kind in (batch.states, batch.scales)
         )
-        choices = batch.rule, batch.storage, batch.slots, batch.skip_zeros, batch.streams
+        choices = batch.rule.name, batch.codec.name, batch.slots, batch.skip_zeros, batch.streams
         return batch.params, batch.grads, states, scales, *choices, list(coefficients), controls
 
     def _check(self, batch: Batch, coefficients: Coefficients, controls: Tensor | None) -> None:
@@ -113,9 +115,10 @@ def _unflatten(
             for slot in range(MAX_SLOTS)
         ]
 
-    batch = Batch(
-        rule, storage, params, grads, by_slot(states), by_slot(scales), skip_zeros, streams
-    )
+    if storage not in CODECS:
+        raise ValueError(f"storage must be one of {', '.join(CODECS)}, got {storage!r}")
+    columns = params, grads, by_slot(states), by_slot(scales)
+    batch = Batch(rule_named(rule), CODECS[storage], *columns, skip_zeros, streams)
     return batch, Coefficients(*coefficients), controls
 
 

@@ -8,7 +8,6 @@ without leaving the device. The rows of both are named in `backends/batch.py`.
 from torch import Tensor
 
 from nybble.backends.batch import Batch, Coefficients
-from nybble.formats.optimizer_state import PER_TENSOR
 from nybble.ops.batch_op import define_batch_op
 
 
@@ -20,7 +19,7 @@ def optimizer_step(batch: Batch, coefficients: Coefficients, controls: Tensor | 
     code of 0. Where a gradient is not finite, it is cleared and the parameter left alone. The
     scales of per-tensor state are only read: the caller stores the new ones afterwards.
     """
-    if batch.storage == PER_TENSOR and controls is None:
+    if batch.codec.has_one_scale and controls is None:
         raise ValueError("state with one scale a tensor needs its new maxima in controls")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from nybble import functional
-from nybble.formats.optimizer_state import BLOCKSIZE
+from nybble.formats.state.codecs import BLOCKSIZE
 from nybble.functional.state_codes import decode_state, encode_state
 from nybble.optim.base import Group
 from nybble.optim.optimizer import Optimizer2State

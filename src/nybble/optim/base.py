@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from nybble.formats.state.settings import check_switch
 from nybble.functional.paging import GlobalPageManager
-from nybble.functional.update_settings import check_switch
 from nybble.optim.checkpoint import TENSOR_KEYS, flattened, nested
 from nybble.optim.overrides import Config, GlobalOptimManager
 from nybble.optim.state import MAP_NAMES, Allocator, State

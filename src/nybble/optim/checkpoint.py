@@ -8,21 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.formats.optimizer_state import (
-    BLOCKSIZE,
-    BLOCKWISE,
-    NESTING_KEY,
-    SLOTS,
-    VECTOR_SIZES,
-    Slot,
-    storage_of,
-)
 from nybble.formats.scales import check_sized
+from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, codec_of
+from nybble.formats.state.rules import RULES, Rule
+from nybble.formats.state.settings import Settings
+from nybble.formats.state.slots import NESTING_KEY, VECTOR_SIZES, Slot
 from nybble.formats.untrusted import brief, stored_number, stored_tensor
-from nybble.functional.update_settings import BETA_NAMES, RULES, Settings
 from nybble.optim.saved_slot import SavedSlot, for_runs_of, owned
 from nybble.optim.sharding import local_part, sharding_of
-from nybble.optim.state import Allocator, State, storage_for
+from nybble.optim.state import Allocator, State
 from nybble.optim.torch_state import from_torch
 
 _SLOT_KEYS = {
@@ -31,11 +25,11 @@ _SLOT_KEYS = {
     for number in (1, 2, 3)
 }
 TENSOR_KEYS = {*_SLOT_KEYS, *VECTOR_SIZES}
-_SETTINGS = {*Settings._fields[1:], *(name for names in BETA_NAMES.values() for name in names)}
+_SETTINGS = {*Settings._fields, *(name for rule in RULES.values() for name in rule.beta_names)}
 
 
-def _keyed_slots(name: str) -> list[Slot]:
-    return [slot for slot in SLOTS[RULES[name]] if not slot.row]
+def _keyed_slots(rule: Rule) -> list[Slot]:
+    return [slot for slot in rule.slots if not slot.row]
 
 
 def nested(state: State) -> State:
@@ -52,14 +46,14 @@ def flattened(saved: object) -> State:
     return rest | dict(saved.get(NESTING_KEY, {}))
 
 
-def exported(state: State, param: Tensor, name: str) -> State:
+def exported(state: State, param: Tensor, rule: Rule) -> State:
     """The state of a shard becomes DTensors, which distributed checkpoints can reshard."""
     sharding = sharding_of(param)
     if sharding is None:
         return nested(state)
     state, local = dict(state), local_part(param)
-    for slot in _keyed_slots(name):
-        stacked, key = slot.row is not None, slot.scales_key(BLOCKWISE)
+    for slot in _keyed_slots(rule):
+        stacked, key = slot.row is not None, BLOCKWISE.scales_key(slot)
         if slot.values_key in state:
             state[slot.values_key] = sharding.wrap(state[slot.values_key], param.shape, stacked)
         if key in state and sharding.is_cut:
@@ -93,14 +87,16 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, numbers.Number) or type(value).__module__ == "numpy"
 
 
-def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocator) -> State:
+def adopted(
+    saved: State, param: Tensor, rule: Rule, settings: Settings, allocator: Allocator
+) -> State:
     """Return checked state for `param` that shares no tensor with `saved`.
 
     It stays as it was stored, unless it is PyTorch's: that is stored as `settings` ask.
     """
-    storage = storage_of(saved)
-    if (converted := from_torch(saved, settings.name)) is not None:
-        saved, storage = converted, storage_for(settings, param)
+    codec = codec_of(saved)
+    if (converted := from_torch(saved, rule)) is not None:
+        saved, codec = converted, settings.codec_for(param.numel())
     if not saved:
         return {}
     state = {
@@ -109,14 +105,14 @@ def adopted(saved: State, param: Tensor, settings: Settings, allocator: Allocato
         if key not in TENSOR_KEYS
     }
     state["step"] = _step_of(saved.get("step"))
-    slots = _keyed_slots(settings.name)
+    slots = _keyed_slots(rule)
     if unused := [key for key in saved if _SLOT_KEYS.get(key, 0) > len(slots)]:
-        raise ValueError(f"it holds {unused[0]}, for which {settings.name} has no use")
+        raise ValueError(f"it holds {unused[0]}, for which {rule.name} has no use")
     for slot in slots:
         if slot.values_key in saved:
-            state |= SavedSlot(saved, slot, param).stored_as(storage, allocator)
+            state |= SavedSlot(saved, slot, param).stored_as(codec, allocator)
         elif state["step"] and not slot.optional:
-            raise ValueError(f"it lacks {slot.values_key}, which {settings.name} needs")
+            raise ValueError(f"it lacks {slot.values_key}, which {rule.name} needs")
     for key, size in VECTOR_SIZES.items():
         if key in saved:
             vector = stored_tensor(key, saved[key])

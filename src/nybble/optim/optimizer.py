@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nybble.functional.update_settings import BETA_NAMES, RULES, Settings, rule_of
+from nybble.formats.state.rules import RULES, Rule, rule_named
+from nybble.formats.state.settings import Settings
 from nybble.optim import checkpoint
 from nybble.optim.base import Group, MockArgs, Optimizer8bit
 from nybble.optim.options import sorted_options
@@ -39,14 +40,17 @@ class RuleOptimizer(Optimizer8bit):
         options: dict[str, Any],
     ) -> None:
         """`defaults` are those of the rule, and `options` the other arguments by name."""
-        rule_of(optimizer_name)
         self.optimizer_name = optimizer_name
         self._last_betas: dict[int, tuple[Any, ...]] = {}
         is_paged = options.pop("is_paged", False)
-        shared, for_groups = sorted_options(type(self).__name__, optimizer_name, options)
+        shared, for_groups = sorted_options(type(self).__name__, self._rule, options)
         self._unless_in_args = shared
         self.args = MockArgs(shared) if args is None else args
         super().__init__(params, defaults | for_groups, shared["optim_bits"], is_paged)
+
+    @property
+    def _rule(self) -> Rule:
+        return rule_named(self.optimizer_name)
 
     def _start(self) -> None:
         super()._start()
@@ -57,9 +61,7 @@ class RuleOptimizer(Optimizer8bit):
             self._translate(param_group)
         super().add_param_group(param_group)
         try:
-            settings = Settings.of(
-                self.optimizer_name, self._config(self.refreshed_groups()[-1], {})
-            )
+            settings = self._rule.settings(self._config(self.refreshed_groups()[-1], {}))
             if settings.nesterov and (settings.betas[0] == 0 or settings.betas[1] != 0):
                 raise ValueError("nesterov needs a momentum, and no dampening")
         except ValueError:
@@ -73,7 +75,7 @@ class RuleOptimizer(Optimizer8bit):
                 raise ValueError(f"a parameter group cannot set {key}")
         if "adam_w_mode" in group:
             group["decoupled_weight_decay"] = group.pop("adam_w_mode")
-        if names := BETA_NAMES.get(self.optimizer_name):
+        if names := self._rule.beta_names:
             group |= _by_name(group.pop("betas", None), names) | group
 
     def refreshed_groups(self) -> list[Group]:
@@ -81,7 +83,7 @@ class RuleOptimizer(Optimizer8bit):
 
         Schedulers and users write to either, so whichever has changed wins.
         """
-        if names := BETA_NAMES.get(self.optimizer_name):
+        if names := self._rule.beta_names:
             for index, group in enumerate(self.param_groups):
                 if group.get("betas") != self._last_betas.get(index):
                     group.update(_by_name(group.get("betas"), names))
@@ -95,23 +97,25 @@ class RuleOptimizer(Optimizer8bit):
     def _config(self, group: Group, override: Config) -> Config:
         shared = self._unless_in_args.items()
         config = {key: getattr(self.args, key, value) for key, value in shared} | group | override
-        if names := BETA_NAMES.get(self.optimizer_name):
+        if names := self._rule.beta_names:
             config |= _by_name(override.get("betas"), names)
             config["betas"] = tuple(config[name] for name in names)
         del config["params"]
         return config
 
     def _settings(self, gindex: int, pindex: int, group: Group) -> Settings:
-        return Settings.of(self.optimizer_name, self.get_config(gindex, pindex, group))
+        return self._rule.settings(self.get_config(gindex, pindex, group))
 
     def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
-        self._allocator.complete(self.state[p], p, self._settings(gindex, pindex, group))
+        settings = self._settings(gindex, pindex, group)
+        self._allocator.complete(self.state[p], p, self._rule, settings)
 
     def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
         if p.grad is None:
             raise ValueError(f"the parameter of shape {tuple(p.shape)} has no gradient")
         members = Members([Members.place_of(gindex, pindex)], [p], [p.grad], [self.state[p]])
-        Stepper(self._allocator).take_step({self._settings(gindex, pindex, group): members})
+        work = {self._settings(gindex, pindex, group): members}
+        Stepper(self._allocator).take_step(self._rule, work)
 
     def _update_all(self) -> None:
         is_customized = any(
@@ -121,7 +125,7 @@ class RuleOptimizer(Optimizer8bit):
         if is_customized or (by_group := self._members()) is None:
             super()._update_all()
         else:
-            self._stepper.take_step(self._work(by_group))
+            self._stepper.take_step(self._rule, self._work(by_group))
 
     def _members(self) -> list[Members] | None:
         """Return each group's parameters that have gradients, or None if one is listed twice.
@@ -153,7 +157,7 @@ class RuleOptimizer(Optimizer8bit):
                 keys = [key if key in overrides else 0 for key in map(id, members.params)]
             for key, indices in indices_by_key(keys).items():
                 config = self._config(group, overrides.get(key, {}))
-                settings = Settings.of(self.optimizer_name, config)
+                settings = self._rule.settings(config)
                 work.setdefault(settings, Members([], [], [], [])).extend(members.chosen(indices))
         return work
 
@@ -162,20 +166,20 @@ class RuleOptimizer(Optimizer8bit):
         return super().state_dict()
 
     def _exported(self, state: State, param: Tensor) -> State:
-        return checkpoint.exported(state, param, self.optimizer_name)
+        return checkpoint.exported(state, param, self._rule)
 
     def _merged(self, own: Group, saved: Group) -> Group:
         checkpoint.check_group(saved)
         group = super()._merged(own, saved)
-        if names := BETA_NAMES.get(self.optimizer_name):
+        if names := self._rule.beta_names:
             group |= _by_name(saved.get("betas"), names) | saved
             group["betas"] = tuple(group[name] for name in names)
-        Settings.of(self.optimizer_name, self._config(group, {}))
+        self._rule.settings(self._config(group, {}))
         return group
 
     def _imported(self, state: State, param: Tensor, config: Config) -> State:
-        settings = Settings.of(self.optimizer_name, config)
-        return checkpoint.adopted(state, param, settings, self._allocator)
+        settings = self._rule.settings(config)
+        return checkpoint.adopted(state, param, self._rule, settings, self._allocator)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -198,10 +202,12 @@ def _by_name(betas: Any, names: tuple[str, ...]) -> Config:
     return dict(zip(names, betas or (), strict=False))
 
 
-def _check_states(name: str, allowed: tuple[str, ...], base: str) -> None:
-    if rule_of(name) not in allowed:
-        names = ", ".join(key for key, rule in RULES.items() if rule in allowed)
-        raise ValueError(f"{base} runs {names}, but not {name}")
+def _rule_with(states: int, name: str) -> Rule:
+    """Return the rule, if bitsandbytes keeps that many state tensors for it."""
+    names = [key for key, rule in RULES.items() if min(len(rule.basic_slots), 2) == states]
+    if rule_named(name).name not in names:
+        raise ValueError(f"Optimizer{states}State runs {', '.join(names)}, but not {name}")
+    return RULES[name]
 
 
 class Optimizer1State(RuleOptimizer):
@@ -223,8 +229,7 @@ class Optimizer1State(RuleOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        _check_states(optimizer_name, ("momentum", "rmsprop", "lion"), "Optimizer1State")
-        names = BETA_NAMES.get(optimizer_name)
+        names = _rule_with(1, optimizer_name).beta_names
         defaults: Group = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         # With `betas` among the defaults, a scheduler would cycle RMSprop's alpha as a momentum.
         defaults |= _by_name(betas, names) if names else {"betas": betas}
@@ -255,11 +260,12 @@ class Optimizer2State(RuleOptimizer):
         t_beta3: int | None = None,
         **options: Any,
     ) -> None:
-        _check_states(optimizer_name, ("adam", "ademamix"), "Optimizer2State")
-        if optimizer_name != "ademamix" and (alpha or t_alpha or t_beta3):
+        slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        if "alpha" in _rule_with(2, optimizer_name).options:
+            options |= slow
+        elif any(slow.values()):
             raise ValueError(f"alpha, t_alpha and t_beta3 are for ademamix, not {optimizer_name}")
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay} | slow
         options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
         options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
         super().__init__(optimizer_name, params, defaults, args, options)

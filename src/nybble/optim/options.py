@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar
 
-from nybble.functional.update_settings import RULES, Settings
+from nybble.formats.state.rules import Rule
+from nybble.formats.state.settings import Settings
 
 Class = TypeVar("Class", bound=type)
 
@@ -34,27 +35,20 @@ _SHARED_KEYS = (
     *("max_unorm", "skip_zeros"),
 )
 _GROUP_KEYS = ("maximize", "stochastic_rounding", "seed")
-_RULE_KEYS = {
-    "adam": ("amsgrad", "bias_correction", "decoupled_weight_decay"),
-    "momentum": ("nesterov",),
-    "rmsprop": ("centered",),
-    "adagrad": ("lr_decay", "initial_accumulator_value"),
-}
 
 
 def sorted_options(
-    owner: str, optimizer_name: str, options: dict[str, Any]
+    owner: str, rule: Rule, options: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the options for `args`, and those for the groups."""
     for key in ("capturable", "differentiable"):
         if options.get(key):
             raise ValueError(f"{owner} does not support {key}=True")
-    of_rule = _RULE_KEYS.get(optimizer_name) or _RULE_KEYS.get(RULES[optimizer_name], ())
-    for key in options.keys() - {*_SHARED_KEYS, *of_rule, *Options.__annotations__}:
+    for key in options.keys() - {*_SHARED_KEYS, *rule.options, *Options.__annotations__}:
         raise TypeError(f"{owner} got an unexpected keyword argument {key!r}")
     values = Settings._field_defaults | options
     return {key: values[key] for key in _SHARED_KEYS}, {
-        key: values[key] for key in (*of_rule, *_GROUP_KEYS)
+        key: values[key] for key in (*rule.options, *_GROUP_KEYS)
     }
 
 

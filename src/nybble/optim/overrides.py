@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.functional.update_settings import Settings
+from nybble.formats.state.settings import Settings
 from nybble.singleton import Singleton
 
 Config = dict[str, Any]
 
 # `is_sparse` stands in bitsandbytes' own example, and has never had an effect.
-_KEYS = {*Settings._fields[1:], "momentum", "dampening", "is_sparse"}
+_KEYS = {*Settings._fields, "momentum", "dampening", "is_sparse"}
 
 
 def _checked(config: Mapping[str, Any]) -> Config:

@@ -8,16 +8,9 @@ import torch
 from torch import Tensor
 
 from nybble.errors import DtypeError
-from nybble.formats.optimizer_state import (
-    BLOCKSIZE,
-    BLOCKWISE,
-    FLOAT,
-    PER_TENSOR,
-    Slot,
-    dynamic_map,
-    storage_of,
-)
 from nybble.formats.scales import block_count, check_sized
+from nybble.formats.state.codecs import BLOCKSIZE, Codec, codec_of, dynamic_map
+from nybble.formats.state.slots import Slot
 from nybble.formats.untrusted import stored_tensor
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
 from nybble.optim.sharding import sharding_of, whole_of
@@ -45,34 +38,34 @@ class SavedSlot:
     def __init__(self, saved: State, slot: Slot, param: Tensor) -> None:
         self._saved, self._slot, self._param = saved, slot, param
         self._stack = () if slot.row is None else (2,)
-        self._sharding, self._storage = sharding_of(param), storage_of(saved)
+        self._sharding, self._codec = sharding_of(param), codec_of(saved)
         self._values = values = self._tensor(slot.values_key)
         if values.shape != (shape := (*self._stack, *param.shape)):
             raise ValueError(f"{slot.values_key} has shape {tuple(values.shape)}, not {shape}")
-        if self._storage == FLOAT and not values.is_floating_point():
+        if not self._codec.is_quantized and not values.is_floating_point():
             raise DtypeError(f"{slot.values_key} is {values.dtype}, but has no scales")
-        if self._storage != FLOAT and values.dtype != torch.uint8:
+        if self._codec.is_quantized and values.dtype != self._codec.dtype:
             raise DtypeError(f"{slot.values_key} has scales and must be uint8, got {values.dtype}")
 
-    def stored_as(self, storage: str, allocator: Allocator) -> State:
+    def stored_as(self, codec: Codec, allocator: Allocator) -> State:
         slot, parts = self._slot, self._rows(self._local(self._values))
-        if storage == FLOAT:
+        if not codec.is_quantized:
             return {slot.values_key: self._joined([values.float() for values in parts])}
-        if self._storage == FLOAT:
+        if not self._codec.is_quantized:
             # The shards of a tensor share its one scale.
-            largest = None if storage == BLOCKWISE else whole_of(_largest(self._values))[None]
+            largest = None if codec.blocksize else whole_of(_largest(self._values))[None]
             pairs = [self._encoded(values, largest) for values in parts]
         else:
             scales, run = self._scales()
             rows = zip(parts, self._rows(scales.to(parts[0].device)), strict=True)
             pairs = [self._recoded(codes, scales, run) for codes, scales in rows]
-        key = slot.scales_key(storage)
+        key = codec.scales_key(slot)
         state = {
             slot.values_key: self._joined([codes for codes, _ in pairs]),
             slot.map_key: allocator.map_on(slot.signed, self._param.device),
             key: self._joined([scales for _, scales in pairs]),
         }
-        if storage == PER_TENSOR:
+        if codec.has_one_scale:
             state[f"new_{key}"] = torch.zeros_like(state[key])
         return state
 
@@ -94,12 +87,12 @@ class SavedSlot:
 
     def _scales(self) -> tuple[Tensor, int | None]:
         """Return this rank's scales, and how many values each is for; None if for all."""
-        key, lead = self._slot.scales_key(self._storage), len(self._stack)
+        key, lead = self._codec.scales_key(self._slot), len(self._stack)
         scales, count = self._tensor(key), self._param.numel()
         if scales.shape[:lead] != self._stack or scales.dim() == lead:
             raise ValueError(f"{key} cannot have shape {tuple(scales.shape)}")
         sample = torch.empty(scales.shape[lead:], dtype=scales.dtype, device="meta")
-        if self._storage == PER_TENSOR:
+        if self._codec.has_one_scale:
             check_sized(key, sample, torch.float32, 1, "one for the tensor")
             return whole_of(scales).flatten(lead), None
         # Sharded state has a scale for each run that no shard's edge cuts.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends.batch import MEASURED_MAXIMA
-from nybble.formats.optimizer_state import BLOCKSIZE
+from nybble.formats.state.codecs import BLOCKSIZE
 
 
 class Sharding(NamedTuple):

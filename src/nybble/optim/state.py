@@ -1,25 +1,16 @@
 """Creating one parameter's state, and putting it where a step needs it."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble.formats.optimizer_state import (
-    BLOCKSIZE,
-    BLOCKWISE,
-    FLOAT,
-    HISTORY_LENGTH,
-    PER_TENSOR,
-    SLOTS,
-    VECTOR_SIZES,
-    Slot,
-    dynamic_map,
-    storage_of,
-)
-from nybble.formats.scales import block_count
+from nybble.formats.state.codecs import Codec, codec_of, dynamic_map
+from nybble.formats.state.rules import Rule
+from nybble.formats.state.settings import Settings
+from nybble.formats.state.slots import HISTORY_LENGTH, VECTOR_SIZES, Slot
 from nybble.functional.paging import GlobalPageManager, get_paged
-from nybble.functional.update_settings import RULES, Settings
 from nybble.optim.sharding import local_part
 
 State = dict[str, Any]
@@ -29,23 +20,14 @@ MAP_NAMES = {True: "dynamic", False: "udynamic"}
 _PAGED_KEYS = {f"{kind}{number}" for kind in ("state", "absmax") for number in (1, 2, 3)}
 
 
-def slots_in_use(settings: Settings) -> list[Slot]:
-    return [SLOTS[RULES[settings.name]][slot] for slot in settings.slots]
-
-
-def needed_keys(settings: Settings) -> frozenset[str]:
-    keys = {"step", *(slot.values_key for slot in slots_in_use(settings))}
+def needed_keys(rule: Rule, settings: Settings) -> frozenset[str]:
+    slots = itertools.compress(rule.slots, rule.uses(settings))
+    keys = {"step", *(slot.values_key for slot in slots)}
     if settings.percentile_clipping < HISTORY_LENGTH:
         keys.add("gnorm_vec")
     if settings.max_unorm > 0:
         keys.add("unorm_vec")
     return frozenset(keys)
-
-
-def storage_for(settings: Settings, param: Tensor) -> str:
-    if settings.optim_bits == 32 or param.numel() < settings.min_8bit_size:
-        return FLOAT
-    return BLOCKWISE if settings.block_wise else PER_TENSOR
 
 
 class Allocator:
@@ -80,36 +62,28 @@ class Allocator:
             return tensor
         return self.zeros(param, tensor.shape, tensor.dtype).copy_(tensor)
 
-    def complete(self, state: State, param: Tensor, settings: Settings) -> None:
+    def complete(self, state: State, param: Tensor, rule: Rule, settings: Settings) -> None:
         """Add what `settings` need and `state` lacks. New slots are stored as the old ones are."""
-        storage = storage_of(state) if "state1" in state else storage_for(settings, param)
+        codec = codec_of(state) if "state1" in state else settings.codec_for(param.numel())
         state.setdefault("step", 0)
-        for slot in slots_in_use(settings):
-            if slot.values_key not in state:
-                start = settings.initial_accumulator_value if settings.name == "adagrad" else 0
-                state |= self._new_slot(param, slot, storage, start)
+        needed = needed_keys(rule, settings)
+        for slot in rule.slots:
+            if slot.values_key in needed - state.keys():
+                state |= self._new_slot(param, slot, codec, rule.initial_value(settings))
         for key, size in VECTOR_SIZES.items():
-            if key in needed_keys(settings) and key not in state:
+            if key in needed - state.keys():
                 state[key] = torch.zeros(size, dtype=torch.float32, device=param.device)
 
-    def _new_slot(self, param: Tensor, slot: Slot, storage: str, start: float) -> State:
+    def _new_slot(self, param: Tensor, slot: Slot, codec: Codec, start: float) -> State:
         local, stack = local_part(param), () if slot.row is None else (2,)
-        dtype = torch.float32 if storage == FLOAT else torch.uint8
-        values = self.zeros(param, (*stack, *local.shape), dtype)
+        values = self.zeros(param, (*stack, *local.shape), codec.dtype)
         if start:
-            values.fill_(start if storage == FLOAT else 255)
-        if storage == FLOAT:
+            values.fill_(2**codec.bits - 1 if codec.is_quantized else start)
+        if not codec.is_quantized:
             return {slot.values_key: values}
-        key = slot.scales_key(storage)
-        if storage == BLOCKWISE:
-            shape = (*stack, block_count(local.numel(), BLOCKSIZE))
-            scales = {key: self.zeros(param, shape, torch.float32)}
-        else:
-            scales = {
-                name: torch.zeros((*stack, 1), dtype=torch.float32, device=param.device)
-                for name in (key, f"new_{key}")
-            }
-        if start:
-            scales[key].fill_(start)
-        qmap = self.map_on(slot.signed, param.device)
-        return {slot.values_key: values, slot.map_key: qmap, **scales}
+        key, shape = codec.scales_key(slot), (*stack, codec.scale_count(local.numel()))
+        state = {slot.values_key: values, slot.map_key: self.map_on(slot.signed, param.device)}
+        if codec.has_one_scale:
+            scales = torch.full(shape, start, dtype=torch.float32, device=param.device)
+            return state | {key: scales, f"new_{key}": torch.zeros_like(scales)}
+        return state | {key: self.zeros(param, shape, torch.float32).fill_(start)}

@@ -13,17 +13,12 @@ from torch import Tensor
 
 from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
-from nybble.formats.optimizer_state import (
-    BLOCKWISE,
-    HISTORY_LENGTH,
-    PER_TENSOR,
-    SLOTS,
-    VECTOR_SIZES,
-    storage_of,
-)
 from nybble.formats.scales import check_sized
+from nybble.formats.state.codecs import codec_of
+from nybble.formats.state.rules import Rule
+from nybble.formats.state.settings import Settings
+from nybble.formats.state.slots import HISTORY_LENGTH, VECTOR_SIZES
 from nybble.functional.update_passes import apply_update
-from nybble.functional.update_settings import RULES, Settings
 from nybble.ops.batch_checks import Fingerprint, check_batch, check_memory
 from nybble.ops.checks import check_dense_gradient, check_same_device
 from nybble.ops.op import is_traced
@@ -80,15 +75,17 @@ class Stepper:
         self._divisions: dict[tuple[int, ...], _Division] = {}
 
     @torch.no_grad()
-    def take_step(self, work: dict[Settings, Members]) -> None:
+    def take_step(self, rule: Rule, work: dict[Settings, Members]) -> None:
         """Update the parameters, but only once all of them have passed their checks."""
         jobs, divisions = [], {}
         for settings, members in work.items():
             places = tuple(members.places)
             division = [] if is_traced() else self._divisions.get(places, [])
-            if not (found := _jobs_as_before(settings, members, division)):
-                batches = self._sorted(settings, members)
-                found = [_Job(settings, members.chosen(indices)).checked() for indices in batches]
+            if not (found := _jobs_as_before(rule, settings, members, division)):
+                batches = self._sorted(rule, settings, members)
+                found = [
+                    _Job(rule, settings, members.chosen(indices)).checked() for indices in batches
+                ]
                 # Fingerprints take time, which is lost if other parameters step each time.
                 is_steady = places in self._divisions and all(job.is_plain for job in found)
                 prints = (Fingerprint(job.batch) for job in found)
@@ -101,19 +98,19 @@ class Stepper:
         for job in jobs:
             job.run()
 
-    def _sorted(self, settings: Settings, members: Members) -> list[list[int]]:
+    def _sorted(self, rule: Rule, settings: Settings, members: Members) -> list[list[int]]:
         """Complete the members' state, and return the indices of those that form each batch."""
         _, params, grads, states = members
-        needed = needed_keys(settings)
+        needed = needed_keys(rule, settings)
         for param, state in zip(params, states, strict=True):
             if not needed <= state.keys():
-                self._allocator.complete(state, param, settings)
+                self._allocator.complete(state, param, rule, settings)
         if set(map(attrgetter("layout"), grads)) != {torch.strided}:
             for grad in grads:
                 check_dense_gradient(grad)
         traits: list[Iterable[Any]] = [
             map(itemgetter("step"), states),
-            map(storage_of, states),
+            map(codec_of, states),
             *(map(attrgetter("dtype"), tensors) for tensors in (params, grads)),
             map(Tensor.get_device, params),
         ]
@@ -122,10 +119,12 @@ class Stepper:
         return list(indices_by_key(list(zip(*traits, strict=True))).values())
 
 
-def _jobs_as_before(settings: Settings, members: Members, division: _Division) -> list["_Job"]:
+def _jobs_as_before(
+    rule: Rule, settings: Settings, members: Members, division: _Division
+) -> list["_Job"]:
     """Return none if anything has changed. The full checks then mend that, or name it."""
     with contextlib.suppress(KeyError, ValueError):
-        jobs = [_Job(settings, members.chosen(indices)) for indices, _ in division]
+        jobs = [_Job(rule, settings, members.chosen(indices)) for indices, _ in division]
         if all(job.matches(known) for job, (_, known) in zip(jobs, division, strict=True)):
             return jobs
     return []
@@ -134,7 +133,7 @@ def _jobs_as_before(settings: Settings, members: Members, division: _Division) -
 class _Job:
     """A batch, and what its step needs besides."""
 
-    def __init__(self, settings: Settings, members: Members) -> None:
+    def __init__(self, rule: Rule, settings: Settings, members: Members) -> None:
         self.settings = settings
         self.places, self.params, grads, self.states = members
         self.step = int(self.states[0]["step"]) + 1
@@ -145,16 +144,16 @@ class _Job:
         if self.sharding is not None:
             params = list(map(local_part, params))
             grads = list(map(self.sharding.local_gradient, grads))
-        self.batch = self._batch(params, grads)
+        self.batch = self._batch(rule, params, grads)
         clips = self.settings.percentile_clipping < HISTORY_LENGTH
         self.histories = self._vectors("gnorm_vec") if clips else []
         self.update_norms = self._vectors("unorm_vec") if self.settings.max_unorm > 0 else []
 
     def checked(self) -> "_Job":
-        batch, slots = self.batch, SLOTS[self.batch.rule]
+        batch, slots = self.batch, self.batch.rule.slots
         for slot, states, scales in zip(slots, batch.states, batch.scales, strict=False):
             self._check_tensors(slot.values_key, states)
-            self._check_tensors(slot.scales_key(batch.storage), scales)
+            self._check_tensors(batch.codec.scales_key(slot), scales)
         check_batch(batch, is_sorted=True)
         shapes = list(map(attrgetter("shape"), batch.params))
         for slot, states in zip(slots, batch.states, strict=False):
@@ -172,28 +171,19 @@ class _Job:
         return self.batch.is_dense and not (self.batch.paged or self.sharding or is_traced())
 
     def matches(self, fingerprint: Fingerprint) -> bool:
-        steps, storage = [state["step"] for state in self.states], self.batch.storage
-        return (
-            self.sharding is None
-            and steps.count(steps[0]) == len(steps)
-            # State that has block scales, as the fingerprint shows, is of no other kind.
-            and (storage == BLOCKWISE or set(map(storage_of, self.states)) == {storage})
-            and fingerprint.vouches_for(self.batch)
-        )
+        steps = [state["step"] for state in self.states]
+        is_in_step = steps.count(steps[0]) == len(steps)
+        return is_in_step and self.sharding is None and fingerprint.vouches_for(self.batch)
 
-    def _batch(self, params: list[Tensor], grads: list[Tensor]) -> Batch:
-        rule, storage = RULES[self.settings.name], storage_of(self.states[0])
+    def _batch(self, rule: Rule, params: list[Tensor], grads: list[Tensor]) -> Batch:
+        codec, streams = codec_of(self.states[0]), self._streams()
         states: list[list[Tensor]] = [[] for _ in range(MAX_SLOTS)]
         scales: list[list[Tensor]] = [[] for _ in range(MAX_SLOTS)]
-        batch = Batch(
-            rule, storage, params, grads, states, scales, self.settings.skip_zeros, self._streams()
-        )
-        for index in self.settings.slots:
-            slot = SLOTS[rule][index]
+        for index, slot in itertools.compress(enumerate(rule.slots), rule.uses(self.settings)):
             states[index] = self._column(slot.values_key, slot.row)
-            if batch.is_quantized:
-                scales[index] = self._column(slot.scales_key(storage), slot.row)
-        return batch
+            if codec.is_quantized:
+                scales[index] = self._column(codec.scales_key(slot), slot.row)
+        return Batch(rule, codec, params, grads, states, scales, self.settings.skip_zeros, streams)
 
     def _column(self, key: str, row: int | None = None) -> list[Any]:
         found: list[Any] = list(map(dict.get, self.states, itertools.repeat(key)))
@@ -235,7 +225,7 @@ class _Job:
             *(self.batch, self.settings, self.step),
             histories=self.histories,
             update_norms=self.update_norms,
-            new_maxima=self.batch.scales if self.batch.storage == PER_TENSOR else (),
+            new_maxima=self.batch.scales if self.batch.codec.has_one_scale else (),
             combine=None if self.sharding is None else self.sharding.combine,
         )
         if self.sharding is not None:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.backends.batch import Batch, Coefficients
+from nybble.backends.batch import Batch, Coefficients, check_handled
 from nybble.formats.four_bit import TABLES, encoding
-from nybble.formats.optimizer_state import SLOTS, STORAGES
 from nybble.formats.scales import Scales
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_RULES = "adam", "ademamix", "momentum", "rmsprop", "lion"
+_CODECS = "float", "blockwise", "per_tensor"
 
 
 def pointer(tensor: Tensor | None) -> int | None:
@@ -46,8 +47,9 @@ class _Update(ctypes.Structure):
 
 
 def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[Any, Any, int]:
+    check_handled("native", batch.rule, batch.codec, _RULES, _CODECS)
     choices = (
-        *(list(SLOTS).index(batch.rule), STORAGES.index(batch.storage)),
+        *(_RULES.index(batch.rule.kernel), _CODECS.index(batch.codec.name)),
         *(DTYPES[batch.params[0].dtype], DTYPES[batch.grads[0].dtype]),
         *(batch.slots, batch.skip_zeros, bool(batch.streams)),
     )

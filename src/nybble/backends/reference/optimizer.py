@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nybble.backends import batch as rows
 from nybble.backends.batch import GRADIENT_LIMIT, SMALLEST_SCALE, Batch, Coefficients
-from nybble.formats.optimizer_state import BLOCKSIZE, BLOCKWISE, SLOTS, Slot, dynamic_map
-from nybble.formats.scales import block_count
+from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR, dynamic_map
+from nybble.formats.state.slots import Slot
 
 _SLAB = 1 << 18  # values; it bounds the temporaries
 _WORD = 0xFFFFFFFF
@@ -73,6 +73,7 @@ _RULES: dict[str, Callable[[Coefficients, Tensor, Slots], tuple[Tensor, Slots]]]
     "rmsprop": _rmsprop,
     "lion": _lion,
 }
+_CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name
 
 
 @functools.cache
@@ -98,32 +99,32 @@ class _Slab(NamedTuple):
 
     def scales(self, slot: int) -> Tensor:
         scales = self.batch.scales[slot][self.tensor].view(-1)
-        if self.batch.storage != BLOCKWISE:
+        if self.batch.codec.has_one_scale:
             return scales
-        return scales[self.start // BLOCKSIZE : block_count(self.end, BLOCKSIZE)]
+        return scales[self.start // BLOCKSIZE : self.batch.codec.scale_count(self.end)]
 
     def load(self, slot: int) -> Tensor | None:
         if not self.batch.states[slot]:
             return None
         device = self.batch.params[0].device
         stored = self.of(self.batch.states[slot]).to(device, non_blocking=True)
-        if not self.batch.is_quantized:
+        if not self.batch.codec.is_quantized:
             return stored
-        entries, _ = _tables(SLOTS[self.batch.rule][slot].signed, device)
+        entries, _ = _tables(self.batch.rule.slots[slot].signed, device)
         scales = self.scales(slot).to(device, non_blocking=True)
         return entries[stored.int()] * _for_each_value(scales, len(stored))
 
     def store(self, slot: int, values: Tensor, controls: Tensor | None) -> None:
-        if self.batch.storage == BLOCKWISE:
+        if self.batch.codec.blocksize:
             blocks = torch.nn.functional.pad(values, (0, -len(values) % BLOCKSIZE))
             scales = blocks.view(-1, BLOCKSIZE).abs().amax(dim=1)
             scales = scales.masked_fill(scales < SMALLEST_SCALE, 0)
             self.scales(slot).copy_(scales, non_blocking=True)
-            values = _encode(values, scales, SLOTS[self.batch.rule][slot])
-        elif self.batch.is_quantized:
+            values = _encode(values, scales, self.batch.rule.slots[slot])
+        elif self.batch.codec.is_quantized:
             assert controls is not None
             scales = controls[rows.NEW_MAXIMA + slot, self.tensor, None]
-            values = _encode(values, scales, SLOTS[self.batch.rule][slot])
+            values = _encode(values, scales, self.batch.rule.slots[slot])
         self.of(self.batch.states[slot]).copy_(values, non_blocking=True)
 
 
@@ -136,6 +137,7 @@ def _encode(values: Tensor, scales: Tensor, slot: Slot) -> Tensor:
 
 
 def _slabs(batch: Batch) -> Iterator[_Slab]:
+    rows.check_handled("reference", batch.rule, batch.codec, _RULES, _CODECS)
     for tensor, count in enumerate(batch.counts):
         for start in range(0, count, _SLAB):
             yield _Slab(batch, tensor, start, min(start + _SLAB, count))
@@ -157,10 +159,10 @@ def _advance(slab: _Slab, c: Coefficients, controls: Tensor | None) -> _Advanced
     if c.coupled_decay:
         gradient = gradient + c.coupled_decay * param
     old = slab.load(0), slab.load(1), slab.load(2)
-    direction, new = _RULES[batch.rule](c, gradient, old)
+    direction, new = _RULES[batch.rule.kernel](c, gradient, old)
 
     is_skipped = (grad == 0) & batch.skip_zeros
-    is_wild = ~(gradient.abs() < GRADIENT_LIMIT) & batch.is_quantized & ~is_skipped
+    is_wild = ~(gradient.abs() < GRADIENT_LIMIT) & batch.codec.is_quantized & ~is_skipped
     slots = [
         None if before is None else torch.where(is_skipped, before, after.masked_fill(is_wild, 0))
         for before, after in zip(old, new, strict=True)

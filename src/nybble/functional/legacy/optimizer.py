@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from nybble.formats.optimizer_state import HISTORY_LENGTH, PER_TENSOR
 from nybble.formats.scales import check_sized
-from nybble.functional.optimizer import settings_for, update_one
+from nybble.formats.state.codecs import PER_TENSOR
+from nybble.formats.state.slots import HISTORY_LENGTH
+from nybble.functional.optimizer import update_one
 from nybble.functional.update_passes import clip_level
 from nybble.ops.checks import check_float, check_same_device
 
@@ -36,11 +37,11 @@ def optimizer_update_8bit(
 
     The new scales go to `new_max1` and `new_max2`; swap them with the old before the next step.
     """
-    betas = (beta1, beta2)
-    settings = settings_for(optimizer_name, lr, betas, eps, weight_decay, max_unorm=max_unorm)
-    state = {"state1": state1, "qmap1": qmap1, "max1": max1, "new_max1": new_max1}
-    state_two = {"state2": state2, "qmap2": qmap2, "max2": max2, "new_max2": new_max2}
-    update_one(settings, PER_TENSOR, g, p, state | state_two, step, gnorm_scale, unorm_vec)
+    config = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    config["max_unorm"] = max_unorm
+    state = {"state1": state1, "state2": state2, "qmap1": qmap1, "qmap2": qmap2}
+    state |= {"max1": max1, "max2": max2, "new_max1": new_max1, "new_max2": new_max2}
+    update_one(optimizer_name, config, PER_TENSOR, g, p, state, step, gnorm_scale, unorm_vec)
 
 
 @torch.no_grad()

@@ -12,7 +12,9 @@ from nybble.backends.gpu.blockwise.blocks import magnitude_bits, store_rounded
 from nybble.backends.gpu.blockwise.byte_codes import gather
 from nybble.backends.gpu.blockwise.dynamic_map import dynamic_code
 from nybble.backends.gpu.optimizer.rules import apply_rule, round_at_random
-from nybble.formats import optimizer_state as formats
+from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR
+
+CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name
 
 _COUNTS, _STREAMS = tl.constexpr(rows.COUNTS), tl.constexpr(rows.STREAMS)
 _PARAMS, _GRADS = tl.constexpr(rows.PARAMS), tl.constexpr(rows.GRADS)
@@ -24,8 +26,8 @@ _NEW_MAXIMA = tl.constexpr(rows.NEW_MAXIMA)
 _MEASURED_MAXIMA, _MEASURES = tl.constexpr(rows.MEASURED_MAXIMA), tl.constexpr(rows.MEASURES)
 _GRADIENT_LIMIT = tl.constexpr(rows.GRADIENT_LIMIT)
 _SMALLEST_SCALE = tl.constexpr(rows.SMALLEST_SCALE)
-_FLOAT, _BLOCKWISE = tl.constexpr(formats.FLOAT), tl.constexpr(formats.BLOCKWISE)
-_BLOCKSIZE = tl.constexpr(formats.BLOCKSIZE)
+_FLOAT, _BLOCKWISE = tl.constexpr(FLOAT.name), tl.constexpr(BLOCKWISE.name)
+_BLOCKSIZE = tl.constexpr(BLOCKSIZE)
 
 
 @triton.jit
@@ -68,12 +70,12 @@ def _load_slot(
     entry = column + (_STATES + SLOT) * tensors
     if not KIND.slots >> SLOT & 1:
         values = tl.zeros(index.shape, tl.float32)
-    elif KIND.storage == _FLOAT:
+    elif KIND.codec == _FLOAT:
         values = _load(_pointer(entry, tl.float32, mask is None) + first + index, mask, 0)
     else:
         SIGNED: tl.constexpr = KIND.signed >> SLOT & 1
         codes = _load(_pointer(entry, tl.uint8, mask is None) + first + index, mask, 127 * SIGNED)
-        if KIND.storage == _BLOCKWISE:
+        if KIND.codec == _BLOCKWISE:
             scales = _load(
                 _block_scales(column, tensors, first, SLOT, index.shape[0]), block_mask, 0
             )
@@ -99,10 +101,10 @@ def _store_slot(
     entry = column + (_STATES + SLOT) * tensors
     if not KIND.slots >> SLOT & 1:
         pass
-    elif KIND.storage == _FLOAT:
+    elif KIND.codec == _FLOAT:
         tl.store(_pointer(entry, tl.float32, mask is None) + first + index, values, mask=mask)
     else:
-        if KIND.storage == _BLOCKWISE:
+        if KIND.codec == _BLOCKWISE:
             largest = tl.max(tl.abs(values), 1, keep_dims=True)
             scales = tl.where(largest < _SMALLEST_SCALE, 0.0, largest)
             pointers = _block_scales(column, tensors, first, SLOT, index.shape[0])
@@ -157,7 +159,7 @@ def _update_tile(
     )
 
     is_updated = tl.full(index.shape, True, tl.int1) if mask is None else mask
-    if KIND.storage != _FLOAT:
+    if KIND.codec != _FLOAT:
         is_updated &= tl.abs(gradient) < _GRADIENT_LIMIT
     new1, new2 = tl.where(is_updated, new1, 0.0), tl.where(is_updated, new2, 0.0)
     new3 = tl.where(is_updated, new3, 0.0)

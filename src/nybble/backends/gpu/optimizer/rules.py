@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+RULES = "adam", "ademamix", "momentum", "rmsprop", "lion"  # the branches of `apply_rule`
+
 
 @triton.jit
 def _mix(keep: tl.tensor, old: tl.tensor, gain: tl.tensor, sample: tl.tensor) -> tl.tensor:
@@ -69,6 +71,7 @@ def apply_rule(
             second = tl.fma(second, c.keep2, direction)
             direction = second
     else:
+        tl.static_assert(RULE == "lion", "this rule has no branch")
         blend = _mix(c.keep1, first, c.gain1, gradient)
         direction = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
         first = _mix(c.keep2, first, c.gain2, gradient)

@@ -10,11 +10,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.batch import MEASURES, Batch, Coefficients, table_row
-from nybble.backends.gpu.optimizer import kernels
+from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, table_row
+from nybble.backends.gpu.optimizer import kernels, rules
 from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, Launch, target_of
-from nybble.formats.optimizer_state import BLOCKSIZE, SLOTS, dynamic_map
 from nybble.formats.scales import block_count
+from nybble.formats.state.codecs import BLOCKSIZE, Codec, dynamic_map
+from nybble.formats.state.rules import Rule
 
 # Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
 # takes as long for a large program as for a small one.
@@ -27,10 +28,10 @@ class _Kind:
     """What a kernel is compiled for. Triton would take a named tuple apart."""
 
     rule: tl.constexpr
-    storage: tl.constexpr
-    slots: tl.constexpr
-    signed: tl.constexpr  # a bit for each slot, as in `slots`
+    codec: tl.constexpr
+    signed: tl.constexpr  # a bit for each slot, as in the next two
     squares: tl.constexpr
+    slots: tl.constexpr
     param: tl.constexpr
     grad: tl.constexpr
     decays_gradient: tl.constexpr
@@ -40,8 +41,11 @@ class _Kind:
 
 
 @functools.cache
-def _launch(*choices: Any) -> Launch:
-    kind = _Kind(*map(tl.constexpr, choices))
+def _launch(rule: Rule, codec: Codec, *choices: Any) -> Launch:
+    check_handled("Triton", rule, codec, rules.RULES, kernels.CODECS)
+    signed = sum(slot.signed << index for index, slot in enumerate(rule.slots))
+    squares = sum(slot.is_square << index for index, slot in enumerate(rule.slots))
+    kind = _Kind(*map(tl.constexpr, (rule.kernel, codec.name, signed, squares, *choices)))
     # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
     options = {"num_warps": 1, "enable_fp_fusion": False}
     if kind.ptx and kind.slots != 0b111:
@@ -72,10 +76,8 @@ def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | N
     device, tensors = batch.params[0].device, len(batch.params)
     programs, ends = _programs(batch.counts)
     table = _upload(batch.table + ends, device)
-    signed = sum(slot.signed << index for index, slot in enumerate(SLOTS[batch.rule]))
-    squares = sum(slot.is_square << index for index, slot in enumerate(SLOTS[batch.rule]))
     launch = _launch(
-        *(batch.rule, batch.storage, batch.slots, signed, squares),
+        *(batch.rule, batch.codec, batch.slots),
         *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
         *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
     )
