@@ -6,6 +6,7 @@ Under NYBBLE_BACKEND=sycl that list runs on the SYCL backend alone, with the tes
 the GPU if there is a build for it, and otherwise with each build in turn on the SYCL CPU device.
 """
 
+import collections
 import contextlib
 import os
 import random
@@ -17,6 +18,8 @@ import torch
 # Triton reads this when it is imported. Where there is a GPU, the real kernels run instead.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Inductor would first compile a trial program for each instruction set, in ten seconds.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import nybble
 from nybble.backends.cpu import builds
@@ -24,12 +27,16 @@ from nybble.backends.sycl import builds as sycl_builds
 from nybble.errors import BackendError
 from nybble.ops import selection
 
+from support.sampling import sample
+
 HAS_GPU = torch.cuda.is_available()
 GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if HAS_GPU else []
 INTERPRETER = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []
 CPU_BUILDS = [f"cpu-{isa}" for isa in builds.supported_isas()]
 # These differ from avx512bw in their products alone.
 PRODUCT_BUILDS = {"cpu-avx512", "cpu-avx512bf16", "cpu-amx"}
+# These are slow, and run code that another setup, or a GPU, takes through every case.
+STAND_INS = {"triton", "sycl-cpu", "sycl-nvidia"}
 DEVICE_FIXTURES = ("device", "fast_device", "layer_device", "triton_device")
 
 
@@ -90,12 +97,17 @@ def belongs_to_this_run(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    kept, dropped = [], []
+    kept, to_sample = set(), collections.defaultdict(list)
     for item in items:
-        is_kept = belongs_to_this_run(item) and can_run(item) and is_wanted_on_its_backend(item)
-        (kept if is_kept else dropped).append(item)
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+        if belongs_to_this_run(item) and can_run(item) and is_wanted_on_its_backend(item):
+            mark, setup = item.get_closest_marker("sampled"), setup_of(item)
+            if mark and setup in {*STAND_INS, *mark.args}:
+                to_sample[item.function, setup].append(item)
+            else:
+                kept.add(item)
+    kept.update(*map(sample, to_sample.values()))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

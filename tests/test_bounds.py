@@ -52,7 +52,7 @@ def test_tf32x3_with_truncated_sums_passes_and_plain_tf32_fails():
 
 
 @pytest.mark.parametrize("depth", [64, 4096])
-@pytest.mark.parametrize(("dtype", "share"), zip(FLOATS, [0.003, 0.015, 0.1], strict=True))
+@pytest.mark.parametrize(("dtype", "share"), [*zip(FLOATS, [0.003, 0.015, 0.1], strict=True)])
 def test_one_wrong_element_fails(dtype, share, depth):
     """It is off by a share of the usual size of a result, and the norm would not show that."""
     x, packed, state, bias = operands(100, depth, dtype)

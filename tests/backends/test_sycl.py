@@ -20,7 +20,6 @@ from nybble.ops import OPS, selection
 
 from support.numerics import (
     FLOATS,
-    PRODUCT_ERROR,
     Guarded,
     assert_same_bits,
     decode_4bit,
@@ -28,6 +27,7 @@ from support.numerics import (
     relative_error,
 )
 from support.processes import run_python
+from support.products import assert_product
 
 pytestmark = pytest.mark.sycl
 
@@ -90,8 +90,9 @@ def test_small_batches_however_the_inputs_are_split(device, batch, rows, columns
     weight = (torch.randn(rows, columns) * (torch.rand(columns) + 0.3)).to(device)
     packed, state = F.quantize_nf4(weight, compress_statistics=batch == 1)
     x = torch.randn(batch, columns).to(device)
-    expected = x.cpu().double() @ decode_4bit(packed, state).T
-    assert relative_error(nybble.matmul_4bit(x, packed, state), expected) < 1e-6
+    result, decoded = nybble.matmul_4bit(x, packed, state), decode_4bit(packed, state)
+    assert_product(result, x, decoded)
+    assert relative_error(result, x.cpu().double() @ decoded.T) < 1e-6
     a, b = (F.int8_vectorwise_quant(item)[0] for item in (x, weight))
     assert_like_reference(ops.int8_matmul, a, b)
 
@@ -103,7 +104,7 @@ def test_4bit_tiles(device, batch, transpose):
     weight = decode_4bit(packed, state).T if transpose else decode_4bit(packed, state)
     x = torch.randn(batch, len(weight)).to(device, torch.float16)
     result = ops.matmul_4bit(x, *packed_operand(packed, state), None, transpose)
-    assert relative_error(result, x.cpu().double() @ weight) < PRODUCT_ERROR[x.dtype]
+    assert_product(result, x, weight.T)
 
 
 def test_a_gpu_dequantizes_for_a_large_batch(layer_device, monkeypatch):
@@ -113,8 +114,8 @@ def test_a_gpu_dequantizes_for_a_large_batch(layer_device, monkeypatch):
     with mock.patch.object(torch, "addmm", wraps=torch.addmm) as vendors:
         results = [nybble.matmul_4bit(x[:rows], packed, state, bias=bias) for rows in (16, 17)]
     assert vendors.call_count == 1
-    expected = x.cpu().double() @ decode_4bit(packed, state).T + bias.cpu()
-    assert all(relative_error(item, expected[: len(item)]) < 1e-6 for item in results)
+    for result in results:
+        assert_product(result, x[: len(result)], decode_4bit(packed, state), bias)
 
 
 @pytest.mark.parametrize("inputs", [0, 16, 64, 208, 203])

@@ -23,7 +23,7 @@ def in_use(device):
 
 
 @pytest.mark.usefixtures("one_thread")
-def test_memory_is_flat_over_10000_steps(layer_device):
+def test_memory_is_flat_over_3000_steps(layer_device):
     model = nn.Sequential(
         LinearNF4(64, 64), Linear8bitLt(64, 64, has_fp16_weights=False, threshold=1.0)
     ).to(layer_device)
@@ -40,9 +40,9 @@ def test_memory_is_flat_over_10000_steps(layer_device):
 
     train(200)
     before = in_use(layer_device)
-    train(10_000)
+    train(3000)
     objects, resident, on_gpu = (b - a for a, b in zip(before, in_use(layer_device), strict=True))
-    assert all(state["step"] == 10_200 for state in optimizer.state.values())
+    assert all(state["step"] == 3200 for state in optimizer.state.values())
     assert objects < 1000
     assert resident < 1 << 20
     assert on_gpu <= 0

@@ -21,6 +21,8 @@ from support.numerics import (
     scales_by_value,
 )
 
+pytestmark = pytest.mark.sampled
+
 CODES = {
     "dynamic": F.create_dynamic_map,
     "unsigned": lambda: F.create_dynamic_map(signed=False),
@@ -62,8 +64,18 @@ def test_shapes_and_dtypes(device, shape, dtype):
     assert relative_error(check_round_trip(values, blocksize=64)[2], values) < 0.015
 
 
-@pytest.mark.parametrize("with_cells", [False, True])
-@pytest.mark.parametrize("kind", CODES)
+# Only Triton's kernel has a table of cells, and the interpreter takes seconds to fill it.
+@pytest.mark.parametrize(
+    ("kind", "with_cells"),
+    [
+        *((kind, False) for kind in CODES),
+        *((kind, True) for kind in ("unsigned", "shuffled", "crowded")),
+        *(
+            pytest.param(kind, True, marks=pytest.mark.not_on("triton"))
+            for kind in ("dynamic", "three bits", "no zero", "fp8", "unsorted")
+        ),
+    ],
+)
 def test_any_code_gives_the_nearest_entry(device, kind, with_cells, monkeypatch):
     triton_blockwise.quantize_blockwise.forget()
     if with_cells:
@@ -80,6 +92,8 @@ def test_any_code_gives_the_nearest_entry(device, kind, with_cells, monkeypatch)
     assert_nearest(values, state.code[codes.long()], state)
 
 
+# The codes are the same on every backend, which `check_round_trip` shows for a few of these.
+@pytest.mark.sampled("cpu-portable", "cpu-avx2", "cpu-avx512bw", "cpu-neon", "sycl-intel")
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("blocksize", [512, 1024, 2048, 4096])
 @pytest.mark.parametrize(

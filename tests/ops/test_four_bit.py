@@ -17,6 +17,8 @@ from support.numerics import (
     unpack,
 )
 
+pytestmark = pytest.mark.sampled
+
 QUANT_TYPES = pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 # Relative error on normal data, in blocks of 64.
 USUAL_ERROR = {"nf4": 0.1, "fp4": 0.135}

@@ -9,7 +9,7 @@ from nybble.functional.four_bit import packed_operand
 from support.numerics import FLOATS, Guarded, assert_same_bits, decode_4bit, on_reference
 from support.products import assert_float_product, assert_product
 
-pytestmark = pytest.mark.every_build
+pytestmark = [pytest.mark.every_build, pytest.mark.sampled]
 
 
 def quantized(rows, columns, device, **options):
@@ -137,14 +137,23 @@ def test_a_non_finite_scale_spoils_only_the_rows_that_share_it(fast_device, batc
     assert torch.equal(result.isnan().cpu(), spoiled.expand(batch, -1))
 
 
+@pytest.fixture(scope="module")
+def real_weight():
+    packed, state = quantized(1030, 4096, "cpu", compress_statistics=True)
+    return packed, state, decode_4bit(packed, state)
+
+
+@pytest.mark.sampled("reference", "cpu-neon")
 @both_forms
 @pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
-def test_a_layer_of_real_size(fast_device, batch, dtype):
-    packed, state = quantized(1030, 4096, fast_device, compress_statistics=True)
-    x = torch.randn(batch, 4096).to(dtype)
+def test_a_layer_of_real_size(fast_device, real_weight, batch, dtype):
+    packed, state, weight = real_weight
+    x = torch.randn(batch, 4096).to(fast_device, dtype)
     x[:, ::500] *= 300  # language models have such outliers
-    first = check_product(x.to(fast_device), packed, state)
-    assert_same_bits(nybble.matmul_4bit(x.to(fast_device), packed, state), first)
+    operands = x, packed.to(fast_device).t(), state.moved_to(fast_device)
+    first, second = (nybble.matmul_4bit(*operands) for _ in range(2))
+    assert_product(first, x, weight)
+    assert_same_bits(second, first)
 
 
 @pytest.mark.parametrize("transpose", [True, False])
@@ -171,12 +180,10 @@ def test_bfloat16_beyond_what_the_caches_hold(fast_device, batch, outputs, input
 def test_the_number_of_threads_changes_no_bit(rows, columns, batch, dtype):
     packed, state = quantized(rows, columns, "cpu")
     x = torch.randn(batch, columns).to(dtype)
-    results = []
+    expected = check_product(x, packed, state)
     for threads in (1, 5, 2):
         torch.set_num_threads(threads)
-        results.append(check_product(x, packed, state))
-    assert_same_bits(results[0], results[1])
-    assert_same_bits(results[0], results[2])
+        assert_same_bits(nybble.matmul_4bit(x, packed.t(), state), expected)
 
 
 @pytest.mark.parametrize("shape", [(64,), (2, 3, 64), (2, 1, 3, 64), (0, 64), (2, 0, 64)])
@@ -231,7 +238,8 @@ def test_a_non_finite_input_spoils_its_own_row(device, batch, bad):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("rows", "columns", "leading"), [(300, 200, (2, 9)), (9, 7, ()), (64, 64, (0,))]
+    ("rows", "columns", "leading"),
+    [(296, 200, (2, 9)), (21, 200, (18,)), (9, 7, ()), (64, 64, (0,))],
 )
 def test_gradients(device, rows, columns, leading, dtype):
     packed, state = quantized(rows, columns, device, compress_statistics=True)

@@ -15,7 +15,7 @@ from support.numerics import (
 )
 from support.products import assert_float_product, assert_int8_product, assert_product, decode_int8
 
-pytestmark = pytest.mark.every_build
+pytestmark = [pytest.mark.every_build, pytest.mark.sampled]
 
 
 def random_codes(*shape, device="cpu"):

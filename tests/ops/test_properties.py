@@ -135,7 +135,10 @@ def test_four_bit_product(device, transpose):
     def check(arguments):
         check_4bit_product(device, transpose, *arguments)
 
-    operands = drawing.leading_shapes(140), sizes(140, 1), widths, floats, contents, layouts
+    shape = sizes(140, 1), widths
+    if drawing.is_interpreted():  # where each row of an unaligned weight takes 50 ms
+        shape = (sizes(40, 1), widths) if transpose else (sizes(140, 1), sizes(40, 1))
+    operands = drawing.leading_shapes(140), *shape, floats, contents, layouts
     options = st.booleans(), st.just(64) | blocksizes, st.booleans(), quant_types
     check_examples(check, st.tuples(*operands, *options), count=48 if transpose else 18)
 

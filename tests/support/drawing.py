@@ -18,13 +18,17 @@ SPECIALS = ["zero", "minus zero", "subnormal", "largest", "lowest", "nan", "inf"
 floats = st.sampled_from(FLOATS)
 
 
+def is_interpreted():
+    return forced_backend() == "triton" and not torch.cuda.is_available()
+
+
 def check_examples(check, *strategies, count):
     """Call `check` on the same `count` examples in every run, or on a third of them for Triton.
 
     On a GPU most examples compile a kernel, so there a failing one is not shrunk either.
     """
     is_triton = forced_backend() == "triton"
-    shrinking = [] if is_triton and torch.cuda.is_available() else [Phase.shrink]
+    shrinking = [] if is_triton and not is_interpreted() else [Phase.shrink]
     configure = settings(
         max_examples=EFFORT * (count // 3 if is_triton else count),
         derandomize=True,

@@ -42,14 +42,14 @@ def scales_by_value(state, count):
 
 
 def unpack(packed, count):
-    data = packed.detach().cpu().contiguous().view(-1).view(torch.uint8).long()
-    return torch.stack([data // 16, data % 16], dim=1).view(-1)[:count]
+    data = packed.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return torch.stack([data >> 4, data & 15], dim=1).view(-1)[:count].int()
 
 
 def decode_4bit(packed, state):
     count = state.shape.numel()
-    values = state.code.cpu().double()[unpack(packed, count)] * scales_by_value(state, count)
-    return values.view(state.shape)
+    values = state.code.cpu().double().index_select(0, unpack(packed, count))
+    return values.mul_(scales_by_value(state, count)).view(state.shape)
 
 
 def assert_nearest(values, chosen, state):

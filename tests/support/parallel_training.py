@@ -1,5 +1,6 @@
 """One training run, for a single process or for each rank of DDP or FSDP2."""
 
+import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoints
@@ -8,6 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import nybble
+
+from support import tiny_models
 
 
 def dense(dtype=torch.float32):
@@ -21,11 +24,6 @@ def dense(dtype=torch.float32):
 
 
 def qlora(storage=torch.float32, dtype=torch.float32):
-    # Only here, so that ranks which do not need them start sooner.
-    import peft
-
-    from support import tiny_models
-
     model = tiny_models.llama().train().to(dtype)
     nybble.quantize_model(model, "nf4", method="absmax", quant_storage=storage)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)

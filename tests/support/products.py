@@ -24,37 +24,31 @@ needs_hopper = pytest.mark.needs(
 FIXED_WEIGHT_ERROR, FIXED_INPUT_ERROR = 1e-4, 4e-5
 
 
-def _reach(x, weight):
-    """Return how large a sum of x[k] * weight[k] * e[k] gets, if no |e[k]| exceeds 1.
-
-    The worst case is the sum of the magnitudes, but in a long row that is far above the result,
-    and would let a wrong one pass. Rounding errors do not follow the signs of the inputs, so they
-    add up like a random walk, of which this allows seven standard deviations. Only the part that
-    all inputs share, their mean, can meet the same error every time.
-    """
-    worst = x.abs() @ weight.abs().T
-    walk = 3 * (x.square() @ weight.square().T).sqrt()
-    shared = x.mean(dim=1, keepdim=True).nan_to_num().abs() * weight.abs().sum(dim=1)
-    return worst.minimum(walk + shared)
-
-
 def error_bound(x, weight, bias, dtype, roundings, fixed_point=False):
     """Return the error allowed for each element. The operands are float64, and x is a matrix.
 
     A kernel may round each term `roundings` times to `dtype`, and must sum in float32.
+
+    At worst the errors of all terms add up. In a long row that is far more than ever happens, and
+    would let a wrong result pass. Rounding errors do not follow the signs of the inputs, so they
+    add up like a random walk, of which this allows about seven standard deviations. Only the part
+    that all inputs share, their mean, can meet the same error every time.
     """
-    info, depth = torch.finfo(dtype), x.shape[1]
-    unit = info.eps / 2
+    info, depth, sizes = torch.finfo(dtype), x.shape[1], weight.abs()
+    unit, weight_sums = info.eps / 2, sizes.sum(dim=1)
+    worst = x.abs() @ sizes.T
+    walk = 3 * (x.square() @ sizes.square_().T).sqrt()
+    shared = x.mean(dim=1, keepdim=True).nan_to_num().abs() * weight_sums
     # Tensor cores truncate the sum after every eight terms, and tf32x3 loses two bits of a term.
     relative = roundings * unit + (16 + depth / 8) * torch.finfo(torch.float32).eps
-    bound = (relative + fixed_point * FIXED_WEIGHT_ERROR) * _reach(x, weight)
+    bound = (relative + fixed_point * FIXED_WEIGHT_ERROR) * worst.minimum(walk + shared)
     if fixed_point and depth:
         bound += FIXED_INPUT_ERROR * x.abs().amax(dim=1, keepdim=True) * 3 * weight.norm(dim=1)
     # The product, the bias and their sum may each be rounded.
     bound += 2 * unit * ((x @ weight.T).abs() + bias.abs())
     # Subnormal values are evenly spaced in float16, and may count as zero in the wider ranges.
     spacing = info.tiny * (info.eps if dtype == torch.float16 else 1)
-    return bound + spacing * (1 + depth + x.abs().sum(dim=1, keepdim=True) + weight.abs().sum(1))
+    return bound + spacing * (1 + depth + x.abs().sum(dim=1, keepdim=True) + weight_sums)
 
 
 def _check(result, x, weight, bias, roundings, limit, fixed_point=False):
@@ -68,12 +62,12 @@ def _check(result, x, weight, bias, roundings, limit, fixed_point=False):
     expected = x @ weight.T + bias
     bound = error_bound(x, weight, bias, dtype, roundings, fixed_point)
 
-    is_spoiled = ~x.isfinite().all(dim=1, keepdim=True) | ~weight.isfinite().all(dim=1)
+    x_sums, weight_norms = x.abs().sum(dim=1, keepdim=True), weight.norm(dim=1)
+    is_spoiled = ~(x_sums + weight_norms).isfinite()
     assert not result[is_spoiled].isfinite().any(), "a non-finite operand has left no trace"
     # A sum may overflow on its way, and int8 codes are summed before they are scaled.
-    largest = weight.nan_to_num(0, 0, 0).abs().max().clamp_min(1) if weight.numel() else 1
-    is_safe = x.abs().sum(dim=1, keepdim=True) * largest < torch.finfo(torch.float32).max / 128
-    is_safe = is_safe & ~is_spoiled & (expected.abs() + bound < torch.finfo(dtype).max)
+    is_safe = x_sums * weight_norms.clamp_min(1) < torch.finfo(torch.float32).max / 128
+    is_safe &= expected.abs() + bound < torch.finfo(dtype).max
     is_wrong = is_safe & ~((result - expected).abs() <= bound)
     if is_wrong.any():
         first = tuple(is_wrong.nonzero()[0].tolist())
@@ -102,7 +96,7 @@ def assert_float_product(result, x, weight, bias=None):
 
 
 def decode_int8(codes, scales):
-    return codes.detach().double() * scales.double().view(-1, 1) / 127
+    return codes.detach() * (scales.double().view(-1, 1) / 127)
 
 
 def assert_int8_product(result, x, codes, scales, bias=None, threshold=0.0, by_norm=True):

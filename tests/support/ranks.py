@@ -7,6 +7,12 @@ import os
 
 import torch
 
+# Importing these takes longer than all the training, so ranks are forked from a process that has.
+_PRELOADED = [
+    *("nybble.models", "nybble.optim", "peft", "transformers.models.llama.modeling_llama"),
+    *("torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"),
+]
+
 
 def _join(store, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -18,7 +24,8 @@ def _join(store, rank, size):
 
 class Ranks:
     def __init__(self, size, store):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
         self._workers = [
             concurrent.futures.ProcessPoolExecutor(1, context, _join, (store, rank, size))
             for rank in range(size)
