@@ -19,65 +19,84 @@ CONDA ?= $(firstword $(shell command -v micromamba || command -v mamba || comman
 SYCL_TARGET ?= CPU,INTEL,NVIDIA
 SYCL_TOOLS := $(SYCL_COMPILER) $(if $(findstring NVIDIA,$(SYCL_TARGET)),$(CUDA_HOME)/bin/ptxas)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# Whole models add nothing on the SYCL CPU device, and nor does standing in for bitsandbytes.
+SYCL_TESTS := $(addprefix tests/,backends formats functional nn ops optim)
 
 # The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
-BUILD_APART = $(PIP) --no-deps --upgrade --target build/$@ . -Cbuild-dir=build/$@/cmake
+CMAKE := PATH="$(abspath $(BIN)):$$PATH" cmake
+CONFIGURE_APART = $(CMAKE) -S . -B build/$@ -G Ninja --log-level=WARNING
 KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties) \
 	functional/test_int8_legacy
-TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/nybble/lib \
+TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/csrc/cpu \
 	$(KERNEL_TESTS:%=tests/%.py)
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_EMULATOR ?= qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 EMULATE_AMX := -iquote $(CURDIR)/tests/support/emulation
+# The builds that this CPU can run. With BF16 that is all of them, since AMX is emulated.
+RUNNABLE = $(if $(shell grep -sw avx512_bf16 /proc/cpuinfo),all,$(addprefix nybble_cpu_,$(shell \
+	$(BIN)/python -c 'from nybble.backends.cpu import builds; print(*builds.supported_isas())')))
 
 # pip compiles no bytecode above, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Idle OpenMP threads would spin on the cores that the other test workers need.
-test test-sycl test-neon test-sanitizers: export OMP_WAIT_POLICY ?= passive
+test suite test-sycl test-neon test-sanitizers: export OMP_WAIT_POLICY ?= passive
 
-.PHONY: demo test test-install sycl test-sycl test-neon test-sanitizers lint format bench clean
+.PHONY: demo test suite test-install sycl-tools sycl test-sycl test-neon test-sanitizers
+.PHONY: lint style types format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/nybble generate "$(MODEL)" "$(PROMPT)" --device cpu --max-new-tokens 64
 
-test: lint
+# mypy uses one core, so it runs beside the tests.
+test: style
+	$(MAKE) --no-print-directory --jobs=2 types suite
+
+suite: $(VENV)/.tools
 	$(PYTEST)
 	$(BIN)/nybble run $(PYTEST) tests/dropin
 
 test-install: $(VENV)/.tools
 	PYTHON=$(BIN)/python tests/install.sh wheel
 
-sycl: $(VENV)/.tools | $(SYCL_TOOLS)
-	$(PIP) --no-deps --editable . -Cbuild-dir=build/sycl -Ccmake.define.NYBBLE_SYCL=ON \
+sycl-tools: | $(SYCL_TOOLS)
+
+sycl: $(VENV)/.tools sycl-tools
+	$(PIP) --no-deps --editable . -Ccmake.define.NYBBLE_SYCL=ON \
 		-Ccmake.define.SYCL_TARGET=$(SYCL_TARGET) -Ccmake.define.SYCL_COMPILER=$(SYCL_COMPILER) \
 		-Ccmake.define.CUDAToolkit_ROOT=$(CUDA_HOME)
 
 # With the cache, the workers share the kernels that the runtime compiles from SPIR-V.
 test-sycl: sycl
-	NYBBLE_BACKEND=sycl SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl/cache $(PYTEST)
+	NYBBLE_BACKEND=sycl SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
+		$(PYTEST) $(SYCL_TESTS)
 
 test-neon: $(VENV)/.tools
-	$(BUILD_APART) -Ccmake.define.CMAKE_CXX_COMPILER=$(ARM_CXX) \
-		-Ccmake.define.CMAKE_SYSTEM_NAME=Linux -Ccmake.define.CMAKE_SYSTEM_PROCESSOR=aarch64
+	$(CONFIGURE_APART) -DCMAKE_CXX_COMPILER=$(ARM_CXX) -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64
+	$(CMAKE) --build build/$@
 	$(ARM_CXX) -std=c++17 -Wall -Icsrc tests/support/runner.cpp -o build/$@/runner -ldl
 	$(TEST_APART) -k cpu-neon --arm-runner="$(ARM_EMULATOR) build/$@/runner"
 
 # This needs GCC. Python leaks by design, and a report must get past pytest before the process ends.
 test-sanitizers: $(VENV)/.tools
-	$(BUILD_APART) -Ccmake.define.CMAKE_CXX_COMPILER=g++ -Cinstall.strip=false \
-		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE="$(SANITIZE) $(EMULATE_AMX)"
+	$(CONFIGURE_APART) -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS_RELEASE="$(SANITIZE) $(EMULATE_AMX)"
+	$(CMAKE) --build build/$@ --target $(RUNNABLE)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(TEST_APART) --capture=sys \
 		-k "cpu- and (not cpu-amx or four_bit_matmul or properties)"
 
-lint: $(VENV)/.tools
+lint: style types
+
+style: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+types: $(VENV)/.tools
+	$(BIN)/mypy
 
 format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .

@@ -19,14 +19,21 @@ unset PYTHONPATH PYTHONDONTWRITEBYTECODE NYBBLE_BACKEND
 
 build() { "$python" -m build --outdir dist "$@" "$checkout" >build.log 2>&1 || { cat build.log; exit 1; }; }
 case $kind in
-    # `build` makes the wheel from the sdist, so this also shows that the sdist is whole.
-    wheel) build && source=$(echo "$work"/dist/*.whl) ;;
+    # This builds in the checkout, where `make` has compiled the kernels already.
+    wheel) build --sdist --wheel && source=$(echo "$work"/dist/*.whl) ;;
     sdist) build --sdist && source=$(echo "$work"/dist/*.tar.gz) ;;
     # Older versions of pip refuse a URL without a host.
     git) source=git+file://localhost$checkout ;;
     *) echo "give wheel, sdist or git, not $kind" >&2 && exit 2 ;;
 esac
-[[ $kind = git ]] || source=file://$source
+if [[ $kind != git ]]; then
+    source=file://$source
+    tar --list --file dist/*.tar.gz | cut -d/ -f2- >sdist.txt
+    if git -C "$checkout" ls-files src csrc CMakeLists.txt pyproject.toml README.md LICENSE |
+        grep -vxFf sdist.txt; then
+        echo "The sdist lacks these files." >&2 && exit 1
+    fi
+fi
 
 "$python" -m venv env
 install() { env/bin/python -m pip install --quiet --no-compile --disable-pip-version-check "$@"; }
