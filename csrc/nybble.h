@@ -4,6 +4,8 @@
 // block sizes are powers of two from 32 to 4096. A function returns 0 on success; otherwise
 // nybble_last_error() describes the failure. For the CPU libraries `context` is the number of
 // threads to use; for the others see nybble_sycl.h.
+//
+// Python reads both headers too. So they are plain C, with no macro but NYBBLE_API.
 #pragma once
 
 #include <stdint.h>
@@ -13,45 +15,52 @@
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
 enum { NYBBLE_ABI_VERSION = 2 };
 
-enum NybbleDtype : int32_t { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 };
+typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 
 // A 4-bit code. A value above exactly `rank` thresholds is nearest to `codes[rank]`.
-struct NybbleTable4 {
+typedef struct {
     float values[16];
     float thresholds[15];
     int32_t codes[16];
-};
-
-// Block scales: float32 in `absmax`, or uint8 there when `nested_absmax` is not null.
-#define NYBBLE_SCALES                                                                              \
-    const void *absmax, int64_t blocksize, const float *nested_absmax, const float *nested_code,   \
-        const float *nested_offset, int64_t nested_blocksize
+} NybbleTable4;
 
 NYBBLE_API int nybble_abi_version();
 NYBBLE_API const char* nybble_last_error();
+
+// Of the CPU libraries only. The portable one knows the fastest build that this machine can run.
+NYBBLE_API const char* nybble_best_isa();
+NYBBLE_API int nybble_has_threads();
 
 // `noise` is null for rounding to nearest.
 NYBBLE_API int nybble_quantize_blockwise(int64_t context, const void* values, NybbleDtype dtype,
                                          int64_t count, const float* code, int64_t blocksize,
                                          const float* noise, int64_t noise_count, uint8_t* codes,
                                          float* absmax);
+// Here and below, `absmax` is float32, or uint8 when `nested_absmax` is not null.
 NYBBLE_API int nybble_dequantize_blockwise(int64_t context, const uint8_t* codes, int64_t count,
-                                           NYBBLE_SCALES, const float* code, void* out,
-                                           NybbleDtype dtype);
+                                           const void* absmax, int64_t blocksize,
+                                           const float* nested_absmax, const float* nested_code,
+                                           const float* nested_offset, int64_t nested_blocksize,
+                                           const float* code, void* out, NybbleDtype dtype);
 
 NYBBLE_API int nybble_quantize_4bit(int64_t context, const void* values, NybbleDtype dtype,
                                     int64_t count, const NybbleTable4* table, int64_t blocksize,
                                     uint8_t* packed, float* absmax);
 NYBBLE_API int nybble_dequantize_4bit(int64_t context, const uint8_t* packed, int64_t count,
-                                      NYBBLE_SCALES, const NybbleTable4* table, void* out,
-                                      NybbleDtype dtype);
+                                      const void* absmax, int64_t blocksize,
+                                      const float* nested_absmax, const float* nested_code,
+                                      const float* nested_offset, int64_t nested_blocksize,
+                                      const NybbleTable4* table, void* out, NybbleDtype dtype);
 
 // out[batch, outputs] = x[batch, inputs] * W + bias. W is stored as [outputs, inputs] if
 // `transpose`, else as [inputs, outputs]. `bias` may be null.
 NYBBLE_API int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_t batch,
                                   int64_t inputs, int64_t outputs, const uint8_t* packed,
-                                  NYBBLE_SCALES, const NybbleTable4* table, int64_t transpose,
-                                  const void* bias, NybbleDtype bias_dtype, void* out);
+                                  const void* absmax, int64_t blocksize, const float* nested_absmax,
+                                  const float* nested_code, const float* nested_offset,
+                                  int64_t nested_blocksize, const NybbleTable4* table,
+                                  int64_t transpose, const void* bias, NybbleDtype bias_dtype,
+                                  void* out);
 
 // Codes against each row's absmax. With a positive `threshold`, an entry whose magnitude reaches
 // it gets the code 0, and sets its column in `outlier_columns`; the other columns are cleared.
@@ -70,29 +79,26 @@ NYBBLE_API int nybble_int8_linear(int64_t context, const void* x, NybbleDtype dt
                                   const float* row_scales, float threshold, const void* bias,
                                   NybbleDtype bias_dtype, void* out);
 
-enum NybbleRule : int32_t {
+// Python finds a rule's kernel and a codec here by their names.
+typedef enum {
     NYBBLE_ADAM,
     NYBBLE_ADEMAMIX,
     NYBBLE_MOMENTUM,
     NYBBLE_RMSPROP,
     NYBBLE_LION
-};
-enum NybbleStorage : int32_t {
-    NYBBLE_STATE_FLOAT,
-    NYBBLE_STATE_BLOCKWISE,
-    NYBBLE_STATE_PER_TENSOR
-};
+} NybbleRule;
+typedef enum { NYBBLE_STATE_FLOAT, NYBBLE_STATE_BLOCKWISE, NYBBLE_STATE_PER_TENSOR } NybbleStorage;
 
 // What all tensors of an optimizer step share. `slots` has a bit for each state tensor in use.
-// The floats are the `Coefficients` of backends/batch.py.
-struct NybbleUpdate {
+// The floats are the `Coefficients` of formats/state/rules.py.
+typedef struct {
     NybbleRule rule;
     NybbleStorage storage;
     NybbleDtype param_dtype, grad_dtype;
     int32_t slots, skip_zeros, stochastic;
     float lr, gradient_scale, coupled_decay, shrink, eps;
     float keep1, gain1, keep2, gain2, keep3, gain3, weight1, weight2, extra_weight;
-};
+} NybbleUpdate;
 
 // The rows of `table`, `controls` and the measures, each of which has a column for each tensor.
 // A row about state is the first of three. The table is in host memory; `controls` may be null.

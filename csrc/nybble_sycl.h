@@ -37,13 +37,13 @@ NYBBLE_API int nybble_int8_scale_product(int64_t context, const int32_t* product
                                          const float* col_stats, const void* bias,
                                          NybbleDtype bias_dtype, void* out, NybbleDtype dtype);
 
-enum NybbleOrder : int32_t {
+typedef enum {
     NYBBLE_ROW,
     NYBBLE_COL,
     NYBBLE_COL32,
     NYBBLE_COL_TURING,
     NYBBLE_COL_AMPERE
-};
+} NybbleOrder;
 
 // Elements have 1, 2, 4, 8 or 16 bytes. The buffer's sizes include its padding.
 NYBBLE_API int nybble_to_layout(int64_t context, const void* matrix, int64_t element_size,

@@ -323,6 +323,7 @@ int nybble_optimizer_step(int64_t context, const NybbleUpdate* update, const int
                           int64_t tensors, const float* controls) {
     using namespace nybble;
     return guarded([&] {
+        check_handled(*update);
         Chunks(table, tensors).for_each(context, [&](int64_t, int64_t index, int64_t begin) {
             const Operands tensor(*update, table, tensors, controls, index);
             with_block_type(*update, [&](auto* block) {
@@ -336,6 +337,7 @@ int nybble_optimizer_measure(int64_t context, const NybbleUpdate* update, const 
                              int64_t tensors, const float* controls, float* out) {
     using namespace nybble;
     return guarded([&] {
+        check_handled(*update);
         const Chunks chunks(table, tensors);
         std::vector<Measures> parts(chunks.start(tensors));
         chunks.for_each(context, [&](int64_t chunk, int64_t index, int64_t begin) {

@@ -8,8 +8,7 @@ int nybble_abi_version() { return NYBBLE_ABI_VERSION; }
 
 const char* nybble_last_error() { return nybble::last_error().c_str(); }
 
-// The fastest build that this CPU and its operating system can run. Ask the portable one.
-NYBBLE_API const char* nybble_best_isa() {
+const char* nybble_best_isa() {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -29,7 +28,7 @@ NYBBLE_API const char* nybble_best_isa() {
     return "portable";
 }
 
-NYBBLE_API int nybble_has_threads() {
+int nybble_has_threads() {
 #ifdef _OPENMP
     return 1;
 #else

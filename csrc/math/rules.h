@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <type_traits>
 
 #include "math/lanes.h"
@@ -29,14 +30,24 @@ constexpr int max_slots(NybbleRule rule) {
     return rule == NYBBLE_MOMENTUM || rule == NYBBLE_LION ? 1 : kSlots;
 }
 
-// Calls body(std::integral_constant<NybbleRule, rule>{}).
+// Calls body(std::integral_constant<NybbleRule, rule>{}), if the rule is known.
 template <class Body> void with_rule(NybbleRule rule, const Body& body) {
     using std::integral_constant;
     if (rule == NYBBLE_ADAM) return body(integral_constant<NybbleRule, NYBBLE_ADAM>{});
     if (rule == NYBBLE_ADEMAMIX) return body(integral_constant<NybbleRule, NYBBLE_ADEMAMIX>{});
     if (rule == NYBBLE_MOMENTUM) return body(integral_constant<NybbleRule, NYBBLE_MOMENTUM>{});
     if (rule == NYBBLE_RMSPROP) return body(integral_constant<NybbleRule, NYBBLE_RMSPROP>{});
-    body(integral_constant<NybbleRule, NYBBLE_LION>{});
+    if (rule == NYBBLE_LION) return body(integral_constant<NybbleRule, NYBBLE_LION>{});
+}
+
+// Kernels cannot throw, so the host asks this before it starts one.
+inline void check_handled(const NybbleUpdate& update) {
+    bool is_known = false;
+    with_rule(update.rule, [&](auto) { is_known = true; });
+    if (!is_known) throw std::invalid_argument("the kernels do not have this optimizer rule");
+    if (update.storage != NYBBLE_STATE_FLOAT && update.storage != NYBBLE_STATE_BLOCKWISE &&
+        update.storage != NYBBLE_STATE_PER_TENSOR)
+        throw std::invalid_argument("the kernels cannot store optimizer state in this way");
 }
 
 // Updates the slots that are in use, and returns the direction.
@@ -72,6 +83,7 @@ NYBBLE_INLINE V apply_rule(const NybbleUpdate& c, V gradient, V (&slots)[kSlots]
         if (!has_slot(c, 1)) return direction;
         return slots[1] = L::fma(L::of(c.keep2), slots[1], direction);
     } else {
+        static_assert(kRule == NYBBLE_LION, "this rule has no branch");
         const V blend = mix(c.keep1, slots[0], c.gain1, gradient);
         slots[0] = mix(c.keep2, slots[0], c.gain2, gradient);
         return blend > 0 ? L::of(1) : blend < 0 ? L::of(-1) : blend;

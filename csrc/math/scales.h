@@ -52,6 +52,9 @@ struct Scales {
 
 }  // namespace nybble
 
-// The Scales that the parameters named by NYBBLE_SCALES describe.
+// The parameters by which nybble.h passes block scales, and the Scales that they describe.
+#define NYBBLE_SCALES                                                                              \
+    const void *absmax, int64_t blocksize, const float *nested_absmax, const float *nested_code,   \
+        const float *nested_offset, int64_t nested_blocksize
 #define NYBBLE_SCALES_OF_PARAMETERS                                                                \
     nybble::Scales(absmax, blocksize, nested_absmax, nested_code, nested_offset, nested_blocksize)

@@ -177,6 +177,7 @@ private:
 // Calls body(chunk, its number) in a sub-group for each.
 template <class Body>
 void for_each_chunk(sycl::queue& queue, const StepArguments& arguments, const Body& body) {
+    check_handled(arguments.update);
     const auto launch_for = [&](auto quantized) {
         launch_sub_groups<512>(queue, arguments.table.chunks, [=](Worker worker) {
             if (worker.global_sub_group() >= arguments.table.chunks) return;

@@ -196,7 +196,7 @@ def test_xpu_tensors_take_the_queue_of_pytorchs_current_stream(layer_device, mon
 
 
 def test_a_gpu_that_the_runtime_does_not_know_is_named(monkeypatch):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(library, "stream_finder", lambda _: lambda index: 0)
     monkeypatch.setattr(library, "_guard_process", lambda device: None)
     path = next(iter(builds.built_targets().values()))
     with pytest.raises(BackendError, match=r"cuda:99.*DPC\+\+ distribution with NVIDIA support"):

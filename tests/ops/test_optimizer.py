@@ -8,6 +8,7 @@ import torch
 import nybble.functional as F
 from nybble import ops, optim
 from nybble.backends.batch import Batch, Coefficients
+from nybble.backends.native import arguments
 from nybble.errors import BackendError
 from nybble.formats.state import rules
 from nybble.formats.state.codecs import BLOCKWISE, FLOAT, Codec
@@ -342,4 +343,22 @@ def test_a_codec_without_a_kernel_raises_and_changes_nothing(device):
     batch = Batch(rules.RULES["lion"], codec, [param], [param.clone()], states, scales)
     with pytest.raises(BackendError, match="cannot store optimizer state as 'linear'"):
         ops.optimizer_step(batch, Coefficients(1.0, gain1=1.0), None)
+    assert (flat(batch.written()) == 1).all()
+
+
+@pytest.mark.not_on("reference", "triton", "gpu")
+@pytest.mark.parametrize(("enum", "number"), [("NybbleRule", 5), ("NybbleStorage", 3)])
+def test_a_native_library_refuses_what_only_its_header_lists(device, enum, number):
+    param = torch.ones(256, device=device)
+    states = [[param.clone()], [], []], [[], [], []]
+    batch = Batch(rules.RULES["lion"], FLOAT, [param], [param.clone()], *states)
+    real = arguments.enum
+
+    def renumbered(name, *prefix):
+        return dict.fromkeys(real(name, *prefix), number) if name == enum else real(name, *prefix)
+
+    with mock.patch.object(arguments, "enum", renumbered):
+        for op in (ops.optimizer_step, ops.optimizer_measure):
+            with pytest.raises(BackendError, match=r"failed: the kernels .*not .* optimizer"):
+                op(batch, Coefficients(1.0, gain1=1.0), None)
     assert (flat(batch.written()) == 1).all()

@@ -15,10 +15,11 @@ from types import SimpleNamespace
 import torch
 
 from nybble.backends.batch import Batch
-from nybble.backends.native.library import Library
+from nybble.backends.native.declarations import functions
 from nybble.errors import BackendError
 
 _WORDS, _ALIGNMENT = 20, 64
+_FUNCTIONS = functions()
 _in_progress = threading.local()
 
 
@@ -63,13 +64,14 @@ class _Memory:
                 return self._base + offset + number - start
         return number
 
-    def address_of(self, argument):
-        if argument is None or isinstance(argument, int):
-            return self._moved(argument or 0)
-        if isinstance(argument, bytes):  # the optimizer's table, which holds addresses
-            table = array.array("q", map(self._moved, array.array("q", argument)))
-            return self._base + self._add(table.tobytes())
-        return self._base + self._add(bytes(argument.contents))
+    def word_for(self, declared, argument):
+        if declared.kind != "pointer":
+            return struct.pack("f4x" if declared.cname == "float" else "q", argument)
+        if not isinstance(argument, bytes):
+            return struct.pack("q", self._moved(argument or 0))
+        if declared.item.kind != "struct":  # the optimizer's table, which holds addresses
+            argument = array.array("q", map(self._moved, array.array("q", argument))).tobytes()
+        return struct.pack("q", self._base + self._add(argument))
 
     def write_back(self, data):
         for start, size, offset in self._storages:
@@ -96,10 +98,8 @@ class EmulatedLibrary:
 
     def call(self, name, *args):
         memory = _Memory(self._base, _in_progress.sizes)
-        words = [struct.pack("q", torch.get_num_threads())]
-        for letter, argument in zip(Library.signatures[name], args, strict=True):
-            value = memory.address_of(argument) if letter == "p" else argument
-            words.append(struct.pack("f4x" if letter == "f" else "q", value))
+        pairs = zip(_FUNCTIONS[name].args, (torch.get_num_threads(), *args), strict=True)
+        words = [memory.word_for(declared, argument) for declared, argument in pairs]
         request = struct.pack(
             f"32sq{8 * _WORDS}s", name.encode(), len(memory.data), b"".join(words)
         )

@@ -32,9 +32,6 @@ template <class... Args> int call(int (*function)(Args...), const int64_t* words
     if (std::strcmp(request.name, #kernel) == 0)                                                   \
     error = call(FUNCTION(kernel), request.words) ? FUNCTION(last_error)() : ""
 
-NYBBLE_API const char* nybble_best_isa();
-NYBBLE_API int nybble_has_threads();
-
 int main(int, char** arguments) {
     void* library = dlopen(arguments[1], RTLD_NOW);
     if (!library) return std::fprintf(stderr, "%s\n", dlerror()), 1;

@@ -1,6 +1,5 @@
 """Choosing among the builds for each instruction set."""
 
-import ctypes
 import functools
 import os
 import platform
@@ -28,9 +27,8 @@ def _load(isa: str) -> Library:
 
 def supported_isas() -> tuple[str, ...]:
     """Return the builds that suit this CPU, the fastest last."""
-    best_isa = _load("portable").symbols.nybble_best_isa
-    best_isa.restype = ctypes.c_char_p
-    return ISAS[: ISAS.index(best_isa().decode()) + 1]
+    best_isa = _load("portable").symbols.nybble_best_isa().decode()
+    return ISAS[: ISAS.index(best_isa) + 1]
 
 
 def active_isa() -> str:

@@ -1,20 +1,15 @@
 """Python's values as the C interface takes them."""
 
-import ctypes
 import functools
-from ctypes import c_float, c_int32
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from nybble.backends.batch import Batch, Coefficients, check_handled
+from nybble.backends.native.declarations import enum, struct
 from nybble.formats.four_bit import TABLES, encoding
-from nybble.formats.scales import Scales
+from nybble.formats.scales import FLOAT_DTYPES, Scales
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_RULES = "adam", "ademamix", "momentum", "rmsprop", "lion"
-_CODECS = "float", "blockwise", "per_tensor"
+DTYPES = {dtype: enum("NybbleDtype")[str(dtype).removeprefix("torch.")] for dtype in FLOAT_DTYPES}
 
 
 def pointer(tensor: Tensor | None) -> int | None:
@@ -33,24 +28,24 @@ def scale_arguments(scales: Scales) -> tuple[int | None, ...]:
     return absmax.data_ptr(), blocksize, *nested, nested_blocksize
 
 
-class _Table4(ctypes.Structure):
-    _fields_ = (("values", c_float * 16), ("thresholds", c_float * 15), ("codes", c_int32 * 16))
-
-
 @functools.cache
-def table_argument(quant_type: str) -> Any:
-    return ctypes.pointer(_Table4(TABLES[quant_type], *encoding(quant_type)))
+def table_argument(quant_type: str) -> bytes:
+    thresholds, codes = encoding(quant_type)
+    return struct("NybbleTable4", values=TABLES[quant_type], thresholds=thresholds, codes=codes)
 
 
-class _Update(ctypes.Structure):
-    _fields_ = (("choices", c_int32 * 7), ("coefficients", c_float * len(Coefficients._fields)))
-
-
-def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[Any, Any, int]:
-    check_handled("native", batch.rule, batch.codec, _RULES, _CODECS)
-    choices = (
-        *(_RULES.index(batch.rule.kernel), _CODECS.index(batch.codec.name)),
-        *(DTYPES[batch.params[0].dtype], DTYPES[batch.grads[0].dtype]),
-        *(batch.slots, batch.skip_zeros, bool(batch.streams)),
+def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[bytes, bytes, int]:
+    rules, codecs = enum("NybbleRule"), enum("NybbleStorage", "NYBBLE_STATE_")
+    check_handled("native", batch.rule, batch.codec, rules, codecs)
+    update = struct(
+        "NybbleUpdate",
+        rule=rules[batch.rule.kernel],
+        storage=codecs[batch.codec.name],
+        param_dtype=DTYPES[batch.params[0].dtype],
+        grad_dtype=DTYPES[batch.grads[0].dtype],
+        slots=batch.slots,
+        skip_zeros=bool(batch.skip_zeros),
+        stochastic=bool(batch.streams),
+        **coefficients._asdict(),
     )
-    return ctypes.pointer(_Update(choices, tuple(coefficients))), batch.table, len(batch.params)
+    return update, batch.table, len(batch.params)

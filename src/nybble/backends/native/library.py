@@ -1,51 +1,32 @@
 """Loading a native library, and calling its functions."""
 
 import ctypes
-import sys
 from collections.abc import Callable
-from ctypes import c_char_p, c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
+from nybble.backends.native.declarations import find_built, functions
 from nybble.errors import BackendError
 
 ABI_VERSION = 2
-
-# One letter a parameter, after the context: pointer, 64-bit integer, float, dtype or
-# another enum.
-_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "f": c_float, "d": c_int32}
-_SCALES = "pipppi"
-_SIGNATURES = {
-    "quantize_blockwise": "pdipipipp",
-    "dequantize_blockwise": f"pi{_SCALES}ppd",
-    "quantize_4bit": "pdipipp",
-    "dequantize_4bit": f"pi{_SCALES}ppd",
-    "matmul_4bit": f"pdiiip{_SCALES}pipdp",
-    "int8_quantize_rows": "pdiifppp",
-    "int8_matmul": "ppiiiip",
-    "int8_linear": "pdiiippfpdp",
-    "optimizer_step": "ppip",
-    "optimizer_measure": "ppipp",
-}
 
 
 def find_library(name: str) -> Path | None:
     return find_built(f"lib{name}.so")
 
 
-def find_built(file_name: str) -> Path | None:
-    # An editable install has two folders: the sources, and what was built.
-    folders = sys.modules["nybble"].__path__
-    candidates = (Path(folder, "lib", file_name) for folder in folders)
-    return next((path for path in candidates if path.exists()), None)
+def _ctype(declared: Any) -> Any:
+    """Calls go through ctypes, because it takes an address, None or bytes for any pointer."""
+    if declared.kind in ("pointer", "function"):
+        return ctypes.c_char_p if declared.cname == "char *" else ctypes.c_void_p
+    known = {"void": None, "int": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
+    return ctypes.c_int if declared.kind == "enum" else known[declared.cname]
 
 
 class Library:
     """A loaded native library. `context` gives the first argument of every call."""
-
-    signatures: ClassVar = _SIGNATURES
 
     def __init__(self, path: Path, context: Callable[[], int]) -> None:
         self._context = context
@@ -53,12 +34,14 @@ class Library:
             self.symbols = ctypes.CDLL(str(path))
             if self.symbols.nybble_abi_version() != ABI_VERSION:
                 raise BackendError(f"{path} was built from another version; reinstall nybble")
-            self._functions = {name: self.symbols[f"nybble_{name}"] for name in self.signatures}
         except (OSError, AttributeError) as error:
             raise BackendError(f"cannot load {path}: {error}") from error
-        self.symbols.nybble_last_error.restype = c_char_p
-        for name, letters in self.signatures.items():
-            self._functions[name].argtypes = [c_int64, *(_TYPES[letter] for letter in letters)]
+        self._functions: dict[str, Any] = {}
+        for name, declared in functions().items():
+            if function := getattr(self.symbols, f"nybble_{name}", None):
+                function.argtypes = list(map(_ctype, declared.args))
+                function.restype = _ctype(declared.result)
+                self._functions[name] = function
 
     def call(self, name: str, *args: Any) -> None:
         if self._functions[name](self._context(), *args):

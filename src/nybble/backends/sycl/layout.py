@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from nybble.backends.native.arguments import pointer
+from nybble.backends.native.declarations import enum
 from nybble.backends.native.library import LibraryFor
-from nybble.formats.layouts import ORDERS, buffer_shape
+from nybble.formats.layouts import buffer_shape
 
 
 def to_layout(library_for: LibraryFor, matrix: Tensor, order: str, out: Tensor) -> None:
@@ -12,7 +13,7 @@ def to_layout(library_for: LibraryFor, matrix: Tensor, order: str, out: Tensor) 
     library_for(matrix).call(
         "to_layout",
         *(matrix.data_ptr(), matrix.element_size(), *matrix.shape),
-        *(ORDERS.index(order), *out.shape, out.data_ptr()),
+        *(enum("NybbleOrder")[order], *out.shape, out.data_ptr()),
     )
 
 
@@ -28,7 +29,7 @@ def columns_from_layout(
     buffer = buffer.resolve_conj()
     library_for(buffer).call(
         "from_layout",
-        *(buffer.data_ptr(), buffer.element_size(), ORDERS.index(order)),
+        *(buffer.data_ptr(), buffer.element_size(), enum("NybbleOrder")[order]),
         *(*buffer_shape(rows, columns, order), pointer(indices), *out.shape, out.data_ptr()),
     )
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nybble.backends.native.library import Library
 from nybble.errors import BackendError
+from nybble.internals.pytorch import stream_finder
 
 
 class _Calls:
@@ -45,20 +46,6 @@ def _allocate(size: int, contents: int | None, memory: Any) -> None:
 
 
 class SyclLibrary(Library):
-    signatures: ClassVar = Library.signatures | {
-        "sycl_describe": "pi",
-        "quantize_unscaled": "pdipp",
-        "dequantize_unscaled": "pipp",
-        "int8_absmax": "pdiifpp",
-        "int8_quantize_both_ways": "pdiippfpp",
-        "int8_scale_product": "piipppdpd",
-        "to_layout": "piiidiip",
-        "from_layout": "pidiipiip",
-        "sparse_matmul": "pidpppdiip",
-        "estimate_quantiles": "pdiipp",
-        "histogram_2d": "pdippiip",
-    }
-
     def __init__(self, path: Path, device: torch.device) -> None:
         self._device = device
         self._queues: dict[int, int] = {}  # by stream
@@ -92,7 +79,7 @@ class SyclLibrary(Library):
 
     def _cuda_queue(self) -> int:
         index = self._device.index
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = stream_finder(index)(index)
         if stream in self._queues:
             return self._queues[stream]
         # The SYCL runtime crashes if it meets a stream that is being captured.
@@ -101,14 +88,14 @@ class SyclLibrary(Library):
                 "the sycl backend must have run on a stream before a graph is captured on it: "
                 "warm up on a stream, and pass that to torch.cuda.graph"
             )
-        return self._new_queue(stream, c_int64(index), c_int64(stream))
+        return self._new_queue(stream, index, stream)
 
     def _cpu_queue(self) -> int:
         return self._queues.get(0) or self._new_queue(0)
 
-    def _new_queue(self, stream: int, *args: c_int64) -> int:
+    def _new_queue(self, stream: int, *args: int) -> int:
         queue = c_int64()
-        if self.symbols[f"nybble_sycl_{self._device.type}_queue"](*args, ctypes.byref(queue)):
+        if self._functions[f"sycl_{self._device.type}_queue"](*args, ctypes.byref(queue)):
             raise BackendError(f"SYCL has no device for {self._device}: {self.last_error()}")
         self._queues[stream] = queue.value
         return queue.value

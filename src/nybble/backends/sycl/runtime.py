@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from nybble.backends.native.library import find_built
+from nybble.backends.native.declarations import find_built
 from nybble.errors import BackendError
 
 
