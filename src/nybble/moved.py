@@ -17,6 +17,9 @@ HOMES: dict[str, str] = {
     "models.generation": "generation.loop",
     "models.merge_folder": "models.merge.folder",
     "models.quantize_folder": "models.quantize.folder",
+    "optim.checkpoint": "optim.checkpoints.saved_state",
+    "optim.options": "optim.engine.options optim.engine.variants",
+    "optim.torch_state": "optim.checkpoints.torch_state optim.optimizer",
 }
 # Modules that kept their names: the old package, the new one, and the modules.
 for _old, _new, _names in (
@@ -27,6 +30,8 @@ for _old, _new, _names in (
     ("models", "models.merge", "survival"),
     ("models", "models.quantize", "dequantize methods plan recipe replacement report"),
     ("models", "models.quantize", "selection weights"),
+    ("optim", "optim.checkpoints", "saved_slot"),
+    ("optim", "optim.engine", "overrides sharding state stepping"),
 ):
     HOMES |= {f"{_old}.{name}": f"{_new}.{name}" for name in _names.split()}
 

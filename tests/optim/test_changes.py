@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nybble import optim
-from nybble.optim import stepping
+from nybble.optim.engine import stepping
 
 from support.training import flat, make_params, parameters_of, set_gradients, train
 

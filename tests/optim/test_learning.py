@@ -7,7 +7,7 @@ import pytest
 
 import nybble
 from nybble.diagnostics.learning import check_learning
-from nybble.optim.stepping import Stepper
+from nybble.optim.engine.stepping import Stepper
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("one_thread")

@@ -10,7 +10,7 @@ from nybble.formats.four_bit import get_4bit_type
 from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
 from nybble.formats.quant_state import QuantState
 from nybble.formats.sparse import COOSparseTensor, CSCSparseTensor, CSRSparseTensor
-from nybble.functional.blockwise import dequantize_blockwise, quantize_blockwise
+from nybble.functional.blockwise import dequantize_blockwise
 from nybble.functional.devices import has_avx512bf16, is_on_gpu, post_call, pre_call
 from nybble.functional.four_bit import (
     dequantize_4bit,
@@ -27,6 +27,11 @@ from nybble.functional.int8 import (
     int8_mm_dequant,
     int8_vectorwise_dequant,
     int8_vectorwise_quant,
+)
+from nybble.functional.legacy.call_forms import (
+    optimizer_update_8bit_blockwise,
+    optimizer_update_32bit,
+    quantize_blockwise,
 )
 from nybble.functional.legacy.constants import C, dtype2bytes, name2qmap, prod
 from nybble.functional.legacy.double_quant import double_quant, get_colrow_absmax
@@ -62,7 +67,6 @@ from nybble.functional.legacy.vectorwise import (
     vectorwise_mm_dequant,
     vectorwise_quant,
 )
-from nybble.functional.optimizer import optimizer_update_8bit_blockwise, optimizer_update_32bit
 from nybble.functional.paging import (
     FIRST_CUDA_DEVICE,
     GlobalPageManager,

@@ -8,7 +8,6 @@ from torch import Tensor
 from nybble import ops
 from nybble.formats.quant_state import QuantState
 from nybble.formats.state_lists import AnyState, blockwise_state
-from nybble.functional.legacy.call_forms import split_off_rand
 from nybble.functional.tables import code_for, shared_table
 
 _MIN_RAND = 1024
@@ -38,8 +37,6 @@ def quantize_blockwise(
     Returns:
         uint8 codes shaped like `A`, and the state that decodes them.
     """
-    if rand is None:
-        rand, out, blocksize, nested = split_off_rand(out, blocksize, nested)
     code = code_for(code, A)
     codes, absmax = ops.quantize_blockwise(A, code, blocksize, _noise(rand), out=(out, absmax))
     state = QuantState(absmax, code=code, blocksize=blocksize, dtype=A.dtype)

@@ -12,13 +12,11 @@ from nybble.formats.scales import check_sized
 from nybble.formats.state.codecs import BLOCKWISE, FLOAT, Codec
 from nybble.formats.state.rules import rule_named
 from nybble.formats.state.slots import Slot
-from nybble.functional.legacy.call_forms import blockwise_with_two_betas, float_with_two_betas
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
 from nybble.functional.update_passes import apply_update
 from nybble.ops.checks import check_dense_gradient
 
 
-@float_with_two_betas
 def optimizer_update_32bit(
     optimizer_name: str,
     g: Tensor,
@@ -53,7 +51,6 @@ def optimizer_update_32bit(
     update_one(optimizer_name, config, FLOAT, g, p, state, step, gnorm_scale, unorm_vec)
 
 
-@blockwise_with_two_betas
 def optimizer_update_8bit_blockwise(
     optimizer_name: str,
     g: Tensor,

@@ -13,6 +13,7 @@ from nybble.backends import batch as rows
 from nybble.backends.batch import Batch
 from nybble.formats.state.settings import Settings
 from nybble.formats.state.slots import HISTORY_LENGTH
+from nybble.internals.pytorch import copy_each
 
 
 def clip_level(history: Tensor, squares: Tensor, step: int, percentile: int) -> Tensor:
@@ -83,4 +84,4 @@ def _shrinking(norms: Tensor, limits: Tensor) -> Tensor:
 
 def _scatter(matrix: Tensor, targets: Sequence[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(matrix.unbind()))
+        copy_each(list(targets), list(matrix.unbind()))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.optim.overrides import GlobalOptimManager
+from nybble.optim.engine.overrides import GlobalOptimManager
 
 
 class Embedding(torch.nn.Embedding):

@@ -9,10 +9,10 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from nybble.backends.batch import MAX_SLOTS, Batch
 from nybble.errors import DtypeError
+from nybble.internals.pytorch import guards
 from nybble.ops.checks import LOW_ADDRESS, check_float, has_memory
 
 _dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
@@ -20,22 +20,17 @@ _HIGH_BYTE = LOW_ADDRESS.to_bytes(8, sys.byteorder).index(1)  # which is 0 in ev
 
 
 class Fingerprint:
-    """All that `check_batch` has read of a dense batch without paged state. It holds no tensor.
-
-    The guards of `torch.compile` compare a tensor's type, layout, dtype, device, shape and strides
-    in the time that Python takes to read one of them.
-    """
+    """All that `check_batch` has read of a dense batch without paged state. It holds no tensor."""
 
     def __init__(self, batch: Batch) -> None:
         self._structure, self._counts = _structure_of(batch), batch.counts
-        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-        self._guards = [TensorGuards(*tensors, **static) for tensors in filter(None, batch.columns)]
+        self._guards = list(map(guards, filter(None, batch.columns)))
 
     def vouches_for(self, batch: Batch) -> bool:
         """Mark `batch` as checked if it differs from the first in nothing but its addresses."""
         if _structure_of(batch) == self._structure and all(
-            guards.check(*tensors)
-            for guards, tensors in zip(self._guards, filter(None, batch.columns), strict=True)
+            matches(*tensors)
+            for matches, tensors in zip(self._guards, filter(None, batch.columns), strict=True)
         ):
             batch.is_checked, batch.counts = True, self._counts
         return batch.is_checked

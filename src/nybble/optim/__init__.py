@@ -1,5 +1,9 @@
-"""Optimizers with 32-bit or 8-bit state, under the names of `bitsandbytes.optim`."""
+"""Optimizers with 32-bit or 8-bit state, under the names of `bitsandbytes.optim`.
 
+`Optimizer8bit`, their base, gives the shapes and dtypes.
+"""
+
+from nybble.moved import old_submodules
 from nybble.optim.adagrad import Adagrad, Adagrad8bit, Adagrad32bit
 from nybble.optim.adam import Adam, Adam8bit, Adam32bit, PagedAdam, PagedAdam8bit, PagedAdam32bit
 from nybble.optim.adamw import (
@@ -19,13 +23,15 @@ from nybble.optim.ademamix import (
     PagedAdEMAMix32bit,
 )
 from nybble.optim.analysis import AnalysisAdam
+from nybble.optim.engine.overrides import GlobalOptimManager
 from nybble.optim.lamb import LAMB, LAMB8bit, LAMB32bit
 from nybble.optim.lars import LARS, LARS8bit, LARS32bit, PytorchLARS
 from nybble.optim.lion import Lion, Lion8bit, Lion32bit, PagedLion, PagedLion8bit, PagedLion32bit
-from nybble.optim.overrides import GlobalOptimManager
+from nybble.optim.optimizer import to_torch_state_dict
 from nybble.optim.rmsprop import RMSprop, RMSprop8bit, RMSprop32bit
 from nybble.optim.sgd import SGD, SGD8bit, SGD32bit
-from nybble.optim.torch_state import to_torch_state_dict
+
+__getattr__ = old_submodules(__name__)
 
 __all__ = [
     "LAMB",

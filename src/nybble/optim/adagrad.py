@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
-from nybble.optim.options import Options, variant
 
 
 class Adagrad(Optimizer1State):
-    """As `torch.optim.Adagrad`.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+    """As `torch.optim.Adagrad`."""
 
     def __init__(
         self,
@@ -28,13 +26,7 @@ class Adagrad(Optimizer1State):
         min_8bit_size: int = 4096,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("adagrad", params, lr, (0.0, 0.0), eps, weight_decay),
-            *(optim_bits, args, min_8bit_size),
-            lr_decay=lr_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            **options,
-        )
+        super().__init__("adagrad", betas=(0.0, 0.0), **passed_on(locals()))
 
 
 @variant(bits=8, optim_bits=8)

@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
-from nybble.optim.options import Options, variant
 
 
-class Adam(Optimizer2State):
-    """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+class AdamBase(Optimizer2State):
+    """What `Adam` and `AdamW` share. Neither is a kind of the other."""
 
     def __init__(
         self,
@@ -31,13 +29,11 @@ class Adam(Optimizer2State):
         decoupled_weight_decay: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("adam", params, lr, betas, eps, weight_decay, optim_bits, args, min_8bit_size),
-            is_paged=is_paged,
-            amsgrad=amsgrad,
-            decoupled_weight_decay=decoupled_weight_decay,
-            **options,
-        )
+        super().__init__("adam", **passed_on(locals()))
+
+
+class Adam(AdamBase):
+    """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off."""
 
 
 @variant(bits=8, optim_bits=32)

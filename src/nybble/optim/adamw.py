@@ -1,40 +1,12 @@
 """AdamW (Loshchilov and Hutter, 2017)."""
 
-from typing import Any
-
-from torch.optim.optimizer import ParamsT
-from typing_extensions import Unpack
-
-from nybble.optim.optimizer import Optimizer2State
-from nybble.optim.options import Options, variant
+from nybble.optim.adam import AdamBase
+from nybble.optim.engine.variants import variant, with_defaults
 
 
-class AdamW(Optimizer2State):
-    """Adam with weight decay that bypasses the averages.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        optim_bits: int = 32,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        is_paged: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(
-            *("adam", params, lr, betas, eps, weight_decay, optim_bits, args, min_8bit_size),
-            is_paged=is_paged,
-            amsgrad=amsgrad,
-            **options,
-        )
+@with_defaults(weight_decay=1e-2)
+class AdamW(AdamBase):
+    """Adam with weight decay that bypasses the averages."""
 
 
 @variant(bits=8, optim_bits=32)

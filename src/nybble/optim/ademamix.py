@@ -3,16 +3,15 @@
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
-from nybble.optim.options import Options, variant
 
 
 class AdEMAMix(Optimizer2State):
     """AdamW with a second, slow mean of weight `alpha`.
 
     `t_alpha` and `t_beta3` are the steps over which that weight and the slow mean's beta warm up.
-
-    See `Optimizer8bit` for shapes and dtypes.
     """
 
     def __init__(
@@ -30,14 +29,7 @@ class AdEMAMix(Optimizer2State):
         is_paged: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("ademamix", params, lr, betas, eps, weight_decay, optim_bits, None, min_8bit_size),
-            is_paged=is_paged,
-            alpha=alpha,
-            t_alpha=t_alpha,
-            t_beta3=t_beta3,
-            **options,
-        )
+        super().__init__("ademamix", **passed_on(locals()))
 
 
 @variant(bits=8)

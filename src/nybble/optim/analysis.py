@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nybble import functional
-from nybble.formats.state.codecs import BLOCKSIZE
+from nybble import ops
+from nybble.formats.codebooks import create_linear_map
+from nybble.formats.state.codecs import BLOCKSIZE, dynamic_map
 from nybble.functional.state_codes import decode_state, encode_state
 from nybble.optim.base import Group
 from nybble.optim.optimizer import Optimizer2State
@@ -55,7 +56,7 @@ class AnalysisAdam(Optimizer2State):
         samples = error, error / (exact.abs() + 1e-6), torch.ones_like(error)
         for key, values in zip(_HISTOGRAMS, samples, strict=True):
             histogram = state.setdefault(key, error.new_zeros(256, 256))
-            functional.histogram_scatter_add_2d(histogram, rows.int(), columns.int(), values)
+            histogram += ops.histogram_2d(values, rows.long(), columns.long(), 256, 256)
         if self.savedir is not None and state["step"] % _SAVE_EVERY == 0:
             Path(self.savedir).mkdir(parents=True, exist_ok=True)
             histograms = {key: state[key].cpu() for key in _HISTOGRAMS}
@@ -64,15 +65,12 @@ class AnalysisAdam(Optimizer2State):
     def _round_trip(self, values: Tensor, *, signed: bool) -> tuple[Tensor, Tensor]:
         """Return the codes, and what they decode to."""
         if self.analysis == "quantile":
-            code = functional.estimate_quantiles(values)
-            codes = functional.quantize_no_absmax(values, code)
-            return codes, functional.dequantize_no_absmax(codes, code)
-        if self.analysis == "linear":
-            codes, scale = functional.quantize(values, functional.create_linear_map(signed))
-            return codes, functional.dequantize(codes, scale)
-        qmap = self._allocator.map_on(signed, values.device)
+            code = ops.estimate_quantiles(values, 1 / 512)
+            codes = ops.quantize_unscaled(values, code)
+            return codes, ops.dequantize_unscaled(codes, code)
+        is_linear = self.analysis == "linear"
+        qmap = (create_linear_map if is_linear else dynamic_map)(signed).to(values.device)
         blocksize = BLOCKSIZE if self.analysis == "dynamic-blockwise" else None
-        codes, scales = encode_state(
-            values, qmap, blocksize or values.abs().amax(), is_square=not signed
-        )
+        scaling = blocksize or values.abs().amax()
+        codes, scales = encode_state(values, qmap, scaling, is_square=not (signed or is_linear))
         return codes, decode_state(codes, scales, qmap, blocksize)

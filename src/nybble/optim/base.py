@@ -12,9 +12,10 @@ from torch.optim.optimizer import ParamsT
 
 from nybble.formats.state.settings import check_switch
 from nybble.functional.paging import GlobalPageManager
-from nybble.optim.checkpoint import TENSOR_KEYS, flattened, nested
-from nybble.optim.overrides import Config, GlobalOptimManager
-from nybble.optim.state import MAP_NAMES, Allocator, State
+from nybble.internals.pytorch import not_compiled
+from nybble.optim.checkpoints.saved_state import TENSOR_KEYS, flattened, nested
+from nybble.optim.engine.overrides import Config, GlobalOptimManager
+from nybble.optim.engine.state import MAP_NAMES, Allocator, State
 
 Group = dict[str, Any]
 
@@ -115,7 +116,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         raise NotImplementedError(f"{type(self).__name__} must define update_step")
 
     # The step counts on the host, so a compiled graph of it would hold for one step only.
-    @torch._disable_dynamo
+    @not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import BasicOptions, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
-from nybble.optim.options import BasicOptions, variant
 
 
 class LAMB(Optimizer2State):
-    """Adam whose direction is shrunk to at most `max_unorm` times the norm of the parameter.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+    """Adam whose direction is shrunk to at most `max_unorm` times the norm of the parameter."""
 
     def __init__(
         self,
@@ -31,14 +29,8 @@ class LAMB(Optimizer2State):
         max_unorm: float = 1.0,
         **options: Unpack[BasicOptions],
     ) -> None:
-        super().__init__(
-            *("lamb", params, lr, betas, eps, weight_decay, optim_bits, args, min_8bit_size),
-            max_unorm=max_unorm,
-            amsgrad=amsgrad,
-            bias_correction=bias_correction,
-            decoupled_weight_decay=adam_w_mode,
-            **options,
-        )
+        given = passed_on(locals())
+        super().__init__("lamb", decoupled_weight_decay=given.pop("adam_w_mode"), **given)
 
 
 @variant(bits=8)

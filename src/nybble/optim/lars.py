@@ -3,39 +3,17 @@
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
-from typing_extensions import Unpack
 
-from nybble.optim.optimizer import Optimizer1State
-from nybble.optim.options import BasicOptions, variant
-from nybble.optim.torch_state import to_torch_state_dict
+from nybble.optim.engine.variants import variant, with_defaults
+from nybble.optim.optimizer import to_torch_state_dict
+from nybble.optim.sgd import MomentumBase
 
 
-class LARS(Optimizer1State):
-    """SGD whose direction is shrunk to at most `max_unorm` times the norm of the parameter.
+@with_defaults(max_unorm=0.02)
+class LARS(MomentumBase):
+    """SGD whose direction is shrunk to at most `max_unorm` times the norm of the parameter."""
 
-    See `Optimizer8bit` for shapes and dtypes.
-    """
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        optim_bits: int = 32,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        max_unorm: float = 0.02,
-        **options: Unpack[BasicOptions],
-    ) -> None:
-        super().__init__(
-            *("lars", params, lr, (momentum, dampening), 0.0, weight_decay),
-            *(optim_bits, args, min_8bit_size, max_unorm),
-            nesterov=nesterov,
-            **options,
-        )
+    optimizer_name = "lars"
 
 
 @variant(bits=8)

@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
-from nybble.optim.options import Options, variant
 
 
 class Lion(Optimizer1State):
-    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
 
     def __init__(
         self,
@@ -27,11 +25,7 @@ class Lion(Optimizer1State):
         is_paged: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("lion", params, lr, betas, 0.0, weight_decay, optim_bits, args, min_8bit_size),
-            is_paged=is_paged,
-            **options,
-        )
+        super().__init__("lion", eps=0.0, **passed_on(locals()))
 
 
 @variant(bits=8)

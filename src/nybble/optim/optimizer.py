@@ -9,12 +9,13 @@ from torch.optim.optimizer import ParamsT
 
 from nybble.formats.state.rules import RULES, Rule, rule_named
 from nybble.formats.state.settings import Settings
-from nybble.optim import checkpoint
 from nybble.optim.base import Group, MockArgs, Optimizer8bit
-from nybble.optim.options import sorted_options
-from nybble.optim.overrides import Config, GlobalOptimManager
-from nybble.optim.state import State
-from nybble.optim.stepping import Members, Stepper, indices_by_key
+from nybble.optim.checkpoints import saved_state
+from nybble.optim.checkpoints.torch_state import to_torch
+from nybble.optim.engine.options import sorted_options
+from nybble.optim.engine.overrides import Config, GlobalOptimManager
+from nybble.optim.engine.state import State
+from nybble.optim.engine.stepping import Members, Stepper, indices_by_key
 
 __all__ = [
     "GlobalOptimManager",
@@ -166,10 +167,10 @@ class RuleOptimizer(Optimizer8bit):
         return super().state_dict()
 
     def _exported(self, state: State, param: Tensor) -> State:
-        return checkpoint.exported(state, param, self._rule)
+        return saved_state.exported(state, param, self._rule)
 
     def _merged(self, own: Group, saved: Group) -> Group:
-        checkpoint.check_group(saved)
+        saved_state.check_group(saved)
         group = super()._merged(own, saved)
         if names := self._rule.beta_names:
             group |= _by_name(saved.get("betas"), names) | saved
@@ -179,13 +180,22 @@ class RuleOptimizer(Optimizer8bit):
 
     def _imported(self, state: State, param: Tensor, config: Config) -> State:
         settings = self._rule.settings(config)
-        return checkpoint.adopted(state, param, self._rule, settings, self._allocator)
+        return saved_state.adopted(state, param, self._rule, settings, self._allocator)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_last_betas" not in state:  # loaded, and so in agreement
             self._last_betas = {}
             self.refreshed_groups()
+
+
+def to_torch_state_dict(optimizer: RuleOptimizer) -> dict[str, Any]:
+    """Return a `state_dict`, in float32, for `torch.optim.AdamW`, `Adam` or `SGD`."""
+    rule = RULES.get(getattr(optimizer, "optimizer_name", ""))  # a wrapper may forward the name
+    if rule is None or not rule.torch_keys:
+        raise TypeError(f"{type(optimizer).__name__} is not one of nybble's Adam or SGD optimizers")
+    optimizer.wait_for_paged_state()
+    return to_torch(optimizer.state, optimizer.refreshed_groups(), rule)
 
 
 def _with_gradients(gindex: int, params: list[Tensor]) -> Members:
@@ -233,6 +243,7 @@ class Optimizer1State(RuleOptimizer):
         defaults: Group = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         # With `betas` among the defaults, a scheduler would cycle RMSprop's alpha as a momentum.
         defaults |= _by_name(betas, names) if names else {"betas": betas}
+        defaults |= {name: options.pop(name) for name in names if name in options}
         options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
         options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
         super().__init__(optimizer_name, params, defaults, args, options)

@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
-from nybble.optim.options import Options, variant
 
 
 class RMSprop(Optimizer1State):
-    """As `torch.optim.RMSprop`. `momentum` and `centered` each add a state tensor.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+    """As `torch.optim.RMSprop`. `momentum` and `centered` each add a state tensor."""
 
     def __init__(
         self,
@@ -29,12 +27,7 @@ class RMSprop(Optimizer1State):
         min_8bit_size: int = 4096,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("rmsprop", params, lr, (alpha, momentum), eps, weight_decay),
-            *(optim_bits, args, min_8bit_size),
-            centered=centered,
-            **options,
-        )
+        super().__init__("rmsprop", **passed_on(locals()))
 
 
 @variant(bits=8)

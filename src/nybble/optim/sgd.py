@@ -5,15 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from nybble.optim.engine.options import Options, passed_on
+from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
-from nybble.optim.options import Options, variant
 
 
-class SGD(Optimizer1State):
-    """As `torch.optim.SGD`. Without momentum it keeps no state.
-
-    See `Optimizer8bit` for shapes and dtypes.
-    """
+class MomentumBase(Optimizer1State):
+    """What `SGD` and `LARS` share. Each gives its `optimizer_name`."""
 
     def __init__(
         self,
@@ -28,12 +26,13 @@ class SGD(Optimizer1State):
         min_8bit_size: int = 4096,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            *("momentum", params, lr, (momentum, dampening), 0.0, weight_decay),
-            *(optim_bits, args, min_8bit_size),
-            nesterov=nesterov,
-            **options,
-        )
+        super().__init__(self.optimizer_name, eps=0.0, **passed_on(locals()))
+
+
+class SGD(MomentumBase):
+    """As `torch.optim.SGD`. Without momentum it keeps no state."""
+
+    optimizer_name = "momentum"
 
 
 @variant(bits=8)

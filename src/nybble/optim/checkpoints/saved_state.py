@@ -14,10 +14,10 @@ from nybble.formats.state.rules import RULES, Rule
 from nybble.formats.state.settings import Settings
 from nybble.formats.state.slots import NESTING_KEY, VECTOR_SIZES, Slot
 from nybble.formats.untrusted import brief, stored_number, stored_tensor
-from nybble.optim.saved_slot import SavedSlot, for_runs_of, owned
-from nybble.optim.sharding import local_part, sharding_of
-from nybble.optim.state import Allocator, State
-from nybble.optim.torch_state import from_torch
+from nybble.optim.checkpoints.saved_slot import SavedSlot, for_runs_of, owned
+from nybble.optim.checkpoints.torch_state import from_torch
+from nybble.optim.engine.sharding import local_part, sharding_of
+from nybble.optim.engine.state import Allocator, State
 
 _SLOT_KEYS = {
     f"{kind}{number}": number

@@ -13,8 +13,8 @@ from nybble.formats.state.codecs import BLOCKSIZE, Codec, codec_of, dynamic_map
 from nybble.formats.state.slots import Slot
 from nybble.formats.untrusted import stored_tensor
 from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
-from nybble.optim.sharding import sharding_of, whole_of
-from nybble.optim.state import Allocator, State
+from nybble.optim.engine.sharding import sharding_of, whole_of
+from nybble.optim.engine.state import Allocator, State
 
 
 def owned(tensor: Tensor) -> Tensor:

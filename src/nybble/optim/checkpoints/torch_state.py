@@ -1,17 +1,15 @@
 """The state of `torch.optim`'s Adam, AdamW and SGD, in both directions."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from nybble.formats.state.codecs import codec_of
 from nybble.formats.state.rules import RULES, Rule
 from nybble.functional.state_codes import decode_state
-from nybble.optim.sharding import sharding_of
-from nybble.optim.state import State
-
-if TYPE_CHECKING:
-    from nybble.optim.optimizer import RuleOptimizer
+from nybble.optim.engine.sharding import sharding_of
+from nybble.optim.engine.state import State
 
 _ALL_KEYS = {"square_avg", "sum", *(key for rule in RULES.values() for key in rule.torch_keys)}
 
@@ -31,17 +29,14 @@ def from_torch(saved: State, rule: Rule) -> State | None:
     return {"step": int("state1" in state), **state}
 
 
-def to_torch_state_dict(optimizer: "RuleOptimizer") -> dict[str, Any]:
-    """Return a `state_dict`, in float32, for `torch.optim.AdamW`, `Adam` or `SGD`."""
-    rule = RULES.get(getattr(optimizer, "optimizer_name", ""))
-    if rule is None or not rule.torch_keys:
-        raise TypeError(f"{type(optimizer).__name__} is not one of nybble's Adam or SGD optimizers")
-    optimizer.wait_for_paged_state()
+def to_torch(
+    by_param: Mapping[torch.Tensor, State], param_groups: list[dict[str, Any]], rule: Rule
+) -> dict[str, Any]:
     states, groups, index = {}, [], 0
-    for group in optimizer.refreshed_groups():
+    for group in param_groups:
         indices = list(range(index, index := index + len(group["params"])))
         for position, param in zip(indices, group["params"], strict=True):
-            if state := optimizer.state.get(param):
+            if state := by_param.get(param):
                 states[position] = _decoded(state, param, rule)
         dropped = ("betas", "eps") if rule.beta_names else ("alpha", "t_alpha", "t_beta3")
         groups.append(

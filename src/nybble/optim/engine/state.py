@@ -11,7 +11,7 @@ from nybble.formats.state.rules import Rule
 from nybble.formats.state.settings import Settings
 from nybble.formats.state.slots import HISTORY_LENGTH, VECTOR_SIZES, Slot
 from nybble.functional.paging import GlobalPageManager, get_paged
-from nybble.optim.sharding import local_part
+from nybble.optim.engine.sharding import local_part
 
 State = dict[str, Any]
 

@@ -19,11 +19,11 @@ from nybble.formats.state.rules import Rule
 from nybble.formats.state.settings import Settings
 from nybble.formats.state.slots import HISTORY_LENGTH, VECTOR_SIZES
 from nybble.functional.update_passes import apply_update
+from nybble.internals.pytorch import is_traced
 from nybble.ops.batch_checks import Fingerprint, check_batch, check_memory
 from nybble.ops.checks import check_dense_gradient, check_same_device
-from nybble.ops.op import is_traced
-from nybble.optim.sharding import Sharding, local_part, sharding_of
-from nybble.optim.state import Allocator, State, needed_keys
+from nybble.optim.engine.sharding import Sharding, local_part, sharding_of
+from nybble.optim.engine.state import Allocator, State, needed_keys
 
 # Steps of this size keep neighbouring parameters' random draws far apart.
 _GOLDEN_RATIO = 0x9E3779B9

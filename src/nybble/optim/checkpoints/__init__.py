@@ -1,0 +1,1 @@
+"""Optimizer state to and from the forms that bitsandbytes and PyTorch save."""
