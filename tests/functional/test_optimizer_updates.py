@@ -129,7 +129,9 @@ def test_max_unorm_bounds_the_step_and_reports_its_norm():
     kept, squares = Kept("lars", "cpu", torch.float32), torch.zeros(1)
     start, kept.param.grad = flat([kept.param]), torch.ones(COUNT)
     kept.floats(1, max_unorm=0.5, unorm_vec=squares)
-    assert relative_error(flat([kept.param]), start) == pytest.approx(0.01 * 0.5, rel=1e-4)
+    direction = 1 + 0.1 * start
+    expected = -0.01 * 0.5 * start.norm() * direction / direction.norm()
+    assert relative_error(flat([kept.param]) - start, expected) < 1e-4
     assert squares.item() == pytest.approx(kept.states[0].square().sum().item(), rel=1e-5)
 
 

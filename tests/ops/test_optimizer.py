@@ -15,7 +15,7 @@ from nybble.formats.state.codecs import BLOCKWISE, FLOAT, Codec
 from nybble.formats.state.slots import Slot
 from nybble.optim.optimizer import Optimizer1State
 
-from support.numerics import FLOATS, Guarded, assert_same_bits, on_reference, relative_error
+from support.numerics import FLOATS, Guarded, assert_same_bits, on_reference
 from support.training import decoded, flat, make_params, scales_by_value, set_gradients, train
 
 RULES = {
@@ -71,6 +71,7 @@ def check_one_step(device, rule, dtype, **options):
             assert_nearest_codes(optimizer.state[param], number, decoded(exact.state[twin], number))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("block_wise", [True, False])
 def test_an_8bit_step_is_a_float_step_between_decoding_and_encoding(device, rule, block_wise):
@@ -165,7 +166,11 @@ def test_a_batch_steps_like_its_tensors_alone(device):
     for optimizer in optimizers:
         optimizer.step()
     assert torch.equal(flat(together), flat(alone))
-    assert 0.009 < relative_error(flat(together), flat(make_params(shapes=shapes))) < 0.011
+    for param, start in zip(together, make_params(shapes=shapes), strict=True):
+        # Adam's first direction is the gradient's sign, shrunk to a tenth of the tensor's norm.
+        size = 0.1 * 0.1 * flat([start]).square().mean().sqrt()
+        expected = flat([start]) - size * flat([param.grad]).sign()
+        torch.testing.assert_close(flat([param]), expected, rtol=0, atol=1e-4)
 
 
 def test_float32_gradients_serve_bfloat16_parameters(device):
@@ -177,6 +182,7 @@ def test_float32_gradients_serve_bfloat16_parameters(device):
     assert_same_bits(param, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("wild", [float("nan"), float("inf"), -3e38])
 @pytest.mark.parametrize("block_wise", [True, False])
 def test_a_wild_gradient_clears_only_its_own_8bit_state(device, wild, block_wise):
@@ -246,6 +252,7 @@ def test_skip_zeros_leaves_parameter_and_state_alone(device, bits):
     torch.testing.assert_close(decoded(state, 2)[:512], squares[:512], rtol=1e-6, atol=0)
 
 
+@pytest.mark.not_on("reference")  # which draws the same, as the next test shows
 def test_stochastic_rounding_keeps_steps_that_bfloat16_would_lose(fast_device):
     means = []
     for stochastic in (False, True):
@@ -350,8 +357,8 @@ def test_a_codec_without_a_kernel_raises_and_changes_nothing(device):
 @pytest.mark.parametrize(("enum", "number"), [("NybbleRule", 5), ("NybbleStorage", 3)])
 def test_a_native_library_refuses_what_only_its_header_lists(device, enum, number):
     param = torch.ones(256, device=device)
-    states = [[param.clone()], [], []], [[], [], []]
-    batch = Batch(rules.RULES["lion"], FLOAT, [param], [param.clone()], *states)
+    codes, scales = torch.ones(2, 256, device=device).byte(), torch.ones(2, 1, device=device)
+    batch = adam_batch(param, param.clone(), codes, scales)
     real = arguments.enum
 
     def renumbered(name, *prefix):

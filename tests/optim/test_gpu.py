@@ -10,7 +10,8 @@ import torch
 import nybble
 from nybble import optim
 
-from support.training import flat, make_params, set_gradients, train
+from support.numerics import relative_error
+from support.training import assert_took_adamws_first_step, flat, make_params, set_gradients, train
 
 pytestmark = pytest.mark.gpu
 LARGE = [(1000, 1001), (300, 1024), (5000,), (7,)]
@@ -28,9 +29,9 @@ def test_one_launch_serves_many_tensors():
     start = flat(params)
     spying = mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
     with nybble.use_backend("triton"), spying as spy:
-        moved = train(optimizer, 1) - start
+        train(optimizer, 1)
     assert spy.call_count == 1
-    assert (moved.abs() - 0.1).abs().max() < 0.04
+    assert_took_adamws_first_step(params, start, 0.1)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,7 @@ def test_a_step_neither_waits_nor_allocates_much(settings):
     params = make_params("cuda", torch.bfloat16, LARGE)
     optimizer = optim.AdamW8bit(params, **settings)
     train(optimizer, 2)
+    start = flat(params)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = requested("current")
@@ -50,6 +52,7 @@ def test_a_step_neither_waits_nor_allocates_much(settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert requested("peak") - before < 150_000
+    assert (flat(params) - start) @ flat(param.grad for param in params) < 0
 
 
 @pytest.mark.parametrize(
@@ -105,16 +108,17 @@ def test_the_reference_streams_paged_state_too():
             for paged in (False, True)
         ]
     assert torch.equal(*results)
+    start = flat(make_params(shapes=LARGE))
+    exact = train(torch.optim.AdamW(make_params(shapes=LARGE)), 3)
+    assert relative_error(results[0] - start, exact - start) < 0.03
 
 
 def test_parameters_on_the_cpu_and_the_gpu_step_together():
     params = [*make_params("cuda", shapes=[(5000,)]), *make_params("cpu", shapes=[(5000,)])]
     optimizer = optim.AdamW8bit(params, lr=0.1)
-    for param in params:
-        param.grad = param.detach().clone()
-    optimizer.step()
-    torch.testing.assert_close(params[0].cpu(), params[1])
-    assert 0.09 < (params[1] - params[1].grad).abs().mean() < 0.11
+    start = flat(params)
+    train(optimizer, 1)
+    assert_took_adamws_first_step(params, start, 0.1)
 
 
 def test_capturing_a_step_is_refused():

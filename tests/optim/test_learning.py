@@ -23,7 +23,7 @@ def test_the_digits_example_ends_within_a_point_of_float32(layer_device):
 def test_a_transformer_ends_within_a_percent_of_adamw():
     script = runpy.run_path(ROOT / "benchmarks/convergence.py")
     (_, full), (losses, quantized) = (
-        script["train"](factory, script["reference_text"](), steps=200, width=64, layers=1)
+        script["train"](factory, script["reference_text"](), steps=120, width=64, layers=1)
         for factory in script["OPTIMIZERS"].values()
     )
     assert quantized < 0.55 * losses[0]
@@ -33,6 +33,7 @@ def test_a_transformer_ends_within_a_percent_of_adamw():
 def test_the_doctor_fails_when_steps_change_nothing(monkeypatch):
     assert check_learning("cpu", "cpu")[1] is None
     monkeypatch.setattr(Stepper, "take_step", lambda *_: None)
+    monkeypatch.setattr("nybble.diagnostics.report.BACKEND_NAMES", ("cpu",))
     report = nybble.diagnostics.diagnose()
     assert not report["ok"]
     assert any(

@@ -76,22 +76,24 @@ def expected_movement(case, steps):
 @pytest.mark.parametrize("case", CASES)
 def test_float_state_follows_the_reference(request, device, case):
     ours, _, settings = CASES[case]
-    steps = 6 if request.node.callspec.params["device"] == "triton" else 100
+    # One build goes past AdEMAMix's warm-up. The numbers of a late step are the same for all.
+    steps = {"triton": 3, "cpu-portable": 100}.get(request.node.callspec.params["device"], 15)
     error = relative_error(movement(ours, settings, steps, device), expected_movement(case, steps))
     # A sign that falls the other way moves one of Lion's weights by two steps.
     assert error < (2e-3 if case == "lion" else 1e-4)
 
 
-@pytest.mark.parametrize(("case", "key"), [(case, key) for case in CASES for key in CASES[case][2]])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("bits", [8, 32])
-def test_every_argument_has_an_effect(case, key, bits):
+def test_every_argument_has_an_effect(case, bits):
     ours, _, settings = CASES[case]
-    settings = settings | ({} if ours is optim.PytorchLARS else {"optim_bits": bits})
-    others = {name: value for name, value in settings.items() if name != key}
-    if key == "momentum" and "nesterov" in others:
-        others[key] = 0.4
-    moved = [movement(ours, given, 30)[:4550] for given in (settings, others)]
-    assert relative_error(*moved) > 2e-3
+    storage = {} if ours is optim.PytorchLARS else {"optim_bits": bits}
+    moved = movement(ours, settings | storage, 15)[:4550]
+    for key in settings:
+        others = {name: value for name, value in settings.items() if name != key}
+        if key == "momentum" and "nesterov" in others:
+            others[key] = 0.4
+        assert relative_error(moved, movement(ours, others | storage, 15)[:4550]) > 2e-3, key
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Repeatable parameters and gradients, and reading 8-bit state without the backends."""
 
+import functools
+
 import torch
 
 SHAPES = [(70, 65), (300,), ()]
@@ -13,12 +15,34 @@ def make_params(device="cpu", dtype=torch.float32, shapes=SHAPES):
     ]
 
 
-def set_gradients(params, step):
+def _gradients(shapes, step):
     """A steady part gives the averages something to find; every tenth gradient is a spike."""
     steady, noise = (torch.Generator().manual_seed(seed) for seed in (2, 100 + step))
-    for param in params:
-        grad = sum(torch.randn(param.shape, generator=source) for source in (steady, noise))
-        param.grad = (grad * (3 if step % 10 == 2 else 0.3)).to(param)
+    return [
+        sum(torch.randn(shape, generator=source) for source in (steady, noise))
+        * (3 if step % 10 == 2 else 0.3)
+        for shape in shapes
+    ]
+
+
+@functools.cache
+def _usual_gradients(step):
+    return _gradients(SHAPES, step)
+
+
+def set_gradients(params, step):
+    shapes = [param.shape for param in params]
+    grads = _usual_gradients(step) if shapes == SHAPES else _gradients(shapes, step)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.to(param, copy=True)
+
+
+def assert_took_adamws_first_step(params, start, lr):
+    """Each weight decays a little, and moves by `lr` against its gradient."""
+    grad = flat(param.grad for param in params)
+    expected = start * (1 - lr * 0.01) - lr * grad / (grad.abs() + 1e-8)
+    rounding = torch.finfo(params[0].dtype).eps
+    torch.testing.assert_close(flat(params), expected, rtol=rounding, atol=1e-5 * lr)
 
 
 def parameters_of(optimizer):
