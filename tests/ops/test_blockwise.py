@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -18,6 +19,7 @@ from support.numerics import (
     awkward_views,
     on_reference,
     relative_error,
+    round_trip,
     scales_by_value,
 )
 
@@ -34,16 +36,7 @@ CODES = {
     "crowded": lambda: torch.cat([torch.linspace(-1, 1, 56), torch.linspace(0.5, 0.51, 200)]),
 }
 
-
-def check_round_trip(values, **options):
-    codes, state = F.quantize_blockwise(values, **options)
-    expected_codes, expected = on_reference(F.quantize_blockwise, values, **options)
-    assert_same_bits(codes, expected_codes)
-    assert_same_bits(state.absmax, expected.absmax)
-    decoded = F.dequantize_blockwise(codes, state)
-    assert (decoded.shape, decoded.dtype) == (values.shape, values.dtype)
-    assert_same_bits(decoded, on_reference(F.dequantize_blockwise, codes, state))
-    return codes, state, decoded
+check_round_trip = functools.partial(round_trip, F.quantize_blockwise, F.dequantize_blockwise)
 
 
 @pytest.mark.parametrize("blocksize", BLOCKSIZES)

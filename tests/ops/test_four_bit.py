@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -12,8 +14,8 @@ from support.numerics import (
     assert_same_bits,
     awkward_views,
     decode_4bit,
-    on_reference,
     relative_error,
+    round_trip,
     unpack,
 )
 
@@ -23,16 +25,7 @@ QUANT_TYPES = pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 # Relative error on normal data, in blocks of 64.
 USUAL_ERROR = {"nf4": 0.1, "fp4": 0.135}
 
-
-def check_round_trip(values, **options):
-    packed, state = F.quantize_4bit(values, **options)
-    expected_packed, expected = on_reference(F.quantize_4bit, values, **options)
-    assert_same_bits(packed, expected_packed)
-    assert_same_bits(state.absmax, expected.absmax)
-    decoded = F.dequantize_4bit(packed, state)
-    assert (decoded.shape, decoded.dtype) == (values.shape, values.dtype)
-    assert_same_bits(decoded, on_reference(F.dequantize_4bit, packed, state))
-    return packed, state, decoded
+check_round_trip = functools.partial(round_trip, F.quantize_4bit, F.dequantize_4bit)
 
 
 @QUANT_TYPES

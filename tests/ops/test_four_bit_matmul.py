@@ -137,6 +137,9 @@ def test_a_non_finite_scale_spoils_only_the_rows_that_share_it(fast_device, batc
     assert torch.equal(result.isnan().cpu(), spoiled.expand(batch, -1))
 
 
+too_slow_in_qemu = pytest.mark.not_on("cpu-neon")
+
+
 @pytest.fixture(scope="module")
 def real_weight():
     packed, state = quantized(1030, 4096, "cpu", compress_statistics=True)
@@ -145,7 +148,7 @@ def real_weight():
 
 @pytest.mark.sampled("reference", "cpu-neon")
 @both_forms
-@pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
+@pytest.mark.parametrize("batch", [1, 5, 16, 64, pytest.param(260, marks=too_slow_in_qemu)])
 def test_a_layer_of_real_size(fast_device, real_weight, batch, dtype):
     packed, state, weight = real_weight
     x = torch.randn(batch, 4096).to(fast_device, dtype)

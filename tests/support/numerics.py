@@ -32,6 +32,18 @@ def on_reference(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def round_trip(quantize, dequantize, values, **options):
+    """Return the codes, the state and the decoded values, which must have the reference's bits."""
+    codes, state = quantize(values, **options)
+    expected_codes, expected = on_reference(quantize, values, **options)
+    assert_same_bits(codes, expected_codes)
+    assert_same_bits(state.absmax, expected.absmax)
+    decoded = dequantize(codes, state)
+    assert (decoded.shape, decoded.dtype) == (values.shape, values.dtype)
+    assert_same_bits(decoded, on_reference(dequantize, codes, state))
+    return codes, state, decoded
+
+
 def scales_by_value(state, count):
     absmax = state.absmax.cpu()
     if state.nested:
