@@ -26,7 +26,9 @@ from nybble.backends.cpu import builds
 from nybble.backends.sycl import builds as sycl_builds
 from nybble.errors import BackendError
 from nybble.ops import selection
+from nybble.ops.plans import forget_plans
 
+from support.plans import launching_on_addresses
 from support.sampling import sample
 
 HAS_GPU = torch.cuda.is_available()
@@ -53,13 +55,14 @@ SYCL_GPUS = [kind for kind in sycl_builds.GPU_TARGETS if f"sycl-{kind}" in SYCL]
 
 
 def pytest_configure(config):
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
     if INTERPRETER:
         from support import interpreter
 
         interpreter.speed_up()
+        stack.enter_context(launching_on_addresses())
     # Tests also make CPU tensors, and beside a GPU there need be no SYCL CPU device.
-    stack = contextlib.ExitStack()
-    config.add_cleanup(stack.close)
     for kind in SYCL_GPUS:
         stack.enter_context(mock.patch.dict(selection._FASTEST_FIRST, {kind: ("sycl",)}))
         stack.enter_context(nybble.use_backend(None))
@@ -111,7 +114,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _start_afresh():
+    forget_plans()  # tests change what planners read
     torch.manual_seed(0)
     random.seed(0)
 

@@ -5,6 +5,7 @@ To add new names to the snapshot: python tests/support/public_api.py > tests/fix
 
 import ast
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -64,9 +65,10 @@ def test_the_snapshot_still_holds():
 
     def holds(line):
         name, bracket, old = line.partition("(")
-        if name not in NAMES:
+        if " " in name:
             return line in known_flags
-        return not bracket or accepts_every_call_of(bracket + old, signature_of(NAMES[name]))
+        item = pkgutil.resolve_name(name)  # a method may have moved to a base class
+        return not bracket or accepts_every_call_of(bracket + old, signature_of(item))
 
     assert len(SNAPSHOT) > 250
     assert [line for line in SNAPSHOT if not holds(line)] == []

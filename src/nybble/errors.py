@@ -23,6 +23,10 @@ class BackendMissing(BackendError):
     """A backend was not built or installed, as opposed to being broken."""
 
 
+class BuildError(BackendError):
+    """A kernel cannot be compiled or loaded with the tools that are installed."""
+
+
 class ModelError(RuntimeError):
     """A model cannot be found, loaded or run as asked."""
 

@@ -14,6 +14,15 @@ HOMES: dict[str, str] = {
     "formats.optimizer_state": "formats.state.codecs formats.state.slots",
     "functional.update_settings": "formats.state.settings formats.state.rules",
     "functional.legacy.states": "formats.state_lists",
+    "functional.tables": "formats.tables",
+    "models.grids": "formats.grid",
+    "models.scale_search": "formats.grid",
+    "nn.checkpoint4bit": "nn.quantized_layer",
+    "nn.lazy_weight": "nn.experts",
+    "nn.tied": "nn.bnb.layers4bit nn.bnb.layers8bit",
+    "ops.shortcuts": "moved",
+    **dict.fromkeys(["nn.embedding4bit", "nn.layer4bit", "nn.linear4bit"], "nn.bnb.layers4bit"),
+    **dict.fromkeys(["nn.embedding8bit", "nn.layer8bit", "nn.linear8bit"], "nn.bnb.layers8bit"),
     "models.generation": "generation.loop",
     "models.merge_folder": "models.merge.folder",
     "models.quantize_folder": "models.quantize.folder",
@@ -32,8 +41,11 @@ for _old, _new, _names in (
     ("models", "models.quantize", "selection weights"),
     ("optim", "optim.checkpoints", "saved_slot"),
     ("optim", "optim.engine", "overrides sharding state stepping"),
+    ("nn", "nn.bnb", "int8params params4bit"),
 ):
     HOMES |= {f"{_old}.{name}": f"{_new}.{name}" for name in _names.split()}
+
+Shortcuts = tuple  # pickled layers of format version 1 hold a cache of this class, always empty
 
 
 def forward_to(homes: str, *only: str) -> Callable[[str], Any]:

@@ -16,7 +16,7 @@ from nybble.backends.sycl import builds, library
 from nybble.errors import BackendError
 from nybble.formats.layouts import ORDERS
 from nybble.functional.four_bit import packed_operand
-from nybble.ops import OPS, selection
+from nybble.ops import selection
 
 from support.numerics import (
     FLOATS,
@@ -52,12 +52,15 @@ def assert_like_reference(op, *args):
 
 def test_every_op_has_a_kernel_of_its_own():
     kernels = selection.load_backend("sycl").kernels
-    assert set(kernels) == set(OPS)
-    assert all(kernel.args == (builds.library_for,) for kernel in kernels.values())
+    reference = selection.load_backend("reference").kernels
+    assert set(kernels) == set(reference)
+    shared = {name for name in kernels if kernels[name] is reference[name]}
+    assert shared == {"dequantize", "matmul_dequantized"}  # helpers for formats without kernels
 
 
 def test_layers_run_on_it(layer_device):
-    assert {selection.backend_for(name, layer_device.type) for name in OPS} == {"sycl"}
+    kernels = selection.load_backend("reference").kernels
+    assert {selection.backend_for(name, layer_device.type) for name in kernels} == {"sycl"}
 
 
 def test_the_doctor_finds_every_op_right():

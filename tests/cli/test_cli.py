@@ -6,10 +6,11 @@ import re
 import pytest
 
 from nybble.backends.cpu import builds as cpu_builds
-from nybble.backends.native import four_bit as cpu_four_bit
+from nybble.backends.native import bindings
 from nybble.backends.sycl import builds as sycl_builds
 from nybble.cli import main
-from nybble.ops import OPS, selection
+from nybble.ops import selection
+from nybble.ops.selection import load_backend
 
 from support import tiny_models
 from support.processes import run_python
@@ -96,7 +97,7 @@ def test_doctor_checks_every_backend(capsys, triton_device):
     report = json.loads(capsys.readouterr().out)
     sycl = "ok" if sycl_builds.built_targets() else "unavailable"
     statuses = {"reference": "ok", "cpu": "ok", "triton": "ok", "sycl": sycl}
-    assert report["ops"] == dict.fromkeys(OPS, statuses)
+    assert report["ops"] == dict.fromkeys(load_backend("reference").kernels, statuses)
     assert str(triton_device) in report["devices"]
 
 
@@ -113,8 +114,8 @@ def only_the_cpu(monkeypatch):
 
 
 def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, only_the_cpu):
-    right = cpu_four_bit.table_argument
-    monkeypatch.setattr(cpu_four_bit, "table_argument", lambda quant_type: right("nf4"))
+    right = bindings.table_argument
+    monkeypatch.setattr(bindings, "table_argument", lambda quant_type: right("nf4"))
     assert main(["doctor"]) == 1
     table, errors = capsys.readouterr()
     assert re.search(r"matmul_4bit +ok +wrong", table)

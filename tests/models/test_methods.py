@@ -9,13 +9,11 @@ from torch import nn
 
 import nybble
 from nybble.formats.four_bit import TABLES
+from nybble.formats.weights.four_bit import NF4
 from nybble.models.calibrate import gptq
 from nybble.models.evaluate.evaluation import evaluate
-from nybble.models.grids import grid_for
 from nybble.models.quantize.dequantize import float_weight
-from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import model_bytes
-from nybble.models.scale_search import search_scales
 
 from support import tiny_models
 from support.numerics import assert_nearest, decode_4bit, relative_error, scales_by_value, unpack
@@ -40,8 +38,9 @@ def state_of(layer):
 @pytest.mark.parametrize("signed", [False, True])
 def test_the_search_finds_the_best_of_its_scales(layer_device, signed):
     matrix, importance = torch.randn(50, 128), torch.randn(128).exp()
-    grid = grid_for("nf4", matrix.to(layer_device), Recipe())
-    found = search_scales(matrix.to(layer_device), grid, importance.to(layer_device), signed).cpu()
+    grid = NF4().grid(matrix.to(layer_device))
+    grid.fit(matrix.to(layer_device), importance.to(layer_device), signed)
+    found = grid.scales.cpu()
     blocks, weights = matrix.view(-1, 64).double(), importance.repeat(50).view(-1, 64)
 
     def errors(scales):
@@ -87,8 +86,8 @@ def test_scales_stay_positive_and_zeros_exact_after_nesting(layer_device, method
 def test_error_feedback_is_the_textbook_recursion(layer_device):
     weight, inputs = torch.randn(24, 320), correlated_inputs(500, 320)
     statistics = gptq.InputStatistics(inputs.to(layer_device))
-    grid = grid_for("nf4", weight.to(layer_device), Recipe(compress_statistics=False))
-    grid.set_scales(weight.view(-1, 64).abs().amax(1).to(layer_device))
+    grid = NF4().grid(weight.to(layer_device))
+    grid.scales = weight.view(-1, 64).abs().amax(1).to(layer_device)
     ranks = statistics.round(weight.to(layer_device), grid).cpu()
 
     hessian = inputs.double().T @ inputs.double()

@@ -9,9 +9,10 @@ import transformers
 from torch import nn
 
 import nybble
+from nybble.formats.weight import FORMATS
 from nybble.models.quantize.dequantize import dequantize_model
 from nybble.models.quantize.report import model_bytes
-from nybble.nn import lazy_weight
+from nybble.nn.experts import QuantizedExperts
 
 from support import tiny_models
 from support.numerics import assert_same_bits, relative_error
@@ -170,18 +171,17 @@ def test_only_the_experts_in_use_are_read(layer_device, monkeypatch, architectur
     nybble.quantize_model(model, experts=quant, calibration=tiny_models.tokens())
 
     def watched(method):
-        def call(self, *args):
-            read.append((method.__name__, len(self.shape)))
-            return method(self, *args)
+        def call(*args):
+            read.append((method.__name__, len(args[-2 if len(args) > 1 else 0].shape)))
+            return method(*args)
 
         return call
 
-    for cls in lazy_weight.Codes4bit, lazy_weight.Codes8bit:
-        monkeypatch.setattr(cls, "select", watched(cls.select))
-        monkeypatch.setattr(cls, "decode", watched(cls.decode))
+    for cls, name in (FORMATS[quant], "select"), (QuantizedExperts, "materialize"):
+        monkeypatch.setattr(cls, name, watched(getattr(cls, name)))
     model.generate(tiny_models.tokens(layer_device)[:1, :1], max_new_tokens=1)
     assert read.count(("select", 3)) == 2 * 2 * 2  # layers, experts a token, weights an expert
-    assert ("decode", 3) not in read
+    assert ("materialize", 3) not in read
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,6 @@ def test_shapes_and_dtypes(device, shape, dtype):
     ],
 )
 def test_any_code_gives_the_nearest_entry(device, kind, with_cells, monkeypatch):
-    triton_blockwise.quantize_blockwise.forget()
     if with_cells:
         monkeypatch.setattr(triton_blockwise, "MIN_COUNT_FOR_CELLS", 0)
     code = CODES[kind]()

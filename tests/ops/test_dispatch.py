@@ -47,9 +47,9 @@ def test_a_forced_backend_never_falls_back():
         pass
     with nybble.use_backend("cpu"):
         with pytest.raises(BackendError, match="cannot run cuda tensors"):
-            selection.kernel_for("matmul_4bit", "cuda")
+            selection.choose("matmul_4bit", "cuda")
         with pytest.raises(BackendError, match="has no future_op"):
-            selection.kernel_for("future_op", "cpu")
+            selection.choose("future_op", "cpu")
 
 
 def test_the_environment_forces_a_backend():
@@ -71,7 +71,9 @@ print(torch.cuda.is_initialized(), try_backend.cache_info().currsize)
 def test_every_op_has_a_probe_and_passes_opcheck():
     cases = list(probes())
     assert {op.name for op, _, _ in cases} == set(OPS)
-    for op, args, _ in cases:
+    by_kernel = {op.kernel_name(*args): (op, args) for op, args, _ in cases}
+    assert set(by_kernel) == set(selection.load_backend("reference").kernels)
+    for op, args in by_kernel.values():
         torch.library.opcheck(op.torch_op, op.flatten(args))
 
 

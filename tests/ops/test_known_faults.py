@@ -98,12 +98,10 @@ def test_a_kernel_runs_with_its_tensors_device_current():
         current.pop()
 
     accelerator = {"current_device_index": lambda: current[-1], "device_index": device_index}
-    with (
-        mock.patch.multiple(torch.accelerator, **accelerator),
-        mock.patch.object(op, "kernel_for", return_value=lambda: seen.append(current[-1])),
-    ):
+    with mock.patch.multiple(torch.accelerator, **accelerator):
         for index in (1, 0):
-            op.run_kernel("matmul_4bit", torch.device("cuda", index), ())
+            with op.on_device(torch.device("cuda", index)):
+                seen.append(current[-1])
     assert (seen, current) == ([1, 0], [0])
 
 

@@ -22,12 +22,12 @@ def requested(when):
 
 
 def test_one_launch_serves_many_tensors():
-    from nybble.backends.gpu.runtime.launch import Launch
+    from nybble.backends.gpu.optimizer import step
 
     params = make_params("cuda", torch.bfloat16, [(4096 + 7 * index,) for index in range(300)])
     optimizer = optim.AdamW8bit([{"params": params[:100]}, {"params": params[100:]}], lr=0.1)
     start = flat(params)
-    spying = mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
+    spying = mock.patch.object(step, "_upload", wraps=step._upload)  # once for each launch
     with nybble.use_backend("triton"), spying as spy:
         train(optimizer, 1)
     assert spy.call_count == 1

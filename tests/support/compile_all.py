@@ -15,12 +15,17 @@ from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
 from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
+from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.optimizer import step as optimizer
+from nybble.backends.plan import Plan
 from nybble.formats.scales import Scales
 from nybble.formats.state.codecs import CODECS
 from nybble.formats.state.rules import RULES
+from nybble.formats.weight import PackedWeight
+from nybble.formats.weights.four_bit import FP4, NF4
 
 from support.offline import GPUS, compiling_for
+from support.plans import plan_of
 
 # What the smallest GPU that gets these tiles can give one program.
 SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
@@ -41,21 +46,39 @@ PLAIN = Scales(empty(COUNT // 64), 64)
 NESTED = Scales(empty(COUNT // 64, dtype=torch.uint8), 64, empty(1024), CODE, empty(1), 256)
 
 
+def build(planner, *args):
+    plan_of(planner, *args, device=torch.device("meta"))
+
+
+def packed(cls, scales, shape=SHAPE):
+    tensors = PACKED, *(tensor for tensor in scales.tensors() if tensor is not None)
+    return PackedWeight(cls(64, scales.nested_blocksize), shape, torch.float32, tensors)
+
+
 def launch_blocks():
-    for dtype, quant_type, scales, noise in [
-        (torch.bfloat16, "nf4", NESTED, None),
-        (torch.float16, "fp4", PLAIN, empty(1024)),
-        (torch.float32, "nf4", PLAIN, None),
+    for dtype, cls, scales, noise in [
+        (torch.bfloat16, NF4, NESTED, None),
+        (torch.float16, FP4, PLAIN, empty(1024)),
+        (torch.float32, NF4, PLAIN, None),
     ]:
         values = empty(COUNT, dtype=dtype)
-        four_bit.quantize_4bit(values, quant_type, 64, PACKED, PLAIN.absmax)
-        four_bit.dequantize_4bit(PACKED, scales, quant_type, SHAPE, dtype, values)
-        padding.dequantize_padded(PACKED, scales, quant_type, (4095, 4093), values.view(SHAPE))
-        padding.padded_rows(empty(4095, 4093, dtype=dtype))
-        blockwise.quantize_blockwise(values, CODE, 64, noise, CODES, PLAIN.absmax)
-        blockwise.dequantize_blockwise(CODES, scales, CODE, dtype, values)
+        build(four_bit.quantize_4bit, values, cls.name, 64, PACKED, PLAIN.absmax)
+        build(four_bit.dequantize_4bit, packed(cls, scales), dtype, values)
+        build(padding.dequantize_padded, packed(cls, scales, (4095, 4093)), values.view(SHAPE))
+        build(padded_rows, empty(4095, 4093, dtype=dtype))
+        build(blockwise.quantize_blockwise, values, CODE, 64, noise, CODES, PLAIN.absmax)
+        build(blockwise.dequantize_blockwise, CODES, scales, CODE, dtype, values)
     for count in (1, COUNT):
-        centered.fused_centered(empty(count), CODE, 256, empty(256), CODES, PLAIN.absmax, empty())
+        build(
+            centered.fused_centered,
+            empty(count),
+            CODE,
+            256,
+            empty(256),
+            CODES,
+            PLAIN.absmax,
+            empty(),
+        )
 
 
 def launch_products(target):
@@ -66,22 +89,24 @@ def launch_products(target):
     ]:
         for tile in four_bit_tiles.tiles_for(target, dtype).values():
             x = empty(tile.batch, 4096, dtype=dtype)
-            four_bit_matmul.fused_matmul(tile, splits, x, PACKED, scales, "nf4", SHAPE, x[0], x)
+            build(four_bit_matmul.fused_matmul, tile, splits, x, packed(NF4, scales), x[0], x)
 
 
 def launch_int8(target):
     weight, scales = empty(*SHAPE, dtype=torch.int8), empty(4096)
-    padding.padded_rows(empty(4095, 4093, dtype=torch.int8))
+    build(padded_rows, empty(4095, 4093, dtype=torch.int8))
     for dtype, splits in [(torch.bfloat16, 2), (torch.float32, 1)]:
         for tile in int8_tiles.tiles_for(target, dtype).values():
             x = empty(tile.batch, 4096, dtype=dtype)
-            int8.tiled_linear(tile, splits, x, weight, scales, x[0], 6.0, x)
+            build(int8.tiled_linear, tile, splits, x, weight, scales, x[0], 6.0, x)
     streamed = [int8_tiles.STREAMED] if target.is_hopper else []
     for tile, threshold in itertools.product(streamed, (0.0, 6.0)):
         x = empty(tile.batch, 4096, dtype=torch.bfloat16)
-        int8.tiled_linear(tile, 1, x, weight, scales, x[0], threshold, x)
+        build(int8.tiled_linear, tile, 1, x, weight, scales, x[0], threshold, x)
     for tile in [*int8_tiles.tiles_for(target, torch.int8).values(), *streamed]:
-        int8.tiled_matmul(tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32))
+        build(
+            int8.tiled_matmul, tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32)
+        )
 
 
 def launch_optimizers():
@@ -94,8 +119,10 @@ def launch_optimizers():
         states = [values if slot < slots else [] for slot in range(3)]
         batch = Batch(RULES[rule], CODECS[storage], values, values, states, states, *extras)
         controls = empty(5, 1) if storage == "per_tensor" else None
-        optimizer.optimizer_step(batch, Coefficients(0.1), controls)
-    optimizer.optimizer_measure(batch, Coefficients(0.1), None, empty(6, 1))
+        optimizer.optimizer_step(Plan("", torch.device("meta")), batch, Coefficients(0.1), controls)
+    optimizer.optimizer_measure(
+        Plan("", torch.device("meta")), batch, Coefficients(0.1), None, empty(6, 1)
+    )
 
 
 def main(gpu):

@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nybble.backends.gpu.runtime import launch
+from nybble.internals import triton as internals
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), launch.Target(True, False, 108)),
@@ -18,13 +19,9 @@ GPUS = {
 
 @contextlib.contextmanager
 def compiling_for(name):
-    """Turn each launch into a compilation for the GPU `name`; yields the compiled kernels."""
+    """Make planning compile for the GPU `name`, and load nothing; yields the compiled kernels."""
     gpu, target = GPUS[name]
     compiled = []
-
-    def compile_instead(call, grid, *args, variant=None):
-        compiled.append(call.kernel.warmup(*args, grid=grid, **call.constants, **call.options))
-
     driver = SimpleNamespace(
         get_current_device=lambda: name,
         get_current_stream=lambda _: 0,
@@ -33,8 +30,10 @@ def compiling_for(name):
     launch.target_of.cache_clear()
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(launch.Launch, "__call__", compile_instead),
+        mock.patch.object(launch, "is_direct", return_value=True),
         mock.patch.object(launch, "_query_target", return_value=target),
+        mock.patch.object(internals, "stream_finder"),
+        mock.patch.object(internals, "_launcher", lambda kernel, *_: compiled.append(kernel)),
     ):
         yield compiled
     launch.target_of.cache_clear()

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from nybble.backends import native
+from nybble import backends
 from nybble.backends.cpu import builds
+from nybble.backends.native import bindings
+from nybble.backends.plan import Step
 
 from support.emulated import EmulatedLibrary, noting_storages
 
@@ -34,9 +36,7 @@ def pytest_load_initial_conftests(early_config):
 
         patch.setattr(builds, "_load", load)
         patch.setattr(builds, "ISAS", builds.ARM_ISAS)
-        patch.setattr(native, "BINDINGS", [noting_storages(each) for each in native.BINDINGS])
-        # Another binding calls this one too, on a tensor of its own.
-        inner = noting_storages(native.blockwise.quantize_blockwise)
-        patch.setattr(native.blockwise, "quantize_blockwise", inner)
+        for module in (backends, bindings):
+            patch.setattr(module, "Step", lambda name, run: Step(name, noting_storages(run)))
         # Otherwise its cases would be left out.
         assert builds.supported_isas()[-1] == "neon"

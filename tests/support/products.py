@@ -11,7 +11,7 @@ import torch
 
 import nybble.functional as F
 from nybble.backends.cpu import builds
-from nybble.functional.four_bit import packed_operand
+from nybble.formats.weights.four_bit import with_state
 
 from support.numerics import PRODUCT_ERROR, ROUNDING_ERROR, Guarded, on_reference, relative_error
 
@@ -116,7 +116,7 @@ class Product:
     def __init__(self, batch, shape, dtype, device, **options):
         weight = torch.randn(shape, device=device) * (torch.rand(shape[1], device=device) + 0.3)
         packed, state = on_reference(F.quantize_4bit, weight, **options)
-        self.operand = packed_operand(packed, state)
+        self.packed = with_state(packed, state)
         self.x = torch.randn(batch, shape[1], device=device).to(dtype)
         self.bias = torch.randn(shape[0], device=device).to(dtype)
         self.weight = on_reference(F.dequantize_4bit, packed, state).double()
@@ -125,7 +125,7 @@ class Product:
     def run(self, kernel):
         guard = Guarded(self.expected.shape, self.x.dtype, self.x.device)
         out = guard.buffer if self.expected.shape[1] % 16 else torch.empty_like(guard.buffer)
-        kernel(self.x, *self.operand, self.bias, out.fill_(torch.nan))
+        kernel(self.x, self.packed, self.bias, out.fill_(torch.nan))
         guard.assert_intact()
         assert_product(out, self.x, self.weight, self.bias)
         return out
@@ -135,5 +135,5 @@ class Product:
         first = self.run(kernel)
         results = [torch.empty_like(first) for _ in range(50)]
         for out in results:
-            kernel(self.x, *self.operand, self.bias, out)
+            kernel(self.x, self.packed, self.bias, out)
         assert all(torch.equal(out, first) for out in results)

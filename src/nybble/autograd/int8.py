@@ -8,10 +8,9 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.autograd.autocast import autocast_input
-from nybble.autograd.gradients import bias_gradient, compute_dtype, weight_gradient
-from nybble.functional.int8 import dequantize_rows
+from nybble.autograd.linear import gradients, linear, save
+from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.ops.int8 import check_threshold
-from nybble.ops.shortcuts import Shortcuts
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,76 +66,22 @@ class MatmulLtState:
         return codes, scales
 
 
-def _save(
-    ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, codes: Tensor, scales: Tensor
-) -> None:
-    ctx.dtypes = weight.dtype, None if bias is None else bias.dtype
-    ctx.save_for_backward(x if weight.requires_grad else None, codes, scales)
+def linear_int8(x: Tensor, weight: Tensor, state: MatmulLtState, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear` for a `weight` that is in int8, or that `state` quantizes."""
+    packed = with_scales(*state.quantized(weight), Int8.of(state.threshold, True))
+    return linear(x, packed, bias, floats=weight if weight.is_floating_point() else None)
 
 
-def _backward(
-    ctx: Any, grad: Tensor, needs_input: bool, needs_bias: bool
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of input, weight and bias, all in floating point."""
-    x, codes, scales = ctx.saved_tensors
-    weight_dtype, bias_dtype = ctx.dtypes
-    dtype, grad_input = compute_dtype(grad), None
-    if needs_input:
-        grad_input = (grad.to(dtype) @ dequantize_rows(codes, scales, dtype)).to(grad.dtype)
-    return (
-        grad_input,
-        None if x is None else weight_gradient(grad, x).to(weight_dtype),
-        bias_gradient(grad, bias_dtype) if needs_bias else None,
-    )
-
-
-class _Int8Linear(torch.autograd.Function):
-    """`weight` is only where the gradient goes; `codes` and `scales` are what is multiplied."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        codes: Tensor,
-        scales: Tensor,
-        threshold: float,
-    ) -> Tensor:
-        _save(ctx, x, codes if weight is None else weight, bias, codes, scales)
-        return ops.int8_linear(x, codes, scales, bias, threshold)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        return *_backward(ctx, grad, needed[0], needed[2]), None, None, None
-
-
-def linear_int8(
-    x: Tensor,
-    weight: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    threshold: float,
-    shortcuts: Shortcuts | None = None,
+def _forward(
+    ctx: Any, A: Tensor, B: Tensor, out: Any, bias: Any, state: Any, rounds_input: bool
 ) -> Tensor:
-    """`torch.nn.functional.linear` for a `weight` that `codes` and `scales` stand for."""
-    x = autocast_input(x)
-    # An autograd.Function costs more than a small product, so use it only when it is needed.
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)
-    ):
-        return _Int8Linear.apply(
-            x, weight if weight.requires_grad else None, bias, codes, scales, threshold
-        )
-    if shortcuts is None:
-        return ops.int8_linear(x, codes, scales, bias, threshold)
-    fixed = (codes, scales) if bias is None else (codes, scales, bias)
-    settings = threshold, len(fixed)
-    if (out := shortcuts.repeat(x, bias, fixed, settings)) is not None:
-        return out
-    return shortcuts.call(ops.int8_linear, (x, codes, scales, bias, threshold), fixed, settings)
+    state = state or MatmulLtState()
+    codes, scales = state.quantized(B)
+    weight = with_scales(codes, scales, Int8.of(state.threshold, rounds_input))
+    save(ctx, A, bias, B if B.requires_grad else None, weight, True)
+    if out is not None:
+        ctx.mark_dirty(out)
+    return ops.linear(A, weight, bias, True, out=(out,))
 
 
 class MatMul8bitLt(torch.autograd.Function):
@@ -153,18 +98,13 @@ class MatMul8bitLt(torch.autograd.Function):
     ) -> Tensor:
         if isinstance(bias, MatmulLtState):
             bias, state = None, bias
-        state = state or MatmulLtState()
-        codes, scales = state.quantized(B)
-        _save(ctx, A, B, bias, codes, scales)
-        if out is not None:
-            ctx.mark_dirty(out)
-        return ops.int8_linear(A, codes, scales, bias, state.threshold, out=(out,))
+        return _forward(ctx, A, B, out, bias, state, rounds_input=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        grad_input, grad_weight, grad_bias = _backward(ctx, grad, needed[0], any(needed[3:4]))
-        return (grad_input, grad_weight, None, grad_bias, None)[: len(needed)]
+        grad_A, grad_bias, grad_B = gradients(ctx, grad, needed[0], any(needed[3:4]), needed[1])
+        return (grad_A, grad_B, None, grad_bias, None)[: len(needed)]
 
 
 class MatMul8bitFp(MatMul8bitLt):
@@ -179,14 +119,7 @@ class MatMul8bitFp(MatMul8bitLt):
         bias: Tensor | None = None,
         state: MatmulLtState | None = None,
     ) -> Tensor:
-        codes, scales = (state or MatmulLtState()).quantized(B)
-        _save(ctx, A, B, bias, codes, scales)
-        weight = dequantize_rows(codes, scales, A.dtype)
-        result = torch.nn.functional.linear(A, weight, None if bias is None else bias.to(A.dtype))
-        if out is None:
-            return result
-        ctx.mark_dirty(out)
-        return out.copy_(result)
+        return _forward(ctx, A, B, out, bias, state, rounds_input=False)
 
 
 def matmul(
@@ -217,4 +150,4 @@ def matmul(
         state.threshold = threshold
     if out is not None:
         return MatMul8bitLt.apply(autocast_input(A), B, out, bias, state)
-    return linear_int8(A, B, *state.quantized(B), bias, state.threshold)
+    return linear_int8(A, B, state, bias)

@@ -11,17 +11,21 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.autograd.gradients import bias_gradient, weight_gradient
+from nybble.autograd.linear import product
+from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.functional.int8 import dequantize_rows
-from nybble.functional.legacy.vectorwise import vectorwise_quant
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, by_rows: bool) -> Tensor:
-    if by_rows:
-        codes, scales, _ = ops.int8_quantize_rows(weight, 0.0)
+    values = weight.detach()
+    if by_rows or not values.numel():
+        codes, scales, _ = ops.int8_quantize_rows(values, 0.0)
     else:
-        codes, scale = vectorwise_quant(weight, quant_type="linear")
-        scales = scale.expand(len(weight))
-    return ops.int8_linear(x, codes, scales, bias, 0.0)
+        largest = values.abs().amax().float()
+        codes = (values.float() / largest * 127).nan_to_num_(0).round_().to(torch.int8)
+        scales = largest.expand(len(values))
+    packed = with_scales(codes, scales, Int8())
+    return product(x, bias, weight, packed, True)
 
 
 class SwitchBack(torch.autograd.Function):

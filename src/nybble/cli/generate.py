@@ -5,7 +5,7 @@ import sys
 
 from nybble.cli import arguments as shared
 from nybble.models.hub.loading import load_model
-from nybble.models.quantize.recipe import QUANTS
+from nybble.models.quantize.recipe import QUANTS, Recipe
 from nybble.models.quantize.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
 
@@ -69,9 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     memory = f"{format_bytes(model_bytes(model))} on {model.device}"
     if report is not None:
-        kernels = backend_for(
-            "int8_linear" if report.quant == "int8" else "matmul_4bit", model.device.type
-        )
+        product = Recipe(report.quant).format().product_kernel(transpose=True)
+        kernels = backend_for(product, model.device.type)
         memory += (
             f" ({format_bytes(report.bytes_before)} unquantized); {len(report.quantized)} layers "
             f"in {report.quant} on the {kernels} backend ({load_backend(kernels).description})"

@@ -1,5 +1,6 @@
 """A few small calls for each op, whose results a backend must share with the reference."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from nybble import functional, ops
 from nybble.backends.batch import CONTROLS, MEASURED_MAXIMA, NEW_MAXIMA, Batch, Coefficients
-from nybble.formats.scales import Scales
+from nybble.backends.plan import map_tensors
 from nybble.formats.state.codecs import BLOCKWISE, FLOAT, PER_TENSOR
 from nybble.formats.state.rules import RULES
-from nybble.functional.four_bit import packed_operand
+from nybble.formats.weight import FORMATS
 from nybble.ops.op import RegisteredOp
 from nybble.ops.selection import use_backend
 
@@ -28,7 +29,7 @@ def probes() -> Iterator[Probe]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    for family in (_blockwise, _four_bit, _int8, _optimizer, _toolkit):
+    for family in (_blockwise, _weights, _int8, _optimizer, _toolkit):
         yield from family(randn)
 
 
@@ -43,19 +44,17 @@ def _blockwise(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.dequantize_unscaled, (codes, code), 0.0
 
 
-def _four_bit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
-    weight = randn(70, 192)
-    formats = ("nf4", torch.float16), ("nf4", torch.bfloat16), ("fp4", torch.float32)
-    for quant_type, dtype in formats:
-        yield ops.quantize_4bit, (weight.to(dtype), quant_type, 64), 0.0
-        nested = quant_type == "nf4"
-        operand = packed_operand(
-            *functional.quantize_4bit(weight, None, None, 64, nested, quant_type)
-        )
-        yield ops.dequantize_4bit, (*operand, torch.float32), 1e-6
+def _weights(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    values = randn(70, 192)
+    for quant_type, dtype in ("nf4", torch.bfloat16), ("fp4", torch.float32):
+        yield ops.quantize_4bit, (values.to(dtype), quant_type, 64), 0.0
+    for cls, (dtype, limit) in itertools.product(FORMATS.values(), _PRODUCT_ERROR.items()):
+        weight = cls.from_options(64, dtype != torch.float32, 6.0).quantize(values)
+        yield ops.dequantize, (weight, torch.float32), 1e-6
         for batch in (1, 40):
-            x = randn(batch, 192).to(dtype)
-            yield ops.matmul_4bit, (x, *operand, randn(70), True), _PRODUCT_ERROR[dtype]
+            x = (randn(batch, 192) * 2).to(dtype)  # so that some entries are outliers for int8
+            yield ops.linear, (x, weight, randn(70), True), limit
+        yield ops.linear, (randn(3, 70).to(dtype), weight, None, False), limit
 
 
 def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -68,7 +67,6 @@ def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.int8_matmul, (codes, weight), 0.0
     product = ops.int8_matmul(codes, weight)
     yield ops.int8_scale_product, (product, absmax, scales, None, torch.float32), 1e-6
-    yield ops.int8_linear, (x.half(), weight, scales, randn(70), 6.0), 5e-4
 
 
 def _optimizer(randn: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -109,19 +107,20 @@ def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.histogram_2d, (randn(7), indices % 2, indices % 3, 2, 3), 1e-6
 
 
-def check_backend(name: str, device: torch.device, op_names: set[str]) -> dict[str, str | None]:
-    """Return what is wrong with each of these ops of backend `name`, or None if nothing is."""
+def check_backend(name: str, device: torch.device, kernels: set[str]) -> dict[str, str | None]:
+    """Return what is wrong with each of these kernels of backend `name`, or None if nothing is."""
     with use_backend("reference"):
         cases = [
             (probe, _results(probe[0], probe[1], torch.device("cpu")))
             for probe in probes()
-            if probe[0].name in op_names
+            if probe[0].kernel_name(*probe[1]) in kernels
         ]
-    faults: dict[str, str | None] = dict.fromkeys(op_names)
+    faults: dict[str, str | None] = dict.fromkeys(kernels)
     for (op, args, limit), expected in cases:
         with use_backend(name):
             fault = _attempt(lambda: _results(op, args, device), expected, limit)  # noqa: B023
-        faults[op.name] = faults[op.name] or fault
+        kernel = op.kernel_name(*args)
+        faults[kernel] = faults[kernel] or fault
     return faults
 
 
@@ -148,14 +147,10 @@ def _as_doubles(results: Any) -> list[Tensor]:
     return [item.cpu().double() for item in ([results] if isinstance(results, Tensor) else results)]
 
 
-def _moved(item: Any, device: torch.device) -> Any:
-    if isinstance(item, Tensor):
-        return item.to(device, copy=True)
-    if isinstance(item, Batch):
-        columns = [[_moved(tensor, device) for tensor in column] for column in item.columns]
-        return item.with_columns(columns, item.streams)
-    if isinstance(item, Scales):
-        return Scales._make(_moved(field, device) for field in item)
-    if type(item) is tuple:
-        return tuple(_moved(part, device) for part in item)
-    return item
+def _moved(args: tuple[Any, ...], device: torch.device) -> tuple[Any, ...]:
+    move = functools.partial(Tensor.to, device=device, copy=True)
+    first, *rest = map_tensors(move, args)
+    if isinstance(first, Batch):
+        columns = [list(map(move, column)) for column in first.columns]
+        first = first.with_columns(columns, first.streams)
+    return first, *rest

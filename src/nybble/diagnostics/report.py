@@ -11,20 +11,37 @@ from nybble.backends import Backend
 from nybble.diagnostics.learning import check_learning
 from nybble.diagnostics.probes import check_backend
 from nybble.errors import BackendError, BackendMissing
-from nybble.ops import OPS
-from nybble.ops.selection import BACKEND_NAMES, backend_for, forced_backend, try_backend
+from nybble.formats.weight import DECODE_AND_MULTIPLY, FORMATS
+from nybble.models.quantize.recipe import Recipe
+from nybble.ops import OPS, linear
+from nybble.ops.op import on_device
+from nybble.ops.selection import (
+    BACKEND_NAMES,
+    backend_for,
+    forced_backend,
+    load_backend,
+    try_backend,
+)
 from nybble.version import __version__
 
+DEFAULT_SHAPE = 1, 4096, 4096
 
-def diagnose() -> dict[str, Any]:
-    """Return a JSON-ready report. The installation is sound if its `problems` is empty."""
+
+def diagnose(shape: tuple[int, int, int] = DEFAULT_SHAPE) -> dict[str, Any]:
+    """Return a JSON-ready report. The installation is sound if its `problems` is empty.
+
+    Its `plans` say how each format is multiplied at `shape`: the batch, and the weight's rows and
+    columns.
+    """
     devices = _devices()
     report: dict[str, Any] = {
         "versions": _versions(),
         "devices": {str(device): name for device, name in devices.items()},
         "forced_backend": forced_backend(),
         "backends": {},
-        "ops": {op: {} for op in OPS},
+        "ops": {kernel: {} for kernel in load_backend("reference").kernels},
+        "shape": list(shape),
+        "plans": {},
         "problems": [],
     }
     for name in BACKEND_NAMES:
@@ -34,8 +51,26 @@ def diagnose() -> dict[str, Any]:
             backend_for(next(iter(OPS)), list(devices)[-1].type)
         except BackendError as error:
             report["problems"].append(f"NYBBLE_BACKEND={forced}: {error}")
+    for device in devices:
+        report["plans"][str(device)] = {
+            name: _product_plan(name, shape, device) for name in FORMATS
+        }
     report["ok"] = not report["problems"]
     return report
+
+
+def _product_plan(name: str, shape: tuple[int, int, int], device: torch.device) -> str:
+    """For a layer with the default settings, in float32 on the CPU and 16 bits elsewhere."""
+    (batch, rows, columns), dtype = shape, torch.float32 if device.type == "cpu" else torch.float16
+    weight = Recipe(name).format().quantize(torch.empty(rows, columns, dtype=dtype, device="meta"))
+    x = torch.empty(batch, columns, dtype=dtype, device="meta")
+    try:
+        with on_device(device):
+            plan = linear.plan(x, weight, None, True, device=device)
+    except BackendError as error:
+        return str(error)
+    has_kernel = weight.format.product_kernel(True) != DECODE_AND_MULTIPLY
+    return f"{plan.backend}: {plan}" + ("" if has_kernel else " (it has no fast kernel)")
 
 
 def _examine(name: str, devices: list[torch.device], report: dict[str, Any]) -> None:

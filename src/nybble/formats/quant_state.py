@@ -12,15 +12,13 @@ from torch.types import Device
 
 from nybble.formats.four_bit import QUANT_TYPES, check_quant_type, get_4bit_type
 from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
-from nybble.formats.scales import FLOAT_DTYPES, Scales, check_blocksize, check_sized
-from nybble.formats.untrusted import brief, stored_tensor
+from nybble.formats.scales import Scales, check_blocksize, check_sized
+from nybble.formats.untrusted import brief, stored_dtype, stored_floats, stored_shape
 
 _LONGEST_FLOAT = 24  # characters of a repr
 _BLOB_PREFIX = "bitsandbytes__"
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 # Admits a table that was saved in 16 bits; any other table differs by more.
 _TABLE_TOLERANCE = 4e-3
-_MAX_DIMENSIONS = 64
 
 
 class QuantState:
@@ -181,7 +179,7 @@ class QuantState:
             entries.floats("quant_map", device),
             entries.blocksize("blocksize"),
             entries.typed("quant_type", str, type(None)),
-            entries.dtype(),
+            stored_dtype(entries.typed("dtype", str)),
             offset,
             state2,
         )
@@ -268,9 +266,7 @@ class _Entries(dict[str, Any]):
         return self[key]
 
     def floats(self, key: str, device: Device) -> Tensor:
-        """Read a tensor; floats are widened, as some loaders cast all of them to 16 bits."""
-        tensor = stored_tensor(key, self.typed(key, Tensor), device)
-        return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+        return stored_floats(key, self.typed(key, Tensor), device)
 
     def blocksize(self, key: str) -> int:
         check_blocksize(blocksize := self.typed(key, int), key)
@@ -284,19 +280,7 @@ class _Entries(dict[str, Any]):
 
     def shape(self) -> Sequence[int] | None:
         shape = self.typed("shape", list, tuple, type(None))
-        if shape is not None and not (
-            len(shape) <= _MAX_DIMENSIONS
-            and all(type(size) is int and size >= 0 for size in shape)
-            and math.prod(filter(None, shape)) < 2**63
-        ):
-            raise ValueError(f"shape must hold the sizes of a tensor, got {brief(shape)}")
-        return shape
-
-    def dtype(self) -> torch.dtype:
-        name = self.typed("dtype", str)
-        if name not in _DTYPES:
-            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {brief(name)}")
-        return _DTYPES[name]
+        return None if shape is None else stored_shape(shape)
 
 
 torch.serialization.add_safe_globals([QuantState])

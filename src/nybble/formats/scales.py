@@ -1,6 +1,6 @@
 """Block scales, in the form that every kernel reads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def check_blocksize(blocksize: object, name: str = "blocksize") -> None:
     if not isinstance(blocksize, int) or blocksize not in BLOCKSIZES:
         raise ValueError(f"{name} must be a power of two from 32 to 4096, got {brief(blocksize)}")
+
+
+def check_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise DtypeError(f"{name} must be float32, float16 or bfloat16, got {dtype}")
 
 
 def block_count(count: int, blocksize: int) -> int:
@@ -45,7 +50,14 @@ class Scales(NamedTuple):
     nested_offset: Tensor | None = None
     nested_blocksize: int = 0
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
+    @classmethod
+    def of(cls, weight: Any) -> "Scales":
+        """Return the scales of a `PackedWeight` in NF4 or FP4."""
+        _, absmax, *nesting = weight.tensors
+        blocksize, nested_blocksize = weight.format.settings
+        return cls(absmax, blocksize, *nesting, nested_blocksize=nested_blocksize)  # type: ignore[misc]
+
+    def tensors(self) -> tuple[Any, ...]:
         return self.absmax, self.nested_absmax, self.nested_code, self.nested_offset
 
     def check(self, count: int) -> None:

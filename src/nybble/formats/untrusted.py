@@ -1,5 +1,6 @@
 """First checks on what a checkpoint holds, made before any of it is copied, computed or printed."""
 
+import math
 import reprlib
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.types import Device
 
 from nybble.errors import DtypeError
+from nybble.internals.pytorch import wraps_data
 
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -17,6 +19,8 @@ _DTYPES = {
 # With strides of 0, a file of a few bytes can hold a tensor of any size.
 _MAX_REPEATED_BYTES = 1 << 20
 _MAX_CHARACTERS = 160
+_MAX_DIMENSIONS = 64
+_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 class _Brief(reprlib.Repr):
@@ -49,11 +53,18 @@ def stored_tensor(name: str, value: object, device: Device = "cpu") -> Tensor:
     if value.is_meta:
         if device is not None and torch.device(device).type != "meta":
             raise ValueError(f"{name} is on the meta device, and so has no values")
-    elif not value._python_dispatch:  # type: ignore[attr-defined]
+    elif not wraps_data(value):
         held = value.untyped_storage().nbytes()
         if value.numel() * value.itemsize > held + _MAX_REPEATED_BYTES:
             raise ValueError(f"{name} claims {value.numel()} elements, but holds {held} bytes")
     return value.detach()
+
+
+def stored_floats(name: str, value: object, device: Device) -> Tensor:
+    """Return a copy of a tensor. Floats are widened, as some loaders cast all to 16 bits."""
+    tensor = stored_tensor(name, value, device)
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(device, dtype, copy=True)
 
 
 def stored_number(name: str, value: object) -> Any:
@@ -64,6 +75,23 @@ def stored_number(name: str, value: object) -> Any:
     if tensor.numel() != 1:
         raise ValueError(f"{name} must be one number, but has {tensor.numel()}")
     return tensor.item()
+
+
+def stored_shape(shape: object) -> torch.Size:
+    if not (
+        isinstance(shape, list | tuple)
+        and len(shape) <= _MAX_DIMENSIONS
+        and all(type(size) is int and size >= 0 for size in shape)
+        and math.prod(filter(None, shape)) < 2**63
+    ):
+        raise ValueError(f"shape must hold the sizes of a tensor, got {brief(shape)}")
+    return torch.Size(shape)
+
+
+def stored_dtype(name: object) -> torch.dtype:
+    if not isinstance(name, str) or name not in _FLOATS:
+        raise ValueError(f"dtype must be one of {', '.join(_FLOATS)}, got {brief(name)}")
+    return _FLOATS[name]
 
 
 def _kind_of(value: object) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from nybble import ops
 from nybble.formats.quant_state import QuantState
 from nybble.formats.state_lists import AnyState, blockwise_state
-from nybble.functional.tables import code_for, shared_table
+from nybble.formats.tables import code_for, shared_table
 
 _MIN_RAND = 1024
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from nybble.internals import pytorch
+
 
 def is_on_gpu(tensors: Iterable[Tensor | None]) -> bool:
     """Return whether the tensors, of any shape and dtype, are on a GPU.
@@ -37,4 +39,4 @@ def post_call(prev_device: torch.device | str | int | None) -> None:
 
 def has_avx512bf16() -> bool:
     """Return whether this CPU has the AVX-512 bfloat16 instructions."""
-    return torch.cpu._is_avx512_bf16_supported()
+    return pytorch.has_avx512bf16()

@@ -9,16 +9,15 @@ from nybble import ops
 from nybble.formats.four_bit import (
     DEFAULT_BLOCKSIZE,
     NESTED_BLOCKSIZE,
-    as_bytes,
     as_storage,
     check_storage_dtype,
 )
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import Scales
 from nybble.formats.state_lists import AnyState, four_bit_state
+from nybble.formats.tables import table_on
+from nybble.formats.weights.four_bit import with_state
 from nybble.functional.blockwise import nest_scales
-from nybble.functional.tables import shared_table, table_on
-from nybble.ops.four_bit import check_packed
 
 
 def quantize_4bit(
@@ -86,16 +85,14 @@ def dequantize_4bit(
     else:
         raise ValueError("dequantize_4bit needs either quant_state, or both absmax and out")
     dtype = state.dtype or torch.float32
-    values = ops.dequantize_4bit(*packed_operand(A, state), dtype, out=(out,))
+    values = ops.dequantize(with_state(A, state), dtype, out=(out,))
     is_row = A.dim() == 2 and A.shape[0] == 1 and A.shape[1] != 1
     return values.t() if is_row and values.dim() == 2 else values
 
 
 def packed_operand(stored: Tensor, state: QuantState) -> tuple[Tensor, Scales, Any, Any]:
-    """Return the `packed, scales, quant_type, shape` that the 4-bit ops take."""
-    if not isinstance(stored, Tensor):
-        raise TypeError(f"the packed data must be a tensor, got {type(stored).__name__}")
-    return as_bytes(stored, state.numel()), state.scales(), state.quant_type, state.shape
+    """Return the `packed, scales, quant_type, shape` that the older forms of the ops take."""
+    return with_state(stored, state).codes, state.scales(), state.quant_type, state.shape
 
 
 def gemv_4bit(
@@ -112,35 +109,7 @@ def gemv_4bit(
     """
     if state is None:
         raise ValueError("gemv_4bit needs the state that quantize_4bit returned")
-    return ops.matmul_4bit(A, *packed_operand(B, four_bit_state(state)), None, True, out=(out,))
-
-
-def dequantize_4bit_rows(
-    stored: Tensor, state: QuantState, rows: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """Decode only the given `rows` (any shape) of a packed matrix, to [*rows.shape, columns]."""
-    packed, scales, quant_type, shape = packed_operand(stored, state)
-    check_packed(packed, scales, quant_type, shape)
-    if rows.device != packed.device:
-        raise ValueError(f"the indices are on {rows.device}, but the weight is on {packed.device}")
-    row_count, columns = shape
-    # `embedding` rejects indices that are negative or too large, and makes no device wait.
-    row_ids = torch.arange(row_count, device=packed.device).unsqueeze(1)
-    starts = torch.nn.functional.embedding(rows, row_ids) * columns
-
-    # The longest run of a row that never crosses a block's edge.
-    run = min(columns & -columns, scales.blocksize)
-    if run >= 32:
-        codes = torch.nn.functional.embedding(rows, packed.reshape(row_count, columns // 2))
-        runs = starts + torch.arange(0, columns, run, device=packed.device)
-        row_scales = Scales(scales.decode(runs // scales.blocksize), run)
-        return ops.dequantize_4bit(codes, row_scales, quant_type, (*rows.shape, columns), dtype)
-
-    positions = starts + torch.arange(columns, device=packed.device)
-    pairs = packed.reshape(-1)[positions // 2].int()
-    codes = torch.where(positions % 2 == 0, pairs >> 4, pairs & 15)
-    values = shared_table(quant_type, packed)[codes] * scales.decode(positions // scales.blocksize)
-    return values.to(dtype)
+    return ops.linear(A, with_state(B, four_bit_state(state)), None, True, out=(out,))
 
 
 def quantize_nf4(

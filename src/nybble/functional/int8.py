@@ -8,6 +8,7 @@ from torch import Tensor
 from nybble import ops
 from nybble.errors import DtypeError
 from nybble.formats.scales import check_sized
+from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.ops.checks import check_dtype, check_same_device
 
 
@@ -41,10 +42,7 @@ def dequantize_rows(codes: Tensor, stats: Tensor, dtype: torch.dtype) -> Tensor:
     stats = stats.float() if isinstance(stats, Tensor) else stats
     check_sized("stats", stats, torch.float32, math.prod(rows), "one for each row")
     check_same_device(A=codes, stats=stats)
-    steps = stats.detach().reshape(*rows, 1) / 127
-    if torch.compiler.is_compiling():
-        return (codes * steps).to(dtype)
-    return torch.mul(codes, steps, out=codes.new_empty(codes.shape, dtype=dtype))
+    return Int8().decode(with_scales(codes, stats, Int8()), dtype)
 
 
 def int8_double_quant(

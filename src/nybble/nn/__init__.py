@@ -1,14 +1,21 @@
-"""Quantized layers and their parameters, under the names of `bitsandbytes.nn`."""
+"""Quantized layers and parameters, for any format and under the names of `bitsandbytes.nn`."""
 
+from nybble.moved import old_submodules
 from nybble.nn import parametrize
+from nybble.nn.bnb.int8params import Int8Params
+from nybble.nn.bnb.layers4bit import (
+    Embedding4bit,
+    EmbeddingFP4,
+    EmbeddingNF4,
+    Linear4bit,
+    LinearFP4,
+    LinearNF4,
+)
+from nybble.nn.bnb.layers8bit import Embedding8bit, Linear8bitLt
+from nybble.nn.bnb.params4bit import Params4bit
 from nybble.nn.embedding import Embedding, StableEmbedding
-from nybble.nn.embedding4bit import Embedding4bit, EmbeddingFP4, EmbeddingNF4
-from nybble.nn.embedding8bit import Embedding8bit
-from nybble.nn.int8params import Int8Params
-from nybble.nn.linear4bit import Linear4bit, LinearFP4, LinearNF4
-from nybble.nn.linear8bit import Linear8bitLt
+from nybble.nn.layers import QuantizedEmbedding, QuantizedLinear
 from nybble.nn.outlier_aware import OutlierAwareLinear
-from nybble.nn.params4bit import Params4bit
 from nybble.nn.switchback import (
     StandardLinear,
     SwitchBackLinear,
@@ -17,6 +24,7 @@ from nybble.nn.switchback import (
     SwitchBackLinearVectorwise,
 )
 
+__getattr__ = old_submodules(__name__)
 __all__ = [
     "Embedding",
     "Embedding4bit",
@@ -30,6 +38,8 @@ __all__ = [
     "LinearNF4",
     "OutlierAwareLinear",
     "Params4bit",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "StableEmbedding",
     "StandardLinear",
     "SwitchBackLinear",

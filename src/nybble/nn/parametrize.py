@@ -1,8 +1,7 @@
-"""Storing any parameter of any module in 4 or 8 bits, decoded each time it is read.
+"""Storing any parameter of any module in any format, decoded each time it is read.
 
 This suits weights that no quantized layer can stand in for, such as those of convolutions and
-fused experts. In 4 bits the checkpoint has the same keys as for a 4-bit layer. In 8 bits it has
-the codes under the parameter's name, and their scales under `name.SCB`.
+fused experts. A checkpoint has the codes under the parameter's name, and the rest under `name.*`.
 """
 
 import functools
@@ -14,13 +13,16 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.types import Device
 
-from nybble.formats.four_bit import as_bytes
+from nybble import ops
+from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_quant_type
 from nybble.formats.quant_state import QuantState, moved
 from nybble.formats.untrusted import stored_tensor
-from nybble.nn import checkpoint4bit, int8params
-from nybble.nn.lazy_weight import Codes4bit, Codes8bit, LazyWeight
-from nybble.nn.params4bit import quantize_weight, read_weight
-from nybble.nn.quantized_layer import check_shape, check_stored_bias, probe
+from nybble.formats.weight import PackedWeight
+from nybble.formats.weights.four_bit import BY_QUANT_TYPE, FP4, state_of, with_state
+from nybble.formats.weights.int8 import Int8
+from nybble.internals.pytorch import HAS_LAZY_TENSORS
+from nybble.nn.experts import QuantizedExperts
+from nybble.nn.quantized_layer import check_stored_bias, probe, read_weight
 
 __all__ = [
     "Bnb4bitParametrization",
@@ -30,95 +32,80 @@ __all__ = [
 
 
 class Decoder(nn.Module):
-    """Decodes into the dtype that the module was last cast to; if `lazy`, gives a `LazyWeight`."""
+    """Decodes into the dtype that the module was last cast to. `state` is the weight but for its
+    codes. If `lazy`, it is a stack of experts, which is decoded no more than it must be.
+    """
 
-    dtype: torch.dtype
-    lazy: bool
+    def __init__(self, state: PackedWeight, dtype: torch.dtype, lazy: bool = False) -> None:
+        super().__init__()
+        self.state, self.dtype, self.lazy = state.with_codes(None), dtype, lazy
+
+    def packed(self, codes: Tensor) -> PackedWeight:
+        """Return the weight that `codes` stand for."""
+        return self.state.with_codes(codes)
 
     def forward(self, quantized_param: Tensor) -> Tensor:
-        stored = self._with_scales(quantized_param)
-        return LazyWeight(stored, self.dtype) if self.lazy else stored.decode(self.dtype)
+        decode = QuantizedExperts if self.lazy and HAS_LAZY_TENSORS else ops.dequantize
+        return decode(self.packed(quantized_param), self.dtype)
 
-    def _with_scales(self, codes: Tensor) -> Codes4bit | Codes8bit:
-        raise NotImplementedError
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        sample = probe(fn, self.dtype, self.state.tensors[1].device)
+        self.state, self.dtype = self.state.map(lambda x: moved(x, sample.device)), sample.dtype
+        return self
 
     def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
         """Put what decodes the codes under `key` beside them in `state_dict`."""
-        raise NotImplementedError
+        state_dict.update(self.state.format.save(self.state, key, in_layer=False))
 
     def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
         """Take the scales of `stored` out of `state_dict`, and return codes to replace `old`."""
-        raise NotImplementedError
+        format, shape = self.state.format, self.packed(old).shape
+        entries = format.pop_entries(state_dict, key, in_layer=False)
+        if (weight := read_weight(format, stored, entries, shape, old.device)) is None:
+            matrix = as_matrix(stored.to(old.device), is_stack=self.lazy)
+            weight = format.reshape(format.quantize(matrix, key), shape)
+        self.state = weight.with_codes(None)
+        return weight.codes
+
+
+def as_matrix(values: Tensor, is_stack: bool) -> Tensor:
+    """Return a row for each output, so that a format with row scales gives each its own."""
+    if values.dim() < 2:
+        return values.reshape(1, -1)
+    return values.flatten(0, -2) if is_stack else values.flatten(1)
 
 
 class Bnb4bitParametrization(Decoder):
     """Decodes packed codes under `quant_state`."""
 
     def __init__(self, quant_state: QuantState, lazy: bool = False) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.quant_state, self.lazy = quant_state, lazy
         self.dtype = quant_state.dtype or torch.float32
 
-    def _with_scales(self, codes: Tensor) -> Codes4bit:
-        return Codes4bit(codes, self.quant_state)
+    @property
+    def state(self) -> PackedWeight:
+        return self.packed(torch.empty(0, dtype=torch.uint8)).with_codes(None)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        sample = probe(fn, self.dtype, self.quant_state.absmax.device)
-        self.quant_state, self.dtype = self.quant_state.moved_to(sample.device), sample.dtype
-        return self
+    @state.setter
+    def state(self, weight: PackedWeight) -> None:
+        self.quant_state = state_of(weight)
 
-    def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
-        checkpoint4bit.save_state(self.quant_state, key, state_dict)
-
-    def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
-        state = self.quant_state
-        if entries := checkpoint4bit.pop_entries(state_dict, key):
-            state = checkpoint4bit.load_state(stored, entries, state.shape or (), old.device)
-        else:
-            checkpoint4bit.check_unquantized(stored, state.shape or ())
-            stored, state = quantize_weight(
-                stored.to(old.device),
-                key,
-                blocksize=state.blocksize,
-                compress_statistics=state.nested,
-                quant_type=state.quant_type,
-            )
-        self.quant_state = state
-        return _byte_column(stored, state)
+    def packed(self, codes: Tensor) -> PackedWeight:
+        return with_state(codes, self.quant_state)
 
 
 class Int8Parametrization(Decoder):
-    """Decodes int8 codes of any shape. `SCB` holds the scales of equal runs of them.
+    """What pickles of format version 1 hold for an int8 weight. It does not know its shape."""
 
-    `threshold` is LLM.int8's, for products with a lazy weight.
-    """
+    def __setstate__(self, held: dict[str, Any]) -> None:
+        if "SCB" in held:
+            format, tensors = Int8(held.pop("threshold")), (None, held.pop("SCB"))
+            held["state"] = PackedWeight(format, (), held["dtype"], tensors)
+        super().__setstate__(held)
 
-    def __init__(
-        self, SCB: Tensor, dtype: torch.dtype, lazy: bool = False, threshold: float = 0.0
-    ) -> None:
-        super().__init__()
-        self.SCB, self.dtype, self.lazy, self.threshold = SCB, dtype, lazy, threshold
-
-    def _with_scales(self, codes: Tensor) -> Codes8bit:
-        return Codes8bit(codes, self.SCB, self.threshold)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        sample = probe(fn, self.dtype, self.SCB.device)
-        self.SCB, self.dtype = moved(self.SCB, sample.device), sample.dtype
-        return self
-
-    def save_scales(self, key: str, state_dict: dict[str, Any]) -> None:
-        state_dict[f"{key}.SCB"] = self.SCB
-
-    def load(self, key: str, stored: Tensor, state_dict: dict[str, Any], old: Tensor) -> Tensor:
-        scales, rows = state_dict.pop(f"{key}.SCB", None), len(self.SCB)
-        check_shape(stored.shape, old.shape)
-        if (stored.dtype == torch.int8) != (scales is not None):
-            raise ValueError("int8 codes and their scales (SCB) must come together")
-        if scales is None:
-            stored, scales = int8params.quantize_weight(stored.reshape(rows, -1), key)
-        self.SCB = int8params.read_scales(scales, rows, old.device)
-        return stored.view(old.shape)
+    def packed(self, codes: Tensor) -> PackedWeight:
+        return super().packed(codes)._replace(shape=codes.shape)
 
 
 def replace_parameter_4bit(
@@ -129,14 +116,12 @@ def replace_parameter_4bit(
     blocksize: int | None = None,
 ) -> None:
     """Quantize the float parameter `param_name` of `module`, of any shape, and freeze it."""
-    packed, state = quantize_weight(
-        _parameter(module, param_name),
-        f"{param_name} of {type(module).__name__}",
-        blocksize=blocksize,
-        compress_statistics=compress_statistics,
-        quant_type=quant_type,
-    )
-    register_codes(module, param_name, packed, Bnb4bitParametrization(state))
+    check_quant_type(quant_type)
+    blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
+    format = BY_QUANT_TYPE[quant_type].from_options(blocksize, compress_statistics)
+    name = f"{param_name} of {type(module).__name__}"
+    weight = format.quantize(_parameter(module, param_name), name)
+    register_codes(module, param_name, weight.codes, Bnb4bitParametrization(state_of(weight)))
 
 
 def replace_parameter_4bit_prequantized(
@@ -146,10 +131,10 @@ def replace_parameter_4bit_prequantized(
 
     The parameter is what `quantize_4bit` returned, and reads as the shape and dtype of that state.
     """
-    stored = _parameter(module, param_name).detach()
-    state = read_weight(stored, qs_dict, device)
-    packed = _byte_column(stored, state).to(device=device)
-    register_codes(module, param_name, packed, Bnb4bitParametrization(state))
+    stored = stored_tensor("the packed data", _parameter(module, param_name), None)
+    weight = FP4().read(stored, qs_dict, None, device)
+    decoder = Bnb4bitParametrization(state_of(weight))
+    register_codes(module, param_name, weight.codes.to(device=device), decoder)
 
 
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:
@@ -160,11 +145,6 @@ def _parameter(module: nn.Module, name: str) -> nn.Parameter:
     if not isinstance(parameter := getattr(module, name), nn.Parameter):
         raise TypeError(f"{name!r} is a {type(parameter).__name__}, not a parameter")
     return parameter
-
-
-def _byte_column(stored: Tensor, state: QuantState) -> Tensor:
-    # Bytes, because casting the module would change codes that are stored as floats.
-    return as_bytes(stored, state.numel()).reshape(-1, 1)
 
 
 def quantized_attributes(module: nn.Module) -> list[str]:
@@ -184,7 +164,7 @@ def register_codes(module: nn.Module, name: str, codes: Tensor, decoder: Decoder
 def remove_codes(module: Any, name: str, dtype: torch.dtype) -> None:
     """Undo `register_codes`: `name` becomes a frozen parameter that holds the decoded values."""
     held = module.parametrizations[name]
-    values = held[0]._with_scales(held.original).decode(dtype)
+    values = ops.dequantize(held[0].packed(held.original), dtype)
     # PyTorch changes the class that it made up for this module, which deep copies share.
     shared = type(module)
     module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from nybble.formats.quant_state import moved
+from nybble.formats.weight import PackedWeight, WeightFormat
+from nybble.internals.pytorch import can_take_data, make_subclass, not_compiled, parse_to
+
 Self = TypeVar("Self", bound="QuantizedParameter")
 
 # A second thread that quantized the same weight would free the codes that the first is reading.
@@ -20,6 +24,15 @@ class QuantizedParameter(torch.nn.Parameter):
     Other libraries rebuild one as `cls(data, requires_grad=..., **old.__dict__)`, so each instance
     attribute of a subclass must be a keyword of its constructor.
     """
+
+    @classmethod
+    def from_packed(cls: type[Self], weight: PackedWeight, storage: torch.dtype) -> Self:
+        """Wrap a quantized weight. A class that can view its bytes as `storage` does so."""
+        raise NotImplementedError
+
+    def state_tensors(self) -> list[Tensor]:
+        """Return the tensors that this parameter holds beside its data."""
+        raise NotImplementedError
 
     def _is_quantized(self) -> bool:
         raise NotImplementedError
@@ -58,14 +71,14 @@ class QuantizedParameter(torch.nn.Parameter):
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
         """Move as a tensor does. Any real device quantizes, in place; codes are never cast."""
         copies = kwargs.pop("copy", False)
-        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, non_blocking, _ = parse_to(*args, **kwargs)
         if dtype not in (None, self.dtype) and self._casts_as_tensor(device):
             return Tensor.to(self, device, dtype, non_blocking)  # type: ignore[return-value]
         data = self.data
         moved = data.to(device, None if self._is_quantized() else dtype, non_blocking, copy=copies)
         if device is None or moved.is_meta or not self._quantizes_on_move():
             return self if moved is data else self.with_data(moved)
-        in_place = not copies and torch._has_compatible_shallow_copy_type(self, moved)
+        in_place = not copies and can_take_data(self, moved)
         target = self if in_place else self.with_data(moved)
         # Layers quantize at their first call too, and must stay usable for training after it.
         with torch.inference_mode(False):
@@ -77,7 +90,7 @@ class QuantizedParameter(torch.nn.Parameter):
         is_recorded = self.requires_grad and torch.is_grad_enabled()
         return is_recorded and (device is None or not self._quantizes_on_move())
 
-    @torch._disable_dynamo
+    @not_compiled
     def quantize_in_place(self) -> None:
         """For a layer's first call. `torch.compile` must break its graph here."""
         with _FIRST_CALL:
@@ -125,6 +138,44 @@ class QuantizedParameter(torch.nn.Parameter):
         return _rebuild, (type(self), self.data, self.requires_grad, self._portable_attributes())
 
 
+class PackedParameter(QuantizedParameter):
+    """A frozen weight in `format`. Once quantized its data is the codes, and `state` the rest."""
+
+    format: WeightFormat
+    state: PackedWeight | None
+
+    def __new__(
+        cls,
+        data: Tensor,
+        requires_grad: bool = False,
+        *,
+        format: WeightFormat,
+        state: PackedWeight | None = None,
+        **kwargs: Any,
+    ) -> "PackedParameter":
+        self = make_subclass(cls, data, requires_grad and state is None)
+        vars(self).update(kwargs, format=format, state=state)
+        return self
+
+    @classmethod
+    def from_packed(cls, weight: PackedWeight, storage: torch.dtype) -> "PackedParameter":
+        return cls(weight.codes, format=weight.format, state=weight.with_codes(None))
+
+    def state_tensors(self) -> list[Tensor]:
+        return [] if self.state is None else list(self.state.tensors[1:])
+
+    def _is_quantized(self) -> bool:
+        return self.state is not None
+
+    def _quantize(self, values: Tensor) -> None:
+        weight = self.format.quantize(values, f"the {tuple(values.shape)} weight")
+        self.requires_grad, self.grad = False, None
+        self.data = self.from_packed(weight, torch.uint8)
+
+    def _attributes_on(self, device: torch.device) -> dict[str, Any]:
+        return vars(self) | {"state": self.state and self.state.map(lambda x: moved(x, device))}
+
+
 def _rebuild(cls: Any, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Any:
     return cls(data, requires_grad=requires_grad, **attributes)
 
@@ -133,9 +184,3 @@ def _device_of(device_type: str, device: Device) -> torch.device:
     if isinstance(device, int):
         return torch.device(device_type, device)
     return torch.device(device or device_type)
-
-
-def check_finite(scales: Tensor, name: str) -> None:
-    """Raise if the scales of a freshly quantized weight show that it held NaN or infinity."""
-    if not scales.is_meta and not scales.isfinite().all():
-        raise ValueError(f"cannot quantize {name}: it holds NaN or infinite values")

@@ -8,7 +8,7 @@ from torch.types import Device
 
 from nybble.autograd.autocast import autocast_input
 from nybble.autograd.switchback import SwitchBack
-from nybble.nn.linear8bit import Linear8bitLt
+from nybble.nn.bnb.layers8bit import Linear8bitLt
 
 
 class SwitchBackLinear(torch.nn.Linear):

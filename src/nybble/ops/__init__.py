@@ -7,10 +7,10 @@ from nybble.ops.blockwise import (
     quantize_centered,
     quantize_unscaled,
 )
-from nybble.ops.four_bit import dequantize_4bit, matmul_4bit, quantize_4bit
+from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
+from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
     int8_absmax,
-    int8_linear,
     int8_matmul,
     int8_quantize_both_ways,
     int8_quantize_rows,
@@ -21,10 +21,12 @@ from nybble.ops.op import OPS
 from nybble.ops.optimizer import optimizer_measure, optimizer_step
 from nybble.ops.sparse import sparse_matmul
 from nybble.ops.statistics import estimate_quantiles, histogram_2d
+from nybble.ops.weight import dequantize, linear
 
 __all__ = [
     "OPS",
     "columns_from_layout",
+    "dequantize",
     "dequantize_4bit",
     "dequantize_blockwise",
     "dequantize_unscaled",
@@ -37,6 +39,7 @@ __all__ = [
     "int8_quantize_both_ways",
     "int8_quantize_rows",
     "int8_scale_product",
+    "linear",
     "matmul_4bit",
     "optimizer_measure",
     "optimizer_step",

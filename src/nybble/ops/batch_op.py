@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from nybble.backends.batch import CONTROLS, MAX_SLOTS, MEASURES, Batch, Coefficients
+from nybble.backends.plan import ALIGNMENT, Plan
 from nybble.formats.state.codecs import CODECS
 from nybble.formats.state.rules import rule_named
+from nybble.internals.pytorch import is_traced
+from nybble.ops import selection
 from nybble.ops.batch_checks import check_batch, check_memory
-from nybble.ops.op import RegisteredOp, is_traced, run_kernel
+from nybble.ops.op import RegisteredOp, on_device
+from nybble.ops.plans import plan_for
 
 Check = Callable[[Batch, Coefficients, Tensor | None], None]
 
@@ -69,9 +73,25 @@ class BatchOp(RegisteredOp):
             return None if self._writes else torch.cat(results, dim=1)
         results = [] if self._writes else [_new_measures(batch)]
         controls = None if controls is None else controls.contiguous()
-        run_kernel(self.name, batch.params[0].device, (batch, coefficients, controls, *results))
-        _hold_until_done(batch.paged, batch.params[0].device)
+        device = batch.params[0].device
+        args: list[Any] = [batch, coefficients, controls, *results]
+        if device.type != "meta":
+            with on_device(device):
+                plan_for(self._key(device, *args), lambda: self._plan(device, *args))(args, [])
+            _hold_until_done(batch.paged, device)
         return None if self._writes else results[0]
+
+    def _key(self, device: Any, batch: Batch, c: Coefficients, controls: Any, *_: Tensor) -> Any:
+        """Return all that a plan may depend on. The tensors' number and sizes are not among it."""
+        dtypes = batch.params[0].dtype, batch.grads[0].dtype
+        options = batch.slots, batch.skip_zeros, bool(batch.streams), c.coupled_decay != 0
+        alignment = None if controls is None else controls.data_ptr() % ALIGNMENT
+        return self, selection.forced, device, batch.rule, batch.codec, dtypes, options, alignment
+
+    def _plan(self, device: torch.device, *args: Any) -> Plan:
+        backend, planner = selection.choose(self.name, device.type)
+        planner(plan := Plan(backend, device), *args)
+        return plan
 
     def _run_on_copies(
         self, batch: Batch, part: slice, coefficients: Coefficients, controls: Tensor | None

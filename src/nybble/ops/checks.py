@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nybble.errors import DtypeError, OutOfRange, SparseGradient
-from nybble.formats.scales import FLOAT_DTYPES
+from nybble.formats.scales import check_float as check_float
 
 # A view of freed storage has its offset for an address. Above this one, hot paths need not ask.
 LOW_ADDRESS = 1 << 40
@@ -12,11 +12,6 @@ LOW_ADDRESS = 1 << 40
 
 def has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
-
-
-def check_float(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOAT_DTYPES:
-        raise DtypeError(f"{name} must be float32, float16 or bfloat16, got {dtype}")
 
 
 def check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:

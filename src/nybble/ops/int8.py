@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nybble.formats.scales import check_sized
-from nybble.ops.checks import check_bias, check_dtype, check_features, check_float, check_matrix
+from nybble.ops.checks import check_bias, check_dtype, check_float
 from nybble.ops.op import Output, define_op
 
 
@@ -86,22 +86,3 @@ def int8_scale_product(
     _check_stats(row_stats, col_stats, math.prod(product.shape[:-1]), product.shape[-1])
     check_bias(bias, product.shape[-1])
     return ((product.shape, dtype),)
-
-
-@define_op("(Tensor x, Tensor weight, Tensor row_scales, Tensor? bias, float threshold) -> Tensor")
-def int8_linear(
-    x: Tensor, weight: Tensor, row_scales: Tensor, bias: Tensor | None, threshold: float
-) -> tuple[Output, ...]:
-    """LLM.int8: `x @ W.T + bias` for int8 `weight` [N, K], in the dtype of `x` [..., K].
-
-    Columns of `x` that hold an outlier are multiplied in floating point; the rest in int8.
-    """
-    check_float("the input", x.dtype)
-    check_dtype("the weight", weight, torch.int8)
-    check_matrix("the weight", weight)
-    check_threshold(threshold)
-    outputs, inputs = weight.shape
-    check_features(x, inputs)
-    check_sized("SCB", row_scales, torch.float32, outputs, "one scale for each row of the weight")
-    check_bias(bias, outputs)
-    return (((*x.shape[:-1], outputs), x.dtype),)

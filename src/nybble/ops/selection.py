@@ -7,13 +7,13 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from nybble.backends import Backend, Kernel
+from nybble.backends import Backend, Planner
 from nybble.errors import BackendError, BackendMissing
 
 BACKEND_NAMES = ("reference", "cpu", "triton", "sycl")
 _FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",), "xpu": ("sycl", "triton")}
 
-_forced = os.environ.get("NYBBLE_BACKEND") or None
+forced = os.environ.get("NYBBLE_BACKEND") or None
 
 
 @functools.cache
@@ -42,47 +42,43 @@ def use_backend(name: str | None) -> Iterator[None]:
     An op that the backend lacks, or cannot run on its tensors' device, then raises. The choice
     holds for the whole process, so that it reaches autograd's threads too.
     """
-    global _forced
+    global forced
     if name is not None:
         load_backend(name)
-    previous, _forced = _forced, name
+    previous, forced = forced, name
     try:
         yield
     finally:
-        _forced = previous
+        forced = previous
 
 
 def forced_backend() -> str | None:
-    return _forced
+    return forced
 
 
-def backend_for(op_name: str, device_type: str) -> str:
-    """Return the name of the backend that now runs `op_name` on this kind of device."""
-    return _choose(op_name, device_type, _forced)[0]
+def backend_for(kernel: str, device_type: str) -> str:
+    """Return the name of the backend that now runs `kernel` on this kind of device."""
+    return choose(kernel, device_type)[0]
 
 
-def kernel_for(op_name: str, device_type: str) -> Kernel:
-    return _choose(op_name, device_type, _forced)[1]
-
-
-@functools.cache
-def _choose(op_name: str, device_type: str, forced: str | None) -> tuple[str, Kernel]:
-    name = forced or _fastest(op_name, device_type)
+def choose(kernel: str, device_type: str) -> tuple[str, Planner]:
+    """Return the name of the backend for `kernel`, and its planner."""
+    name = forced or _fastest(kernel, device_type)
     backend = load_backend(name)
     if not backend.runs_on(device_type):
         raise BackendError(f"the {name} backend was forced, but cannot run {device_type} tensors")
-    if op_name not in backend.kernels:
-        raise BackendError(f"the {name} backend was forced, but has no {op_name}")
-    return name, backend.kernels[op_name]
+    if kernel not in backend.kernels:
+        raise BackendError(f"the {name} backend was forced, but has no {kernel}")
+    return name, backend.kernels[kernel]
 
 
-def _fastest(op_name: str, device_type: str) -> str:
+def _fastest(kernel: str, device_type: str) -> str:
     chosen, failures = "reference", {}
     for name in _FASTEST_FIRST.get(device_type, ()):
         backend = try_backend(name)
         if isinstance(backend, BackendError):
             failures[name] = backend
-        elif op_name in backend.kernels and backend.runs_on(device_type):
+        elif kernel in backend.kernels and backend.runs_on(device_type):
             chosen = name
             break
     for name, error in failures.items():

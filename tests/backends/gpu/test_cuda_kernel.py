@@ -1,42 +1,29 @@
 """The CUDA kernel for small batches, which the Triton backend uses on Hopper."""
 
-import ctypes
 import threading
-from functools import partial
-from importlib import metadata
 
 import pytest
 import torch
 
 import nybble
+from nybble import ops
 from nybble.backends.gpu.four_bit import cuda
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
-from nybble.backends.gpu.runtime import fallback, nvrtc
-from nybble.errors import BackendError
+from nybble.backends.gpu.runtime import fallback
+from nybble.backends.gpu.runtime.cuda import compile_source
+from nybble.errors import BackendError, BuildError
 
 from support.numerics import assert_same_bits
+from support.plans import plan_of, planned, run_plan
 from support.products import Product, needs_hopper
 
 NESTED = {"quant_type": "nf4", "compress_statistics": True}
 
 
-def launch(tile, x, *rest):
-    cuda.bind(tile, x, *rest[:-1])(x.data_ptr(), rest[-1].data_ptr())
+def choosing(x, weight, bias, out):
+    ops.linear(x, weight, bias, True, out=(out,))
 
 
-def choosing(x, *rest):
-    four_bit_matmul.matmul_4bit(x, *rest[:-1], True, rest[-1])
-
-
-@pytest.fixture(scope="module")
-def _compiler():
-    """PyTorch's CPU build does not load NVRTC."""
-    if torch.version.cuda is None:
-        files = metadata.files("nvidia-cuda-nvrtc")
-        ctypes.CDLL(str(next(file for file in files if file.name == "libnvrtc.so.13").locate()))
-
-
-@pytest.mark.usefixtures("_compiler")
 @pytest.mark.parametrize(
     "case",
     [(cuda.Tile(1, 1), torch.float16, 256, False), (cuda.Tile(2, 4), torch.bfloat16, 4096, True)],
@@ -45,10 +32,9 @@ def test_it_compiles(case):
     assert cuda.compile_tile(*case).startswith(b"\x7fELF")
 
 
-@pytest.mark.usefixtures("_compiler")
 def test_a_compiler_error_has_its_cause():
     with pytest.raises(BackendError, match='"missing" is undefined'):
-        nvrtc.compile_source("__global__ void kernel() { missing(); }", ["-arch=sm_90"])
+        compile_source("__global__ void kernel() { missing(); }", ["-arch=sm_90"])
 
 
 @pytest.mark.parametrize(
@@ -75,9 +61,9 @@ def test_a_tile_is_never_taller_than_the_weight(rows):
 def test_ragged_edges(tile, dtype, columns, options):
     for batch in (1, 8 * tile.batch_tiles + 3):
         product = Product(batch, (32 * tile.row_tiles + 5, columns), dtype, "cuda", **options)
-        first = product.run(partial(launch, tile))
+        first = product.run(planned(cuda.matmul, tile))
         product.bias = product.bias.float()
-        assert_same_bits(product.run(partial(launch, tile)), first)
+        assert_same_bits(product.run(planned(cuda.matmul, tile)), first)
 
 
 @pytest.mark.gpu
@@ -87,7 +73,7 @@ def test_ragged_edges(tile, dtype, columns, options):
 @pytest.mark.parametrize("shape", [(14336, 4096), (4096, 14336)])
 def test_a_full_gpu_gives_the_same_bits_every_time(shape, options, batch):
     tile = cuda.choose_tile(132, batch, *shape)
-    Product(batch, shape, torch.bfloat16, "cuda", **options).repeat(partial(launch, tile))
+    Product(batch, shape, torch.bfloat16, "cuda", **options).repeat(planned(cuda.matmul, tile))
 
 
 @pytest.mark.gpu
@@ -119,10 +105,10 @@ def test_an_early_start_sees_what_the_previous_kernel_wrote():
 @needs_hopper
 def test_a_thread_that_has_not_used_cuda_yet():
     product = Product(1, (64, 256), torch.bfloat16, "cuda", **NESTED)
-    run = cuda.bind(cuda.Tile(1, 1), product.x, *product.operand, product.bias)
 
-    def in_thread(x, *rest):
-        thread = threading.Thread(target=run, args=(x.data_ptr(), rest[-1].data_ptr()))
+    def in_thread(*args):
+        job = plan_of(lambda plan, *rest: cuda.matmul(plan, cuda.Tile(1, 1), *rest), *args)
+        thread = threading.Thread(target=run_plan, args=job)
         thread.start()
         thread.join()
 
@@ -132,16 +118,11 @@ def test_a_thread_that_has_not_used_cuda_yet():
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(
-    ("module", "name", "error", "batch"),
-    [
-        (cuda, "bind", BackendError, 1),
-        (four_bit_matmul, "_gluon", ImportError, 256),
-        (four_bit_matmul, "_gluon", AttributeError, 256),
-    ],
+    ("module", "name", "batch"), [(cuda, "_kernel", 1), (four_bit_matmul, "gluon_descriptor", 256)]
 )
-def test_a_kernel_that_cannot_be_built_warns_once(module, name, error, batch, monkeypatch, recwarn):
+def test_a_kernel_that_cannot_be_built_warns_once(module, name, batch, monkeypatch, recwarn):
     def fail(*_):
-        raise error("it is missing")
+        raise BuildError("it is missing")
 
     monkeypatch.setattr(module, name, fail)
     monkeypatch.setattr(fallback, "unusable", set())

@@ -3,17 +3,21 @@ import torch
 from torch.nn.functional import pad
 
 import nybble.functional as F
-from nybble.backends.gpu.four_bit.padding import dequantize_padded, padded_rows
-from nybble.functional.four_bit import packed_operand
+from nybble.backends.gpu.four_bit.padding import dequantize_padded
+from nybble.backends.gpu.int8.padding import padded_rows
+from nybble.formats.weights.four_bit import with_state
 
 from support.numerics import Guarded, assert_same_bits, on_reference
+from support.plans import plan_of, planned
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("shape", [(1,), (5, 17), (2, 3, 1030)])
 def test_rows_end_in_zeros(triton_device, shape, dtype):
     values = torch.randint(1, 100, shape).to(triton_device, dtype)
-    assert_same_bits(padded_rows(values), pad(values, (0, -shape[-1] % 16)))
+    plan, tensors = plan_of(lambda plan, x: setattr(plan, "padded", padded_rows(plan, x)), values)
+    plan.run(tensors, [values.data_ptr()])
+    assert_same_bits(plan.padded.among(tensors), pad(values, (0, -shape[-1] % 16)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -35,6 +39,6 @@ def test_a_4bit_matrix_is_padded_with_zeros_even_beside_nan(triton_device, shape
     expected = on_reference(F.dequantize_4bit, packed, state)
     expected = pad(expected, (0, -shape[1] % 16, 0, -shape[0] % 16))
     guard = Guarded(expected.shape, dtype, triton_device, offset=0)
-    dequantize_padded(*packed_operand(packed, state), guard.buffer)
+    planned(dequantize_padded)(with_state(packed, state), guard.buffer)
     guard.assert_intact()
     torch.testing.assert_close(guard.buffer, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,6 +1,5 @@
 """Every shipped tile shape, which the choice by batch size alone would not all reach."""
 
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,13 +11,11 @@ from nybble.backends.gpu.four_bit.product import fused_matmul
 from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.runtime import fallback
+from nybble.errors import BuildError
+from nybble.formats.weights.int8 import Int8, with_scales
 
-from support.numerics import (
-    ROUNDING_ERROR,
-    on_reference,
-    relative_error,
-)
-from support.products import Product, needs_hopper
+from support.plans import planned
+from support.products import Product, assert_int8_product, needs_hopper
 
 CASES, INT8_CASES = (
     [
@@ -40,7 +37,7 @@ CASES, INT8_CASES = (
 )
 def test_ragged_edges(triton_device, tile, dtype, columns, splits, options):
     Product(tile.batch + 3, (tile.rows + 5, columns), dtype, triton_device, **options).run(
-        partial(fused_matmul, tile, splits)
+        planned(fused_matmul, tile, splits)
     )
 
 
@@ -59,14 +56,14 @@ def test_ragged_edges(triton_device, tile, dtype, columns, splits, options):
 )
 def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
     Product(batch, shape, dtype, "cuda", **options).repeat(
-        partial(fused_matmul, four_bit_tiles.OVERLAPPED, splits)
+        planned(fused_matmul, four_bit_tiles.OVERLAPPED, splits)
     )
 
 
 @pytest.mark.parametrize("batch", [65, 127, 128])
 def test_halves_that_overlap(triton_device, batch):
     tile = next(tile for tile, _ in four_bit_tiles.shipped_tiles() if tile.is_halved)
-    Product(batch, (20, 256), torch.float16, triton_device).run(partial(fused_matmul, tile, 2))
+    Product(batch, (20, 256), torch.float16, triton_device).run(planned(fused_matmul, tile, 2))
 
 
 @pytest.mark.gpu
@@ -77,7 +74,7 @@ def test_a_full_gpu_gives_the_same_bits_every_time(tile, dtype, shape, splits, n
     product = Product(
         tile.batch, shape, dtype, "cuda", quant_type="nf4", compress_statistics=nested
     )
-    product.repeat(partial(fused_matmul, tile, splits))
+    product.repeat(planned(fused_matmul, tile, splits))
 
 
 def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1, threshold=6.0):
@@ -85,16 +82,15 @@ def check_int8_tile(tile, splits, x, rows, outlier_step, repeats=1, threshold=6.
     scales, bias = torch.rand(2, rows, device=x.device)
     if outlier_step:
         x[1::2, ::outlier_step] *= 30
-    expected = on_reference(ops.int8_linear, x.float(), weight, scales, bias, threshold)
     results = [x.new_full((len(x), rows), torch.nan) for _ in range(repeats)]
     for out in results:
-        int8.tiled_linear(tile, splits, x, weight, scales, bias, threshold, out)
-    assert relative_error(results[0], expected) < ROUNDING_ERROR[x.dtype]
+        planned(int8.tiled_linear, tile, splits)(x, weight, scales, bias, threshold, out)
+    assert_int8_product(results[0], x, weight, scales, bias, threshold)
     assert all(torch.equal(out, results[0]) for out in results)
 
     codes = torch.randint_like(x, -128, 128, dtype=torch.int8)
-    out = torch.full_like(expected, -1, dtype=torch.int32)
-    int8.tiled_matmul(tile, splits, codes[None], weight[None], out)
+    out = torch.full_like(results[0], -1, dtype=torch.int32)
+    planned(int8.tiled_matmul, tile, splits)(codes[None], weight[None], out)
     assert torch.equal(out.double(), codes.double() @ weight.double().T)
 
 
@@ -147,28 +143,23 @@ def large_int8_product(offset=0):
     stored = torch.randint(-128, 128, (offset + 9000 * 512,), dtype=torch.int8, device="cuda")
     x, scales = 2 * torch.randn(200, 512, device="cuda").half(), torch.rand(9000, device="cuda")
     x[7, 3], x[9, 100] = torch.inf, torch.nan
-    arguments = x, stored[offset:].view(9000, 512), scales, None, 8.0
-    result, expected = ops.int8_linear(*arguments), on_reference(ops.int8_linear, *arguments)
-    is_finite = x.isfinite().all(1)
-    assert not result[~is_finite].isfinite().any()
-    assert relative_error(result[is_finite], expected[is_finite]) < 2 * ROUNDING_ERROR[x.dtype]
+    codes = stored[offset:].view(9000, 512)
+    arguments = x, with_scales(codes, scales, Int8(8.0)), None, True
+    assert_int8_product(ops.linear(*arguments), x, codes, scales, None, 8.0)
+    return str(ops.linear.plan(*arguments))
 
 
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize("offset", [0, 1])
 def test_a_large_int8_product_is_streamed_if_it_is_aligned(offset):
-    with mock.patch.object(int8, "tiled_linear", wraps=int8.tiled_linear) as launch:
-        large_int8_product(offset)
-    assert [call.args[0] == int8_tiles.STREAMED for call in launch.call_args_list] == [offset == 0]
+    assert ("streamed_matmul" in large_int8_product(offset)) == (offset == 0)
 
 
 @pytest.mark.gpu
 @needs_hopper
 def test_an_int8_kernel_that_cannot_be_built_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(int8, "_gluon", mock.Mock(side_effect=ImportError("it is missing")))
+    monkeypatch.setattr(int8, "gluon_descriptor", mock.Mock(side_effect=BuildError("missing")))
     monkeypatch.setattr(fallback, "unusable", set())
-    int8.tiled_linear.forget()
-    large_int8_product()
-    large_int8_product()
-    assert sum("it is missing" in str(warning.message) for warning in recwarn) == 1
+    assert "streamed_matmul" not in large_int8_product() + large_int8_product()
+    assert sum("missing" in str(warning.message) for warning in recwarn) == 1

@@ -1,7 +1,7 @@
 """GPU kernels in Triton. With TRITON_INTERPRET=1 they also run on CPU tensors, slowly."""
 
 from nybble.backends import Backend, by_name
-from nybble.backends.reference import SHARED_KERNELS
+from nybble.backends.reference import SHARED
 from nybble.errors import BackendError, BackendMissing
 
 
@@ -12,23 +12,20 @@ def load() -> Backend:
         raise BackendMissing(f"Triton is not installed ({error})") from error
     except ImportError as error:
         raise BackendError(f"Triton cannot be imported ({error})") from error
-    from nybble.backends.gpu.blockwise import centered
-    from nybble.backends.gpu.blockwise import codec as blockwise
-    from nybble.backends.gpu.four_bit import codec as four_bit
-    from nybble.backends.gpu.four_bit import product as four_bit_matmul
-    from nybble.backends.gpu.int8 import product as int8
-    from nybble.backends.gpu.optimizer import step as optimizer
-    from nybble.backends.gpu.runtime.launch import INTERPRETED
+    from nybble.backends.gpu.blockwise.centered import quantize_centered
+    from nybble.backends.gpu.blockwise.codec import dequantize_blockwise, quantize_blockwise
+    from nybble.backends.gpu.four_bit.codec import dequantize_4bit, quantize_4bit
+    from nybble.backends.gpu.four_bit.product import matmul_4bit
+    from nybble.backends.gpu.int8.product import int8_linear, int8_matmul, int8_quantize_rows
+    from nybble.backends.gpu.optimizer.step import optimizer_measure, optimizer_step
+    from nybble.internals.triton import INTERPRETED
 
-    kernels = by_name(
+    kernels = SHARED | by_name(
         [
-            *blockwise.KERNELS,
-            *centered.KERNELS,
-            *four_bit.KERNELS,
-            *four_bit_matmul.KERNELS,
-            *int8.KERNELS,
-            *optimizer.KERNELS,
-            *SHARED_KERNELS,
+            *(quantize_blockwise, quantize_centered, dequantize_blockwise),
+            *(quantize_4bit, dequantize_4bit, matmul_4bit),
+            *(int8_quantize_rows, int8_matmul, int8_linear),
+            *(optimizer_step, optimizer_measure),
         ]
     )
     if INTERPRETED:

@@ -1,20 +1,28 @@
 """The Python side of `csrc/nybble.h`, which the cpu and sycl backends share.
 
-A binding has a kernel's arguments, after a first one that finds the library for a tensor.
+A binding is a planner whose first argument is a `Calls` in place of the plan.
 """
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
-from nybble.backends import Kernel, by_name
-from nybble.backends.native import blockwise, four_bit, int8, optimizer
+from nybble.backends import Planner, by_name, on_each_batch
+from nybble.backends.native import bindings, optimizer
+from nybble.backends.native.bindings import Calls
 from nybble.backends.native.library import LibraryFor
+from nybble.backends.plan import Plan
 
-BINDINGS = (*blockwise.BINDINGS, *four_bit.BINDINGS, *int8.BINDINGS, *optimizer.BINDINGS)
 
+def bind(library_for: LibraryFor, more: Iterable[Planner] = ()) -> dict[str, Planner]:
+    """Return the planners by name. One of `more` replaces a shared binding of its name."""
 
-def bind(bindings: Iterable[Kernel], library_for: LibraryFor) -> dict[str, Kernel]:
-    """Return the kernels by name. A later binding replaces an earlier one of its name."""
-    return {
-        name: functools.partial(binding, library_for) for name, binding in by_name(bindings).items()
-    }
+    def planner(binding: Planner, plan: Plan, *args: Any) -> None:
+        binding(Calls(plan, library_for), *args)
+
+    found = by_name([*bindings.SHARED, *more])
+    kernels: dict[str, Planner] = {name: functools.partial(planner, found[name]) for name in found}
+    for kernel in optimizer.BINDINGS:
+        bound = functools.wraps(kernel)(functools.partial(kernel, library_for))
+        kernels[kernel.__name__] = on_each_batch(bound)
+    return kernels

@@ -7,25 +7,13 @@ from torch import Tensor
 from nybble.backends.batch import Batch, Coefficients, check_handled
 from nybble.backends.native.declarations import enum, struct
 from nybble.formats.four_bit import TABLES, encoding
-from nybble.formats.scales import FLOAT_DTYPES, Scales
+from nybble.formats.scales import FLOAT_DTYPES
 
 DTYPES = {dtype: enum("NybbleDtype")[str(dtype).removeprefix("torch.")] for dtype in FLOAT_DTYPES}
 
 
 def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
-
-
-def bias_arguments(bias: Tensor | None) -> tuple[int | None, int]:
-    return (None, 0) if bias is None else (bias.data_ptr(), DTYPES[bias.dtype])
-
-
-def scale_arguments(scales: Scales) -> tuple[int | None, ...]:
-    absmax, blocksize, nested_absmax, nested_code, nested_offset, nested_blocksize = scales
-    if nested_absmax is None:
-        return absmax.data_ptr(), blocksize, None, None, None, 0
-    nested = nested_absmax.data_ptr(), pointer(nested_code), pointer(nested_offset)
-    return absmax.data_ptr(), blocksize, *nested, nested_blocksize
 
 
 @functools.cache

@@ -1,6 +1,9 @@
 """Plain PyTorch: the specification of each op, and what runs where nothing faster exists."""
 
-from nybble.backends import Backend, by_name
+import functools
+
+from nybble.backends import Backend, by_name, dequantized, on_each_batch, one_step
+from nybble.backends.centered import center_and_quantize
 from nybble.backends.reference import (
     blockwise,
     four_bit,
@@ -12,16 +15,16 @@ from nybble.backends.reference import (
 )
 
 # PyTorch's own operators already do these at full speed, so the other backends share them.
-SHARED_KERNELS = (
-    *blockwise.SHARED_KERNELS,
-    *int8.SHARED_KERNELS,
-    *layout.SHARED_KERNELS,
-    *sparse.SHARED_KERNELS,
-    *statistics.SHARED_KERNELS,
+SHARED = by_name(dequantized.HELPERS) | by_name(
+    one_step(kernel)
+    for family in (blockwise, int8, layout, sparse, statistics)
+    for kernel in family.SHARED_KERNELS
 )
 
 
 def load() -> Backend:
-    own = (*blockwise.KERNELS, *four_bit.KERNELS, *int8.KERNELS, *optimizer.KERNELS)
-    kernels = by_name([*own, *SHARED_KERNELS])
-    return Backend("plain PyTorch", None, kernels)
+    kernels = by_name(map(one_step, (*blockwise.KERNELS, *four_bit.KERNELS, *int8.KERNELS)))
+    kernels |= by_name(map(on_each_batch, optimizer.KERNELS))
+    quantize = kernels["quantize_blockwise"]
+    kernels["quantize_centered"] = functools.partial(center_and_quantize, quantize)
+    return Backend("plain PyTorch", None, kernels | SHARED)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from nybble.backends.centered import center_and_quantize
 from nybble.backends.reference.blocks import normalize, rescale, slabs
 from nybble.formats.scales import Scales
 
@@ -36,10 +35,6 @@ def quantize_blockwise(
         codes.view(-1)[start:end] = order[rank]
 
 
-def quantize_centered(values: Tensor, code: Tensor, blocksize: int, *results: Tensor) -> None:
-    center_and_quantize(quantize_blockwise, values, code, blocksize, *results)
-
-
 def dequantize_blockwise(
     codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
 ) -> None:
@@ -57,5 +52,5 @@ def dequantize_unscaled(codes: Tensor, code: Tensor, out: Tensor) -> None:
     torch.index_select(code.detach().view(-1), 0, codes.view(-1).int(), out=out.view(-1))
 
 
-KERNELS = (quantize_blockwise, quantize_centered, dequantize_blockwise)
+KERNELS = (quantize_blockwise, dequantize_blockwise)
 SHARED_KERNELS = (quantize_unscaled, dequantize_unscaled)

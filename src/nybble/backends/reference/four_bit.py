@@ -1,13 +1,12 @@
 """NF4 and FP4."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from nybble.backends.reference.blocks import normalize, rescale, slabs
 from nybble.formats.four_bit import encoding, get_4bit_type, packed_size
 from nybble.formats.scales import Scales
+from nybble.formats.weight import PackedWeight
 
 
 def quantize_4bit(
@@ -23,15 +22,9 @@ def quantize_4bit(
         packed[start // 2 : packed_size(end)] = pairs[: packed_size(end - start)]
 
 
-def dequantize_4bit(
-    packed: Tensor,
-    scales: Scales,
-    quant_type: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    out: Tensor,
-) -> None:
-    table = get_4bit_type(quant_type, packed.device)
+def dequantize_4bit(weight: PackedWeight, dtype: torch.dtype, out: Tensor) -> None:
+    packed, scales = weight.codes, Scales.of(weight)
+    table = get_4bit_type(weight.format.name, packed.device)
     for start, end in slabs(out.numel()):
         pairs = packed.view(-1)[start // 2 : packed_size(end)].int()
         codes = torch.stack([pairs >> 4, pairs & 15], dim=1).view(-1)[: end - start]
@@ -39,19 +32,12 @@ def dequantize_4bit(
 
 
 def matmul_4bit(
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    quant_type: str,
-    shape: Sequence[int],
-    bias: Tensor | None,
-    transpose: bool,
-    out: Tensor,
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, transpose: bool, out: Tensor
 ) -> None:
-    weight = x.new_empty(shape, dtype=torch.float32)
-    dequantize_4bit(packed, scales, quant_type, shape, torch.float32, weight)
+    matrix = x.new_empty(weight.shape, dtype=torch.float32)
+    dequantize_4bit(weight, torch.float32, matrix)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        product = x.float() @ (weight.T if transpose else weight)
+        product = x.float() @ (matrix.T if transpose else matrix)
         out.copy_(product if bias is None else product + bias)
 
 

@@ -1,6 +1,7 @@
 """Row-wise int8."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,14 +83,9 @@ def int8_scale_product(
     _as_matrix(out).copy_((scaled if bias is None else scaled + bias).detach())
 
 
-def int8_linear(
-    x: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    bias: Tensor | None,
-    threshold: float,
-    out: Tensor,
-) -> None:
+def int8_linear(x: Tensor, packed: Any, bias: Tensor | None, transpose: bool, out: Tensor) -> None:
+    """LLM.int8: columns of `x` that hold an outlier are multiplied in floats, the rest in int8."""
+    (weight, row_scales), threshold = packed.tensors, packed.format.threshold
     inliers, outliers = _split(x, threshold)
     in_float = outliers.any(dim=0)
     absmax = _absmax(inliers, 1)[:, None]

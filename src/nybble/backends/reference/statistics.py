@@ -6,17 +6,17 @@ from torch import Tensor
 _CHUNK = 4096
 
 
-def chunks_and_ranks(values: Tensor, offset: float, quantiles: int) -> tuple[Tensor, Tensor]:
-    """Return the chunks as rows, and on the CPU the place of each quantile in a sorted chunk."""
-    length = min(_CHUNK, values.numel())
-    chunks = values.detach().view(-1)[: values.numel() // length * length].view(-1, length)
-    levels = torch.linspace(offset, 1 - offset, quantiles, dtype=torch.float64, device="cpu")
-    return chunks, (levels * (length - 1) + 0.5).long()
+def chunks_and_ranks(count: int, offset: float, levels: int) -> tuple[tuple[int, int], list[int]]:
+    """Return the number and length of the chunks, and each quantile's place in a sorted one."""
+    length = min(_CHUNK, count)
+    shares = torch.linspace(offset, 1 - offset, levels, dtype=torch.float64, device="cpu")
+    return (count // length, length), (shares * (length - 1) + 0.5).long().tolist()
 
 
 def estimate_quantiles(values: Tensor, offset: float, out: Tensor) -> None:
-    chunks, ranks = chunks_and_ranks(values, offset, out.numel())
-    out.copy_(chunks.sort(dim=1).values[:, ranks.to(values.device)].float().mean(dim=0))
+    (count, length), ranks = chunks_and_ranks(values.numel(), offset, out.numel())
+    chunks = values.detach().view(-1)[: count * length].view(count, length)
+    out.copy_(chunks.sort(dim=1).values[:, ranks].float().mean(dim=0))
 
 
 def histogram_2d(

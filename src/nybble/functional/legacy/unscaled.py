@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nybble import ops
-from nybble.functional.tables import code_for
+from nybble.formats.tables import code_for
 from nybble.ops.checks import check_float
 
 

@@ -19,11 +19,12 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from nybble import ops
+from nybble.formats.weight import PackedWeight
 from nybble.models.calibrate.batches import ModelInput, evaluating
 from nybble.models.calibrate.gptq import InputStatistics, damping_of
 from nybble.models.quantize import methods
 from nybble.models.quantize.recipe import Recipe
-from nybble.models.quantize.replacement import linear_around
 from nybble.models.quantize.selection import Target, kind_of
 from nybble.models.quantize.weights import Weights
 
@@ -50,11 +51,11 @@ class Calibration:
     ) -> None:
         self._model, self._layers, self._recipe = model, layers, recipe
         self._weights, self._on_quantized = weights, on_quantized
-        self._quantized: dict[str, nn.Parameter] = {}
+        self._quantized: dict[str, PackedWeight] = {}
         self._last: tuple[weakref.ref[Tensor], int, InputStatistics] | None = None
 
     @torch.no_grad()
-    def run(self, batch: ModelInput) -> dict[str, nn.Parameter]:
+    def run(self, batch: ModelInput) -> dict[str, PackedWeight]:
         self._rows = batch.rows
         if self._recipe.method == "gptq":
             batch = batch.doubled()
@@ -130,9 +131,7 @@ class Calibration:
             raise _Finished
 
         if is_paired:
-            in_float32 = Recipe(threshold=self._recipe.threshold)
-            layer = linear_around(self._quantized[target.name], None, in_float32)
-            out[len(exact) :] = layer(drifted)
+            out[len(exact) :] = ops.linear(drifted, self._quantized[target.name], None, True)
         if target.module.bias is not None:
             out += target.module.bias
         return out.view(*x.shape[:-1], len(weight))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nybble.models.grids import Grid, as_divisor
+from nybble.formats.grid import Grid, as_divisor
 
 # What is added to each entry of H's diagonal: a share of that entry, and one of the diagonal's
 # mean. It ties the result to the original weight, without which a few thousand tokens would be
@@ -70,7 +70,8 @@ class InputStatistics:
     def round(self, matrix: Tensor, grid: Grid) -> Tensor:
         """Return the uint8 ranks for `matrix` on `grid`."""
         # Transposed, so that each step works on contiguous memory.
-        errors = matrix.T[self._order].contiguous()  # a column holds its weights until it is done
+        # A column of `errors` holds its weights until it is done.
+        errors = grid.shifted(matrix, slice(None)).T[self._order].contiguous()
         scales = torch.cat([grid.scales_of(rows) for rows in grid.pieces()])
         scales = scales.T[self._order].contiguous()
         ranks = torch.empty_like(errors, dtype=torch.uint8)

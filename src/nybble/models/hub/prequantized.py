@@ -6,27 +6,26 @@ those as it would the real ones, and the codes then go wherever their stand-in w
 
 import collections
 import contextlib
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
-from nybble.formats.scales import check_sized
-from nybble.formats.untrusted import stored_number, stored_tensor
+from nybble.formats.untrusted import stored_tensor
+from nybble.formats.weight import FORMATS, PackedWeight
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import Source, quantization_of
 from nybble.models.quantize.recipe import Recipe
-from nybble.models.quantize.replacement import LayerReplacer, shape_of
+from nybble.models.quantize.replacement import LayerReplacer
 from nybble.models.quantize.selection import Target, is_conv1d, kind_of, name_of
-from nybble.nn import checkpoint4bit
-from nybble.nn.int8params import Int8Params
-from nybble.nn.params4bit import Params4bit
 
 
 class _Stored(NamedTuple):
     key: str
-    weight: nn.Parameter
+    weight: PackedWeight
+    storage: torch.dtype  # of the codes in the checkpoint
 
 
 def load_prequantized(source: Source, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -46,7 +45,7 @@ def load_prequantized(source: Source, config: Any, device: torch.device, dtype: 
         tensors: dict[str, Tensor] = {}
         for file in source.weight_files():
             tensors |= load_state_dict(str(file))
-        stored = _replace_by_stand_ins(tensors, skeleton, dtype)
+        stored = _replace_by_stand_ins(tensors, skeleton, dtype, recipe)
         model, info = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
@@ -68,45 +67,28 @@ def load_prequantized(source: Source, config: Any, device: torch.device, dtype: 
 
 
 def _replace_by_stand_ins(
-    tensors: dict[str, Tensor], skeleton: nn.Module, dtype: torch.dtype
+    tensors: dict[str, Tensor], skeleton: nn.Module, dtype: torch.dtype, recipe: Recipe
 ) -> dict[int, _Stored]:
     """Return the quantized weights by the address of their stand-ins."""
     conv1d_names = (name for name, module in skeleton.named_modules() if is_conv1d(module))
     transposed = tuple({f".{name.rpartition('.')[2]}.weight" for name in conv1d_names})
-    entries_of: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-    for key in list(tensors):
-        owner = key.rpartition(".")[0].removesuffix(".quant_state")
-        if owner not in tensors and key.endswith((".SCB", ".weight_format")):
-            owner += ".weight"  # an int8 layer keeps these beside its weight
-        if owner in tensors:
-            entries_of[owner][key] = tensors.pop(key)
-    stored = {}
-    for key, entries in entries_of.items():
+    formats, stored = [recipe.format(name) for name in FORMATS], {}
+    for key, format, in_layer in itertools.product(list(tensors), formats, (False, True)):
+        if key not in tensors or not (entries := format.pop_entries(tensors, key, in_layer)):
+            continue
         try:
-            weight = _read_weight(key, stored_tensor("it", tensors[key]).clone(), entries)
+            codes = stored_tensor("it", tensors[key]).clone()
+            weight = format.read(codes, entries, None, "cpu")
         except (TypeError, ValueError) as error:
             raise ValueError(f"{key}: {error}") from error
-        shape = shape_of(weight)[:: -1 if key.endswith(transposed) else 1]
+        shape = weight.shape[:: -1 if key.endswith(transposed) else 1]
         # NaN equals nothing, so transformers ties no two that the checkpoint keeps apart.
         tensors[key] = torch.full((), torch.nan, dtype=dtype).expand(shape)
-        stored[tensors[key].data_ptr()] = _Stored(key, weight)
+        stored[tensors[key].data_ptr()] = _Stored(key, weight, codes.dtype)
     for key, tensor in tensors.items():
         if tensor.dtype in (torch.int8, torch.uint8) and tensor.dim() > 1 and "weight" in key:
             raise ValueError(f"{key} holds codes, but the checkpoint lacks their scales")
     return stored
-
-
-def _read_weight(key: str, codes: Tensor, entries: dict[str, Tensor]) -> nn.Parameter:
-    if state := checkpoint4bit.pop_entries(entries, key):
-        state = {name: stored_tensor(name, tensor).clone() for name, tensor in state.items()}
-        return Params4bit.from_prequantized(codes, state, device="cpu")
-    by_name = {name.rpartition(".")[2]: tensor for name, tensor in entries.items()}
-    if "SCB" not in by_name or codes.dtype != torch.int8:
-        raise ValueError("the checkpoint lacks its codes or their scales")
-    if stored_number("weight_format", by_name.get("weight_format", 0)) != 0:
-        raise ValueError("it is in a tiled layout; load it with `Linear8bitLt.load_state_dict`")
-    scales = stored_tensor("SCB", by_name["SCB"])
-    return Int8Params(codes, SCB=scales.to(torch.float32, copy=True).reshape(-1))
 
 
 def _install(model: nn.Module, stored: dict[int, _Stored], recipe: Recipe) -> None:
@@ -117,10 +99,9 @@ def _install(model: nn.Module, stored: dict[int, _Stored], recipe: Recipe) -> No
                 target = Target(name_of(name, attribute), module, attribute, kind, recipe.quant)
                 holders[parameter.data_ptr()].append(target)
     replacer = LayerReplacer(model)
-    for address, (key, weight) in stored.items():
+    for address, (key, weight, storage) in stored.items():
         if not (group := holders[address]):
             raise ValueError(f"the quantized {key} fits no layer of {type(model).__name__}")
-        if isinstance(weight, Int8Params):
-            rows = weight.shape[:-1].numel() if group[0].kind == "experts" else len(weight)
-            check_sized(f"the SCB of {key}", weight.SCB, torch.float32, rows, "one for each row")
-        replacer.install(group, weight, recipe)
+        if group[0].kind == "experts" and (first := weight.format.select(weight, 0)):
+            first.format.check(first)
+        replacer.install(group, weight, recipe, storage)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nybble.errors import ModelError, is_our_mistake
+from nybble.formats.weight import FORMATS
 from nybble.models.annotations import Config, Model, Tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -128,7 +129,8 @@ class Source:
         return model.eval()
 
     def check_loaded(self, info: dict[str, Any]) -> None:
-        if any(key.endswith((".SCB", ".absmax")) for key in info["unexpected_keys"]):
+        entries = tuple(f".{cls.entry_names[0]}" for cls in FORMATS.values())
+        if any(key.endswith(entries) for key in info["unexpected_keys"]):
             raise ModelError(f"{self.name} holds quantized weights; give the unquantized model")
         if missing := sorted(info["missing_keys"]):
             raise ModelError(

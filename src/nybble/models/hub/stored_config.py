@@ -7,8 +7,6 @@ from torch import nn
 
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import is_linear, kind_of
-from nybble.nn.linear4bit import Linear4bit
-from nybble.nn.linear8bit import Linear8bitLt
 from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
 
@@ -33,6 +31,8 @@ def is_transformers_model(model: nn.Module) -> bool:
 def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
     """Return what the model holds that transformers with bitsandbytes would not load."""
     found, unquantized = [], tuple(_unquantized_layers(model))
+    if (stock := recipe.format().stock_settings()) is None:
+        found.append(f"layers in {recipe.quant}")
     for name, module in model.named_modules():
         for attribute in quantized_attributes(module):
             found.append(f"quantized {kind_of(module, attribute) or 'experts'}")
@@ -40,9 +40,12 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
             found.append("Llama 4's fused experts")
         if not isinstance(module, QuantizedLayer):
             continue
+        format = packed.format if (packed := module.packed_weight()) else recipe.format()
         if isinstance(module, nn.Embedding):
             found.append("quantized embeddings")
-        elif isinstance(module, Linear8bitLt) != (recipe.quant == "int8"):
+        elif (settings := format.stock_settings()) is None:
+            found.append(f"layers in {format.name}")
+        elif stock and settings["load_in_8bit"] != stock["load_in_8bit"]:
             found.append("layers in both 4 and 8 bits")
         elif getattr(module, "source_cls", nn.Linear).__name__ not in ("Linear", "Conv1D"):
             found.append(f"quantized {vars(module)['source_cls'].__name__} layers")
@@ -54,11 +57,9 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
 def stock_warnings(model: nn.Module) -> list[str]:
     """Return what loads in transformers with bitsandbytes, but may not work there."""
     for layer in model.modules():
-        if isinstance(layer, Linear4bit) and layer.in_features % (size := layer.weight.blocksize):
-            return [
-                f"blocks of {size} span rows of {layer.in_features}, "
-                "which bitsandbytes 0.50 misreads on CPUs with AVX-512"
-            ]
+        weight = layer.packed_weight() if isinstance(layer, QuantizedLayer) else None
+        if weight and (warning := weight.format.stock_warning(weight)):
+            return [warning]
     return []
 
 
@@ -72,8 +73,8 @@ def _unquantized_layers(model: nn.Module) -> list[str]:
 
 def describe_in_config(model: Any, recipe: Recipe, needs_nybble: bool) -> None:
     """Without this, `from_pretrained` would take the codes of a saved model for weights."""
-    is_int8, dtype = recipe.quant == "int8", recipe.compute_dtype or model.dtype
-    if needs_nybble:
+    stock, dtype = recipe.format().stock_settings(), recipe.compute_dtype or model.dtype
+    if needs_nybble or stock is None:
         model.config.quantization_config = {
             LOADER_KEY: "nybble.load_model",
             "quant": recipe.quant,
@@ -83,9 +84,7 @@ def describe_in_config(model: Any, recipe: Recipe, needs_nybble: bool) -> None:
         return
     model.config.quantization_config = {
         "quant_method": "bitsandbytes",
-        "load_in_4bit": not is_int8,
-        "load_in_8bit": is_int8,
-        "bnb_4bit_quant_type": "fp4" if is_int8 else recipe.quant,
+        **stock,
         "bnb_4bit_use_double_quant": bool(recipe.compress_statistics),
         "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
         "bnb_4bit_quant_storage": str(recipe.quant_storage).removeprefix("torch."),

@@ -7,44 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from nybble import ops
-from nybble.formats.quant_state import QuantState
-from nybble.functional.four_bit import packed_operand
-from nybble.functional.int8 import dequantize_rows
 from nybble.models.quantize.replacement import LayerReplacer
 from nybble.models.quantize.selection import is_conv1d
+from nybble.nn.bnb.foreign import foreign_values, is_quantized_by_bitsandbytes
 from nybble.nn.parametrize import quantized_attributes, remove_codes
+from nybble.nn.quantized_layer import QuantizedLayer
 
 
 def is_quantized(layer: nn.Module) -> bool:
-    weight = layer._parameters.get("weight")
-    return getattr(weight, "quant_state", None) is not None or (
-        weight is not None and weight.dtype == torch.int8
-    )
+    if isinstance(layer, QuantizedLayer):
+        return layer.packed_weight() is not None
+    return is_quantized_by_bitsandbytes(layer)
 
 
-def float_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+def float_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
     """Return the values of the weight of a layer, quantized or not; a linear one's as [out, in]."""
-    weight = layer.weight
-    if (state := getattr(weight, "quant_state", None)) is not None:
-        if not isinstance(state, QuantState):
-            if weight.shape[-1] != 1:
-                return _weight_by_products(layer).to(dtype)
-            state = QuantState.from_dict(state.as_dict(packed=True), weight.device)
-        return ops.dequantize_4bit(*packed_operand(weight.data, state), dtype)
-    if weight.dtype == torch.int8:
-        scales = layer.state.SCB if weight.SCB is None else weight.SCB
-        return dequantize_rows(weight.data, scales, dtype)
+    if isinstance(layer, QuantizedLayer) and (packed := layer.packed_weight()) is not None:
+        return ops.dequantize(packed, dtype)
+    if is_quantized(layer):
+        return foreign_values(layer, dtype)
+    weight: Any = layer.weight
     return (weight.detach().T if is_conv1d(layer) else weight.detach()).to(dtype)
-
-
-@torch.no_grad()
-def _weight_by_products(layer: Any) -> Tensor:
-    """For a layer that bitsandbytes has repacked for its CPU kernel, which alone can read it."""
-    bias, layer.bias = layer.bias, None
-    try:
-        return layer(torch.eye(layer.in_features, device=layer.weight.device)).T.contiguous()
-    finally:
-        layer.bias = bias
 
 
 def float_layer(layer: Any, weight: nn.Parameter) -> nn.Module:

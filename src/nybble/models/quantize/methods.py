@@ -1,55 +1,35 @@
 """Quantizing one weight, by each method. All give the same format."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from nybble.formats.weight import PackedWeight
 from nybble.models.calibrate.gptq import InputStatistics
-from nybble.models.grids import grid_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target
-from nybble.models.scale_search import search_scales
-from nybble.nn import int8params, params4bit
+from nybble.nn.parametrize import as_matrix
 
 
-def _as_matrix(values: Tensor, target: Target) -> Tensor:
-    """Return a row for each output, so that int8 gives each its own scale."""
-    return values.flatten(0, -2) if target.kind == "experts" else values.flatten(1)
-
-
-def by_absmax(values: Tensor, target: Target, recipe: Recipe) -> nn.Parameter:
-    name = f"the weight of {target.name}"
-    if target.quant == "int8":
-        codes, scales = int8params.quantize_weight(_as_matrix(values, target), name)
-        return int8params.Int8Params(codes.view(values.shape), SCB=scales)
-    packed, state = params4bit.quantize_weight(
-        values,
-        name,
-        blocksize=recipe.blocksize,
-        compress_statistics=recipe.compress_statistics,
-        quant_type=target.quant,
-        quant_storage=recipe.quant_storage,
-    )
-    return params4bit.Params4bit.from_state(packed, state)
+def by_absmax(values: Tensor, target: Target, recipe: Recipe) -> PackedWeight:
+    format, matrix = recipe.format(target.quant), as_matrix(values, target.kind == "experts")
+    return format.reshape(format.quantize(matrix, f"the weight of {target.name}"), values.shape)
 
 
 def by_search(
     values: Tensor, target: Target, recipe: Recipe, importance: Tensor | None = None
-) -> nn.Parameter:
+) -> PackedWeight:
     if values.numel() == 0:
         return by_absmax(values, target, recipe)
-    matrix = _as_matrix(values, target)
-    grid = grid_for(target.quant, matrix, recipe)
-    grid.set_scales(search_scales(matrix, grid, importance, _is_signed(target, recipe)))
-    return grid.parameter(grid.round(matrix), values.shape, values.dtype)
+    format, matrix = recipe.format(target.quant), as_matrix(values, target.kind == "experts")
+    grid = format.grid(matrix)
+    grid.fit(matrix, importance, recipe.signed_scales and format.is_lopsided)
+    return format.reshape(grid.pack(grid.round(matrix)), values.shape)
 
 
 def by_gptq(
     values: Tensor, target: Target, recipe: Recipe, inputs: InputStatistics, wanted: Tensor
-) -> nn.Parameter:
+) -> PackedWeight:
     """Round `wanted`, the float32 matrix that should take the place of `values`."""
-    grid = grid_for(target.quant, wanted, recipe)
-    grid.set_scales(search_scales(wanted, grid, inputs.importance(), _is_signed(target, recipe)))
-    return grid.parameter(inputs.round(wanted, grid), values.shape, values.dtype)
-
-
-def _is_signed(target: Target, recipe: Recipe) -> bool:
-    return recipe.signed_scales and target.quant == "nf4"
+    format = recipe.format(target.quant)
+    grid = format.grid(values)
+    grid.fit(wanted, inputs.importance(), recipe.signed_scales and format.is_lopsided)
+    return grid.pack(inputs.round(wanted, grid))

@@ -12,6 +12,7 @@ from torch import nn
 
 from nybble.errors import is_our_mistake
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
+from nybble.formats.weight import PackedWeight
 from nybble.models.annotations import Tokenizer
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.calibrate.calibration import Calibration
@@ -52,7 +53,7 @@ def quantize_model(
     If a weight cannot be quantized, or calibration fails, this raises before it changes anything.
 
     Args:
-        quant: "nf4", "fp4" or "int8".
+        quant: the name of a weight format, such as "nf4", "int4" or "int8".
         method: "absmax", "search" or "gptq". By default gptq if there is calibration, else search;
             for int8, which also rounds its inputs, absmax.
         calibration: a text or JSON Lines file, a list of texts, or the model's input: a tensor,
@@ -143,7 +144,7 @@ def _calibrate(
     plan: Plan,
     weights: Weights,
     advance: Callable[[Target], None],
-) -> tuple[dict[str, nn.Parameter], Plan]:
+) -> tuple[dict[str, PackedWeight], Plan]:
     """Return the weights that calibration made, and the plan as it turned out."""
     layers = [first for first, *rest in groups if first.kind in ("linear", "head") and not rest]
     if plan.batch is None:

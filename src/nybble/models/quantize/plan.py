@@ -31,7 +31,7 @@ def plan_for(
     is_unasked = method is None and calibration is None and tokenizer is None
     if method == "absmax" and is_given:
         raise ValueError("the method absmax uses no calibration; leave out one or the other")
-    if method == "absmax" or (method is None and recipe.quant == "int8" and not is_given):
+    if method == "absmax" or not (method or is_given or recipe.format().gains_from_search):
         return Plan(dataclasses.replace(recipe, method="absmax"))
 
     notes = []

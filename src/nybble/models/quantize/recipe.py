@@ -7,10 +7,11 @@ import torch
 
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_storage_dtype
 from nybble.formats.scales import check_blocksize
+from nybble.formats.weight import FORMATS, WeightFormat, format_class
 from nybble.ops.checks import check_float
 from nybble.ops.int8 import check_threshold
 
-QUANTS = ("nf4", "fp4", "int8")
+QUANTS = FORMATS.keys()
 METHODS = ("absmax", "search", "gptq")
 # Kinds of weight that are quantized only on request. Each is a field of `Recipe`.
 EXTRAS = ("embeddings", "head", "convolutions", "experts")
@@ -36,15 +37,17 @@ class Recipe:
     threshold: float = 6.0
 
     def __post_init__(self) -> None:
-        _check_choice("quant", self.quant, QUANTS)
-        if self.method is not None:
-            _check_choice("method", self.method, METHODS)
-        for kind in EXTRAS:
+        format = format_class(self.quant, "quant")
+        if self.method not in (None, *METHODS):
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, got {self.method!r}")
+        for kind in ("linear", *EXTRAS):
             if (quant := self.quant_of(kind)) is not None:
-                _check_choice(kind, quant, QUANTS)
-        if self.signed_scales and (self.method == "absmax" or self.quant != "nf4"):
+                format_class(quant, kind)
+                self.format(quant)
+        if self.signed_scales and (self.method == "absmax" or not format.is_lopsided):
+            lopsided = " or ".join(name for name, cls in FORMATS.items() if cls.is_lopsided)
             raise ValueError(
-                "scales of either sign need nf4, the one lopsided grid, and search or gptq"
+                f"scales of either sign need {lopsided}, whose grid is lopsided, and search or gptq"
             )
         check_blocksize(self.blocksize)
         check_storage_dtype(self.quant_storage)
@@ -57,7 +60,7 @@ class Recipe:
         asked = kind == "linear" or getattr(self, kind)
         return self.quant if asked is True else asked or None
 
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    def format(self, quant: str | None = None) -> WeightFormat:
+        """Return the format called `quant`, by default that of the linear layers."""
+        cls = format_class(quant or self.quant)
+        return cls.from_options(self.blocksize, self.compress_statistics, self.threshold)

@@ -3,56 +3,13 @@
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from nybble.formats.weight import PackedWeight
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, is_scaled_embedding
-from nybble.nn import parametrize, tied
-from nybble.nn.embedding4bit import Embedding4bit
-from nybble.nn.embedding8bit import Embedding8bit
-from nybble.nn.int8params import Int8Params
-from nybble.nn.linear4bit import Linear4bit
-from nybble.nn.linear8bit import Linear8bitLt
-from nybble.nn.quantized_layer import QuantizedLayer
-
-
-def shape_of(weight: Any) -> torch.Size:
-    """Return the shape of the floats that a `Params4bit` or an `Int8Params` stands for."""
-    return weight.shape if isinstance(weight, Int8Params) else weight.quant_state.shape
-
-
-def linear_around(
-    weight: Any, bias: nn.Parameter | None, recipe: Recipe, is_tied: bool = False
-) -> nn.Module:
-    layer: QuantizedLayer
-    rows, columns = shape_of(weight)
-    if isinstance(weight, Int8Params):
-        layer = (tied.TiedLinear8bit if is_tied else Linear8bitLt)(
-            columns, rows, False, False, float(recipe.threshold), device="meta"
-        )
-    else:
-        layer = (tied.TiedLinear4bit if is_tied else Linear4bit)(
-            columns, rows, False, recipe.compute_dtype, quant_storage=weight.dtype, device="meta"
-        )
-    layer.weight = weight
-    layer.register_parameter("bias", bias)
-    layer._claim_weight()
-    return layer
-
-
-def _embedding_around(weight: Any, old: nn.Embedding, is_tied: bool) -> nn.Module:
-    cls: Any = tied.TiedEmbedding4bit if is_tied else Embedding4bit
-    if isinstance(weight, Int8Params):
-        cls = tied.TiedEmbedding8bit if is_tied else Embedding8bit
-    layer = cls(*shape_of(weight), dtype=old.weight.dtype, device="meta")
-    layer.weight, layer.padding_idx = weight, old.padding_idx
-    layer._buffers, layer._non_persistent_buffers_set = (
-        old._buffers,
-        old._non_persistent_buffers_set,
-    )
-    layer._claim_weight()
-    return layer
+from nybble.nn import parametrize
+from nybble.nn.classes import classes_for
 
 
 def _scale_embeddings(layer: Any, args: Any, rows: Tensor) -> Tensor:
@@ -82,34 +39,37 @@ class LayerReplacer:
             for name, child in parent._modules.items():
                 self._places.setdefault(id(child), []).append((parent, name))
 
-    def install(self, holders: list[Target], weight: Any, recipe: Recipe) -> None:
-        """Give the quantized `weight` to all that held one float parameter."""
+    def install(
+        self, holders: list[Target], weight: PackedWeight, recipe: Recipe, storage: Any = None
+    ) -> None:
+        """Give `weight` to all that held one float parameter. `storage` overrides the recipe's."""
         holders = sorted(holders, key=lambda target: target.kind != "embeddings")
+        classes = classes_for(weight.format)
+        parameter = classes.parameter.from_packed(weight, storage or recipe.quant_storage)
         for target in holders:
             old = target.module
             is_tied = holders[0].kind == "embeddings" and target is not holders[0]
             if target.kind == "embeddings":
-                new = _embedding_around(weight, old, is_tied)
+                table = classes.tied_embedding if is_tied else classes.embedding
+                new = table.on_meta(weight, old.weight.dtype)
+                new.padding_idx, new._buffers = old.padding_idx, old._buffers
+                new._non_persistent_buffers_set = old._non_persistent_buffers_set
                 if is_scaled_embedding(old):
                     old.register_forward_hook(_scale_embeddings, prepend=True)
-                self.replace(old, new)
             elif target.kind in ("linear", "head"):
-                new = linear_around(weight, old.bias, recipe, is_tied)
-                vars(new)["source_cls"] = type(old)  # as transformers records it
-                self.replace(old, new)
+                linear = classes.tied_linear if is_tied else classes.linear
+                new = linear.on_meta(weight, recipe.compute_dtype)
+                new.bias, new.source_cls = old.bias, type(old)  # as transformers records it
             else:
-                self._parametrize(target, weight, recipe)
+                self._parametrize(target, weight)
+                continue
+            new.weight = parameter
+            self.replace(old, new)
 
-    def _parametrize(self, target: Target, weight: Any, recipe: Recipe) -> None:
-        module, dtype, lazy = target.module, target.weight.dtype, target.kind == "experts"
-        decoder: parametrize.Decoder
-        if isinstance(weight, Int8Params):
-            scales: Any = weight.SCB
-            decoder = parametrize.Int8Parametrization(scales, dtype, lazy, float(recipe.threshold))
-        else:
-            decoder = parametrize.Bnb4bitParametrization(weight.quant_state, lazy)
-            decoder.dtype = dtype
-        parametrize.register_codes(module, target.attribute, weight.data, decoder)
+    def _parametrize(self, target: Target, weight: PackedWeight) -> None:
+        module, lazy = target.module, target.kind == "experts"
+        decoder = parametrize.Decoder(weight, target.weight.dtype, lazy)
+        parametrize.register_codes(module, target.attribute, weight.codes, decoder)
         if lazy and hasattr(getattr(module, "config", None), "_experts_implementation"):
             # transformers' other implementations hand all the experts to one kernel.
             module.config = copy.deepcopy(module.config)

@@ -6,7 +6,8 @@ import itertools
 
 from torch import nn
 
-from nybble.formats.quant_state import QuantState
+from nybble.nn.parametrize import Decoder
+from nybble.nn.quantized_parameter import QuantizedParameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +64,10 @@ def model_bytes(model: nn.Module) -> int:
     tensors = {
         id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())
     }
-    for holder in itertools.chain(model.parameters(), model.modules()):
-        if isinstance(state := getattr(holder, "quant_state", None), QuantState):
-            tensors |= {id(tensor): tensor for tensor in state.tensors()}
-        if (scales := getattr(holder, "SCB", None)) is not None:
-            tensors[id(scales)] = scales
+    for parameter in model.parameters():
+        if isinstance(parameter, QuantizedParameter):
+            tensors |= {id(tensor): tensor for tensor in parameter.state_tensors()}
+    for module in model.modules():
+        if isinstance(module, Decoder):
+            tensors |= {id(tensor): tensor for tensor in module.state.tensors[1:]}
     return sum(tensor.nbytes for tensor in tensors.values())

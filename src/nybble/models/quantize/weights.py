@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nybble.formats.weight import check_finite
 from nybble.models.quantize.selection import Target, is_conv1d
-from nybble.nn.quantized_parameter import check_finite
 
 
 class Weights:

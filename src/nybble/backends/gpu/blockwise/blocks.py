@@ -1,13 +1,13 @@
 """Block scales and rounding, shared by the 4-bit and 8-bit kernels."""
 
-import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu.runtime.launch import INTERPRETED, Launch
-from nybble.backends.gpu.runtime.replay import scratch
+from nybble.backends.gpu.runtime.launch import INTERPRETED, launch
+from nybble.backends.plan import Plan
 from nybble.formats.scales import Scales, block_count
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -55,22 +55,25 @@ def _decode_scales(
     tl.store(out + blocks, scales, mask=blocks < count)
 
 
-@functools.cache
-def _decode_scales_launch(nested_blocksize: int) -> Launch:
-    shift = shift_of(nested_blocksize)
-    return Launch(_decode_scales, {"num_warps": 8}, GROUP_SHIFT=shift, BLOCKS=1024)
-
-
-def plain_scales(scales: Scales) -> Scales:
-    """Return `scales` with any nesting undone."""
+def plain_scales(plan: Plan, scales: Scales) -> Any:
+    """Return the operand of the float32 scales, with any nesting undone."""
     if scales.nested_absmax is None:
-        return scales
-    count = scales.absmax.numel()
-    absmax = scratch(count, torch.float32, scales.absmax.device)
-    launch = _decode_scales_launch(scales.nested_blocksize)
-    programs = block_count(count, launch.constants["BLOCKS"])
-    launch((programs, 1, 1), *scales.tensors(), absmax, count)
-    return Scales(absmax, scales.blocksize)
+        return scales.absmax
+    count, blocks = scales.absmax.numel(), 1024
+    absmax, programs = plan.scratch((count,), torch.float32), block_count(count, blocks)
+    settings = {"GROUP_SHIFT": shift_of(scales.nested_blocksize), "BLOCKS": blocks, "num_warps": 8}
+    arguments = *scales.tensors(), absmax, count
+    plan.prologue.append(launch(plan, _decode_scales, programs, *arguments, **settings))
+    return absmax
+
+
+def decoding_settings(scales: Scales) -> dict[str, Any]:
+    """Return what a kernel that calls `load_scales` and writes the values needs to know."""
+    return {
+        "BLOCK_SHIFT": shift_of(scales.blocksize),
+        "GROUP_SHIFT": shift_of(scales.nested_blocksize),
+        "enable_fp_fusion": False,  # nested scales must round as the reference's do
+    }
 
 
 @triton.jit

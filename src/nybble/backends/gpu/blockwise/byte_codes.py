@@ -12,11 +12,10 @@ cell is crowded: its word is odd, and leads to the search.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nybble.backends.gpu.blockwise.dynamic_map import dynamic_code
-from nybble.backends.gpu.runtime.launch import Launch
-from nybble.backends.gpu.runtime.replay import scratch
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.plan import Operand, Plan
 
 _ENTRIES, _MIDPOINTS, _CODES = tl.constexpr(0), tl.constexpr(256), tl.constexpr(512)
 _CELLS, _CELLS_PER_PROGRAM = 1 << 16, 512
@@ -154,13 +153,11 @@ def _fill_tables(
         tl.store(cells + cell, words.to(tl.float32, bitcast=True))
 
 
-_FILL_TABLES = Launch(_fill_tables, {"num_warps": 8}, COUNT=_CELLS_PER_PROGRAM)
-
-
-def build_tables(code: Tensor, with_cells: bool) -> tuple[Tensor, Tensor | None]:
+def build_tables(plan: Plan, code: Operand, with_cells: bool) -> tuple[Operand, Operand | None]:
     """Return the sorted code and, if wanted, the table of cells."""
-    sorted_code = scratch(3 * 256, torch.float32, code.device)
-    cells = scratch(_CELLS, torch.float32, code.device) if with_cells else None
+    sorted_code = plan.scratch((3 * 256,), torch.float32)
+    cells = plan.scratch((_CELLS,), torch.float32) if with_cells else None
     programs = _CELLS // _CELLS_PER_PROGRAM if with_cells else 1
-    _FILL_TABLES((programs, 1, 1), code, sorted_code, cells)
+    settings = {"COUNT": _CELLS_PER_PROGRAM, "num_warps": 8}
+    plan.prologue.append(launch(plan, _fill_tables, programs, code, sorted_code, cells, **settings))
     return sorted_code, cells

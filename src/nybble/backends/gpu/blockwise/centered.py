@@ -3,12 +3,9 @@
 Both are so short that only their latency counts. So they build no table, and each starts early.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nybble.backends.centered import LARGEST_SUM, center_and_quantize, has_float64
 from nybble.backends.gpu.blockwise.blocks import locate_blocks, normalize
@@ -19,8 +16,8 @@ from nybble.backends.gpu.runtime.hopper import (
     let_next_kernel_start,
     wait_for_previous_kernel,
 )
-from nybble.backends.gpu.runtime.launch import Launch, Target, target_of
-from nybble.backends.gpu.runtime.replay import replayed, scratch
+from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import block_count
 
 # Values and warps for one program, measured on an H100.
@@ -84,38 +81,36 @@ def _quantize(
     tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
 
 
-@functools.cache
-def _launches(target: Target, blocksize: int) -> tuple[Launch, Launch]:
-    (summed, sum_warps), (values, warps) = SUM_TILE, QUANTIZE_TILE
-    early, overlap = early_launch(target), target.is_hopper
-    add_up = Launch(_sum_and_copy, {"num_warps": sum_warps} | early, VALUES=summed, OVERLAP=overlap)
-    return add_up, Launch(
+def quantize_centered(
+    plan: Plan, values: Operand, code: Operand, blocksize: int, *results: Operand
+) -> None:
+    if has_float64(plan.device) and values.numel():
+        fused_centered(plan, values, code, blocksize, *results)
+    else:
+        center_and_quantize(quantize_blockwise, plan, values, code, blocksize, *results)
+
+
+def fused_centered(
+    plan: Plan, values: Operand, code: Operand, blocksize: int, *results: Operand
+) -> None:
+    (summed, sum_warps), (size, warps) = SUM_TILE, QUANTIZE_TILE
+    (code_copy, codes, absmax, offset), count = results, values.numel()
+    target, blocks = target_of(plan.device), block_count(size, blocksize)
+    parts = min(_MAX_PARTS.value, block_count(count, summed))
+    sums = plan.scratch((parts,), torch.float64)
+    settings = {"VALUES": summed, "num_warps": sum_warps} | early_launch(target)
+    arguments = values, code, sums, code_copy, count
+    plan.prologue.append(launch(plan, _sum_and_copy, parts, *arguments, **settings))
+    step = launch(
+        plan,
         _quantize,
-        {"num_warps": warps, "enable_fp_fusion": False} | early,
-        BLOCKS=block_count(values, blocksize),
+        block_count(absmax.numel(), blocks),
+        *(values, code, sums, codes, absmax, offset, parts, count),
+        BLOCKS=blocks,
         BLOCKSIZE=blocksize,
         PTX=target.has_ptx,
-        OVERLAP=overlap,
+        num_warps=warps,
+        enable_fp_fusion=False,
+        **early_launch(target),
     )
-
-
-@replayed
-def fused_centered(values: Tensor, code: Tensor, blocksize: int, *results: Tensor) -> None:
-    code_copy, codes, absmax, offset = results
-    add_up, quantize = _launches(target_of(values.device), blocksize)
-    count = values.numel()
-    parts = min(_MAX_PARTS.value, block_count(count, add_up.constants["VALUES"]))
-    sums = scratch(parts, torch.float64, values.device)
-    add_up((parts, 1, 1), values, code, sums, code_copy, count)
-    programs = block_count(absmax.numel(), quantize.constants["BLOCKS"])
-    quantize((programs, 1, 1), values, code, sums, codes, absmax, offset, parts, count)
-
-
-def quantize_centered(values: Tensor, code: Tensor, blocksize: int, *results: Tensor) -> None:
-    if has_float64(values.device) and values.numel():
-        fused_centered(values, code, blocksize, *results)
-    else:
-        center_and_quantize(quantize_blockwise, values, code, blocksize, *results)
-
-
-KERNELS = (quantize_centered,)
+    plan.main.append(step)

@@ -1,17 +1,14 @@
 """Blockwise 8-bit quantization: value = code[byte] * scale of its block."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nybble.backends.gpu.blockwise import byte_codes
 from nybble.backends.gpu.blockwise.blocks import (
+    decoding_settings,
     load_normalized,
     load_scales,
-    shift_of,
     store_rounded,
 )
 from nybble.backends.gpu.blockwise.byte_codes import (
@@ -21,8 +18,8 @@ from nybble.backends.gpu.blockwise.byte_codes import (
     encode_stochastic,
     gather,
 )
-from nybble.backends.gpu.runtime.launch import Launch, Target, target_of
-from nybble.backends.gpu.runtime.replay import replayed
+from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import Scales, block_count
 
 # Values and warps for one program, measured on an H100.
@@ -66,36 +63,32 @@ def _quantize(
         tl.store(codes + first + index, encoded.to(tl.uint8), mask=index < inside)
 
 
-@functools.cache
-def _quantize_launch(target: Target, blocksize: int, use_cells: bool) -> Launch:
-    values, warps = QUANTIZE_TILE
-    # The search, which is then rare, would take so many registers that few programs fit.
-    limit = {"maxnreg": _REGISTERS} if use_cells and target.has_ptx else {}
-    return Launch(
-        _quantize,
-        {"num_warps": warps, "enable_fp_fusion": False} | limit,
-        BLOCKS=block_count(values, blocksize),
-        BLOCKSIZE=blocksize,
-        PTX=target.has_ptx,
-    )
-
-
-@replayed
 def quantize_blockwise(
-    values: Tensor,
-    code: Tensor,
+    plan: Plan,
+    values: Operand,
+    code: Operand,
     blocksize: int,
-    noise: Tensor | None,
-    codes: Tensor,
-    absmax: Tensor,
+    noise: Operand | None,
+    codes: Operand,
+    absmax: Operand,
 ) -> None:
-    count = values.numel()
-    use_cells = noise is None and count >= MIN_COUNT_FOR_CELLS
-    tables = byte_codes.build_tables(code, use_cells)
-    launch = _quantize_launch(target_of(values.device), blocksize, use_cells)
-    programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
-    noise_count = 0 if noise is None else noise.numel()
-    launch((programs, 1, 1), values, *tables, noise, codes, absmax, count, noise_count)
+    (size, warps), count, has_ptx = QUANTIZE_TILE, values.numel(), target_of(plan.device).has_ptx
+    use_cells, blocks = noise is None and count >= MIN_COUNT_FOR_CELLS, block_count(size, blocksize)
+    step = launch(
+        plan,
+        _quantize,
+        block_count(absmax.numel(), blocks),
+        *(values, *byte_codes.build_tables(plan, code, use_cells), noise, codes, absmax),
+        *(count, 0 if noise is None else noise.numel()),
+        BLOCKS=blocks,
+        BLOCKSIZE=blocksize,
+        PTX=has_ptx,
+        num_warps=warps,
+        enable_fp_fusion=False,
+        # The search, which is then rare, would take so many registers that few programs fit.
+        **({"maxnreg": _REGISTERS} if use_cells and has_ptx else {}),
+    )
+    plan.main.append(step)
 
 
 @triton.jit
@@ -127,27 +120,10 @@ def _dequantize(
     store_rounded(out + first + index, values, index < inside)
 
 
-@functools.cache
-def _dequantize_launch(target: Target, blocksize: int, nested_blocksize: int) -> Launch:
-    values, warps = DEQUANTIZE_TILE
-    return Launch(
-        _dequantize,
-        # Nested scales must round as the reference's do.
-        {"num_warps": warps, "enable_fp_fusion": False},
-        VALUES=values,
-        PTX=target.has_ptx,
-        BLOCK_SHIFT=shift_of(blocksize),
-        GROUP_SHIFT=shift_of(nested_blocksize),
-    )
-
-
-@replayed
 def dequantize_blockwise(
-    codes: Tensor, scales: Scales, code: Tensor, dtype: torch.dtype, out: Tensor
+    plan: Plan, codes: Operand, scales: Scales, code: Operand, dtype: torch.dtype, out: Operand
 ) -> None:
-    launch = _dequantize_launch(target_of(out.device), scales.blocksize, scales.nested_blocksize)
-    programs = block_count(out.numel(), launch.constants["VALUES"])
-    launch((programs, 1, 1), codes, *scales.tensors(), code, out, out.numel())
-
-
-KERNELS = (quantize_blockwise, dequantize_blockwise)
+    (size, warps), count, has_ptx = DEQUANTIZE_TILE, out.numel(), target_of(plan.device).has_ptx
+    settings = decoding_settings(scales) | {"VALUES": size, "PTX": has_ptx, "num_warps": warps}
+    arguments = codes, *scales.tensors(), code, out, count
+    plan.main.append(launch(plan, _dequantize, block_count(count, size), *arguments, **settings))

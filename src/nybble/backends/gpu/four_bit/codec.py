@@ -1,24 +1,21 @@
 """NF4 and FP4 quantization: value = table[nibble] * scale of its block."""
 
-import functools
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nybble.backends.gpu.blockwise.blocks import (
+    decoding_settings,
     load_normalized,
     load_scales,
-    shift_of,
     store_rounded,
 )
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
-from nybble.backends.gpu.runtime.launch import Launch, Target, target_of
-from nybble.backends.gpu.runtime.replay import replayed
+from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.plan import Operand, Plan
 from nybble.formats.four_bit import encoding
 from nybble.formats.scales import Scales, block_count
+from nybble.formats.weight import PackedWeight
 
 # Values and warps for one program, measured on an H100.
 QUANTIZE_TILE = (4096, 4)
@@ -94,28 +91,24 @@ def _quantize(
         tl.store(packed + first // 2 + index, even * 16 + odd, mask=2 * index < inside)
 
 
-@functools.cache
-def _quantize_launch(target: Target, quant_type: str, blocksize: int) -> Launch:
-    thresholds, codes = encoding(quant_type)
-    values, warps = QUANTIZE_TILE
-    return Launch(
+def quantize_4bit(
+    plan: Plan, values: Operand, quant_type: str, blocksize: int, packed: Operand, absmax: Operand
+) -> None:
+    (thresholds, codes), (size, warps) = encoding(quant_type), QUANTIZE_TILE
+    blocks = block_count(size, blocksize)
+    step = launch(
+        plan,
         _quantize,
-        {"num_warps": warps},
+        block_count(absmax.numel(), blocks),
+        *(values, packed, absmax, values.numel()),
         THRESHOLDS=tuple(min(threshold, 2.0) for threshold in thresholds),
         CODES=codes,
-        BLOCKS=block_count(values, blocksize),
+        BLOCKS=blocks,
         BLOCKSIZE=blocksize,
-        PTX=target.has_ptx,
+        PTX=target_of(plan.device).has_ptx,
+        num_warps=warps,
     )
-
-
-@replayed
-def quantize_4bit(
-    values: Tensor, quant_type: str, blocksize: int, packed: Tensor, absmax: Tensor
-) -> None:
-    launch = _quantize_launch(target_of(values.device), quant_type, blocksize)
-    programs = block_count(absmax.numel(), launch.constants["BLOCKS"])
-    launch((programs, 1, 1), values, packed, absmax, values.numel())
+    plan.main.append(step)
 
 
 @triton.jit
@@ -150,38 +143,17 @@ def _dequantize(
     store_rounded(out + first + index, values, row_mask if WHOLE_ROWS else index < inside)
 
 
-@functools.cache
-def _dequantize_launch(
-    target: Target, quant_type: str, blocksize: int, nested_blocksize: int, whole_rows: bool
-) -> Launch:
-    values, warps = DEQUANTIZE_TILE
-    return Launch(
+def dequantize_4bit(plan: Plan, weight: PackedWeight, dtype: torch.dtype, out: Operand) -> None:
+    (size, warps), count, scales = DEQUANTIZE_TILE, out.numel(), Scales.of(weight)
+    step = launch(
+        plan,
         _dequantize,
-        # Nested scales must round as the reference's do.
-        {"num_warps": warps, "enable_fp_fusion": False},
-        DECODER=byte_decoder(quant_type, torch.float32, target.has_ptx),
-        VALUES=values,
-        WHOLE_ROWS=whole_rows,
-        BLOCK_SHIFT=shift_of(blocksize),
-        GROUP_SHIFT=shift_of(nested_blocksize),
+        block_count(count, size),
+        *(weight.codes, *scales.tensors(), out, count),
+        DECODER=byte_decoder(weight.format.name, torch.float32, target_of(plan.device).has_ptx),
+        VALUES=size,
+        WHOLE_ROWS=count % 8 == 0,
+        num_warps=warps,
+        **decoding_settings(scales),
     )
-
-
-@replayed
-def dequantize_4bit(
-    packed: Tensor,
-    scales: Scales,
-    quant_type: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    out: Tensor,
-) -> None:
-    count = out.numel()
-    launch = _dequantize_launch(
-        target_of(out.device), quant_type, scales.blocksize, scales.nested_blocksize, count % 8 == 0
-    )
-    programs = block_count(count, launch.constants["VALUES"])
-    launch((programs, 1, 1), packed, *scales.tensors(), out, count)
-
-
-KERNELS = (quantize_4bit, dequantize_4bit)
+    plan.main.append(step)

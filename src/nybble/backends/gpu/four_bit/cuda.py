@@ -1,22 +1,24 @@
-"""Choosing, compiling and launching `four_bit_matmul.cu`. Its costs are measured on an H100."""
+"""Choosing a tile of `four_bit_matmul.cu`, and planning it. Its costs are measured on an H100.
+
+This is the one kernel that Triton cannot express.
+"""
 
 import functools
+import operator
 import struct
-from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from nybble.backends.gpu.runtime import driver, nvrtc
+from nybble.backends.gpu.runtime import cuda
+from nybble.backends.plan import Operand, Plan, Step
 from nybble.formats.four_bit import TABLES
 from nybble.formats.scales import Scales, block_count
+from nybble.formats.weight import PackedWeight
 
 _WARPS, _SLICE, _BLOCKSIZE = 8, 256, 64
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
-# The struct `Arguments`, after its first two members.
-_FIXED = struct.Struct("6P4I16H")
 # Beyond this batch, it is the fastest for products of at most so many multiplications.
 _ANY_WEIGHT_BATCH, _MAX_BATCH, _MAX_WORK = 32, 128, 1 << 30
 _MAX_WEIGHTS = 1 << 36  # blocks are counted in 32 bits
@@ -47,7 +49,6 @@ TILES = [
 ]
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_tile(multiprocessors: int, batch: int, rows: int, columns: int) -> Tile | None:
     """Return the quickest tile, or None if this kernel is not the one for the shape."""
     # One tile serves all batches up to a power of two, so that few are compiled.
@@ -66,7 +67,8 @@ def choose_tile(multiprocessors: int, batch: int, rows: int, columns: int) -> Ti
     return min((tile for tile in TILES if 16 * tile.row_tiles <= rows), key=nanoseconds)
 
 
-def accepts(x: Tensor, packed: Tensor, scales: Scales, bias: Tensor | None) -> bool:
+def accepts(x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
+    packed, scales = weight.codes, Scales.of(weight)
     return (
         x.dtype in _ELEMENTS
         and scales.blocksize == _BLOCKSIZE
@@ -88,41 +90,36 @@ def compile_tile(tile: Tile, dtype: torch.dtype, columns: int, nested: bool) -> 
     }
     source = resources.files(__package__).joinpath("four_bit_matmul.cu").read_text()
     definitions = (f"-D{name}={value}" for name, value in macros.items())
-    return nvrtc.compile_cached(source, ["-arch=sm_90", "-std=c++17", *definitions])
+    return cuda.compile_cached(source, ["-arch=sm_90", "-std=c++17", *definitions])
 
 
 @functools.cache
 def _kernel(
     device: torch.device, tile: Tile, dtype: torch.dtype, columns: int, nested: bool
-) -> driver.Kernel:
+) -> cuda.Kernel:
     code = compile_tile(tile, dtype, columns, nested)
-    return driver.Kernel(device.index, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes)
+    return cuda.Kernel(device.index, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes)
 
 
-@functools.cache
-def _table_bits(quant_type: str, dtype: torch.dtype) -> list[int]:
-    return torch.tensor(TABLES[quant_type], dtype=dtype, device="cpu").view(torch.uint16).tolist()
-
-
-def bind(
-    tile: Tile,
-    x: Tensor,
-    packed: Tensor,
-    scales: Scales,
-    quant_type: str,
-    shape: Sequence[int],
-    bias: Tensor | None,
-) -> Callable[[int, int], None]:
-    """Return the product as a function of two addresses: of x, a multiple of 16, and of out."""
-    rows, columns = shape
-    batch = x.numel() // columns
-    fixed = _FIXED.pack(
-        *[0 if item is None else item.data_ptr() for item in (packed, *scales.tensors(), bias)],
-        batch,
-        rows,
-        max(scales.nested_blocksize.bit_length() - 1, 0),
+def matmul(
+    plan: Plan, tile: Tile, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
+) -> None:
+    """The address of `x` must be a multiple of 16."""
+    (rows, columns), scales = weight.shape, Scales.of(weight)
+    batch, is_nested = x.numel() // columns, scales.nested_absmax is not None
+    table = torch.tensor(TABLES[weight.format.name], dtype=x.dtype, device="cpu")
+    # The struct `Arguments` of the kernel: its pointers, and then these.
+    numbers = struct.pack(
+        "4I16H",
+        *(batch, rows, max(scales.nested_blocksize.bit_length() - 1, 0)),
         bias is not None and bias.dtype == torch.float32,
-        *_table_bits(quant_type, x.dtype),
+        *table.view(torch.uint16).tolist(),
     )
-    kernel = _kernel(x.device, tile, x.dtype, columns, scales.nested_absmax is not None)
-    return kernel.launcher(tile.blocks(batch, rows), fixed)
+    pointers: list[Any] = [x, out, weight.codes, *scales.tensors(), bias]
+    pack = struct.Struct("".join("8x" if item is None else "P" for item in pointers)).pack
+    pick = operator.itemgetter(*(item.slot for item in pointers if item is not None))
+    blocks = tile.blocks(batch, rows)
+    start = _kernel(plan.device, tile, x.dtype, columns, is_nested).launcher(blocks)
+    description = f"four_bit_matmul in CUDA (grid {blocks})"
+    step = Step(description, lambda _, addresses: start(pack(*pick(addresses)) + numbers))
+    plan.main.append(step)

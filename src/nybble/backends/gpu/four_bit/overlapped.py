@@ -5,21 +5,14 @@ weights long, and K a whole number of them for each split.
 """
 
 import triton
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from nybble.backends.gpu.four_bit.halves import halved_rows
 from nybble.backends.gpu.four_bit.nibbles import decode_words
 from nybble.backends.gpu.runtime.split_sum import peek_counter, sum_splits_at
-
-
-def descriptor_of(x: Tensor, *geometry: list[int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
-    return TensorDescriptor(x, *geometry, layout)
 
 
 @triton.constexpr_function

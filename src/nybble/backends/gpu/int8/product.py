@@ -1,180 +1,139 @@
-"""Row-wise int8: choosing and launching the kernels."""
+"""Row-wise int8: choosing the kernels, and planning them."""
 
-import functools
-import importlib
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nybble.backends import ANY_BATCH, Repeat
-from nybble.backends.gpu.four_bit.padding import ROW_MULTIPLE, padded_rows
-from nybble.backends.gpu.int8 import kernels as int8_kernels
+from nybble.backends.gpu.int8 import kernels
+from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.int8.tiles import STREAMED, Tile, choose_tile, suits_streaming
-from nybble.backends.gpu.runtime import fallback, split_sum
+from nybble.backends.gpu.runtime import split_sum
+from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.hopper import early_launch
-from nybble.backends.gpu.runtime.launch import Launch, Target, float_operands, target_of
-from nybble.backends.gpu.runtime.replay import allocating, replayed, scratch
+from nybble.backends.gpu.runtime.launch import ROW_MULTIPLE, float_operands, launch, target_of
+from nybble.backends.plan import Operand, Plan, Step, in_pytorch
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
+from nybble.internals.triton import gluon_descriptor, gluon_kernels
 
 _MAX_MATRICES = 65535  # the grid's limit
 _MIN_PADDED = 256  # shorter rows are read as they are
-_GLUON = "Gluon int8"
+_STREAMED = f"{__package__}.streamed"
 
 
 class _Outliers(NamedTuple):
-    """See `int8_kernels.gather_outliers`."""
+    """See `kernels.gather_outliers`."""
 
-    marks: Tensor | None = None
-    indices: Tensor | None = None
-    rest: Tensor | None = None
-    gathered: Tensor | None = None
+    marks: Operand | None = None
+    indices: Operand | None = None
+    rest: Operand | None = None
+    gathered: Operand | None = None
 
 
 _NO_OUTLIERS = _Outliers()
-
-
-def _gluon() -> Any:
-    """Gluon is experimental, so a Triton without it must be able to load the rest."""
-    return importlib.import_module("nybble.backends.gpu.int8.streamed")
 
 
 def _chunk(columns: int, most: int) -> int:
     return min(max(1 << (columns - 1).bit_length(), 512), most)
 
 
-@functools.cache
-def _quantize_launch(target: Target, chunk: int) -> Launch:
-    options = {"num_warps": min(chunk // 512, 16), "enable_fp_fusion": False} | early_launch(target)
-    return Launch(int8_kernels.quantize_rows, options, CHUNK=chunk, OVERLAP=target.is_hopper)
-
-
-@functools.cache
-def _gather_launch(
-    target: Target, chunk: int, input_rows: int, weight_rows: int, padding: int
-) -> Launch:
-    return Launch(
-        int8_kernels.gather_outliers,
-        {"num_warps": 8} | early_launch(target),
-        CHUNK=chunk,
-        INPUT_ROWS=input_rows,
-        WEIGHT_ROWS=weight_rows,
-        PADDING=padding,
-        OVERLAP=target.is_hopper,
-    )
-
-
-@functools.cache
-def _matmul_launch(
-    target: Target, tile: Tile, splits: int, outlier_dtype: torch.dtype | None
-) -> Launch:
-    overlap = target.is_hopper and outlier_dtype is not None
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return Launch(
-        int8_kernels.matmul,
-        options | early_launch(target) if overlap else options,
-        TILE_M=tile.batch,
-        TILE_N=tile.rows,
-        STEP=tile.step,
-        FLOAT_STEP=tile.float_step,
-        SPLITS=splits,
-        PTX=target.has_ptx,
-        OVERLAP=overlap,
-        **float_operands(target, outlier_dtype or torch.float32),
-    )
-
-
-@replayed
 def _quantize(
-    target: Target,
-    values: Tensor,
-    threshold: float,
-    codes: Tensor,
-    absmax: Tensor,
-    marks: Tensor | None,
-    stamp: int,
-) -> None:
-    columns = values.shape[-1]
-    launch = _quantize_launch(target, _chunk(columns, 16384))
-    launch((absmax.numel(), 1, 1), values, codes, absmax, marks, columns, float(threshold), stamp)
+    plan: Plan, values: Operand, threshold: float, outs: tuple[Any, Operand, Any], stamp: int
+) -> Step:
+    """`outs` are the codes, each row's absmax, and the marks of the outlier columns or None."""
+    columns, rows = values.shape[-1], outs[1].numel()
+    chunk = _chunk(columns, 16384)
+    return launch(
+        plan,
+        kernels.quantize_rows,
+        rows,
+        *(values, *outs, columns, float(threshold), stamp),
+        CHUNK=chunk,
+        num_warps=min(chunk // 512, 16),
+        enable_fp_fusion=False,
+        **early_launch(target_of(plan.device)),
+    )
 
 
 def int8_quantize_rows(
-    values: Tensor, threshold: float, codes: Tensor, absmax: Tensor, outlier_columns: Tensor
+    plan: Plan, values: Operand, threshold: float, codes: Operand, absmax: Operand, found: Operand
 ) -> None:
-    outlier_columns.zero_()
-    marks = outlier_columns.view(torch.int8) if threshold > 0 else None
-    _quantize(target_of(values.device), values, threshold, codes, absmax, marks, 1)
+    plan.prologue.append(in_pytorch("clearing the marks", Tensor.zero_, found))
+    marks = found.part(found.shape, dtype=torch.int8) if threshold > 0 else None
+    plan.main.append(_quantize(plan, values, threshold, (codes, absmax, marks), 1))
 
 
-def _aligned(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    if weight.shape[-1] % ROW_MULTIPLE and weight.shape[-1] > _MIN_PADDED:
-        return padded_rows(inputs), padded_rows(weight)
-    return inputs, weight
+def _choose_and_plan(planner: Any, plan: Plan, x: Operand, weight: Operand, *rest: Any) -> None:
+    """Run `planner`, which is `tiled_matmul` or `tiled_linear`, with the fastest tile."""
+    *matrices, rows, columns = weight.shape
+    is_one = matrices in ([], [1])
+    sizes = x.shape[:-1].numel() if is_one else x.shape[1], rows, columns
+    target = target_of(plan.device)
+    # Float input is quantized into aligned memory first.
+    is_aligned = weight.data_ptr() % 16 == 0 and (x.dtype != torch.int8 or x.data_ptr() % 16 == 0)
+    may_stream = is_one and is_aligned and suits_streaming(target, x.dtype, *sizes)
+    if not (
+        may_stream
+        and gluon_kernels(_STREAMED) is not None
+        and attempt("Gluon int8", planner, plan, STREAMED, 1, x, weight, *rest)
+    ):
+        tile, splits = choose_tile(target, x.dtype, *sizes)
+        planner(plan, tile, splits if is_one else 1, x, weight, *rest)
 
 
-@functools.cache
-def _streamed_launch(target: Target) -> Launch:
-    options = {"num_warps": STREAMED.warps} | early_launch(target)
-    return Launch(_gluon().streamed_matmul, options, STAGES=STREAMED.stages)
+def int8_matmul(plan: Plan, a: Operand, b: Operand, out: Operand) -> None:
+    if len(b.shape) == 2:
+        _choose_and_plan(tiled_matmul, plan, a, b, out)
+        return
+    for first in range(0, b.shape[0], _MAX_MATRICES):
+        count = min(_MAX_MATRICES, b.shape[0] - first)
+        parts = (x.part((count, *x.shape[1:]), first * x.shape[1:].numel()) for x in (a, b, out))
+        _choose_and_plan(tiled_matmul, plan, *parts)
 
 
-def _multiply(
+def int8_linear(
+    plan: Plan, x: Operand, weight: Any, bias: Operand | None, transpose: bool, out: Operand
+) -> None:
+    _choose_and_plan(tiled_linear, plan, x, *weight.tensors, bias, weight.format.threshold, out)
+
+
+def tiled_matmul(plan: Plan, tile: Tile, splits: int, a: Operand, b: Operand, out: Operand) -> None:
+    """Plan one tile shape. Only one matrix may be split or streamed."""
+    matrices = b.shape[:-2].numel()
+    grid_sizes = matrices, a.shape[:-1].numel() // matrices
+    _multiply(plan, tile, splits, grid_sizes, *_padded(plan, a, b), out)
+
+
+def tiled_linear(
+    plan: Plan,
     tile: Tile,
     splits: int,
-    grid_sizes: tuple[int, int],
-    codes: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    scaling: tuple[Tensor | None, ...] = (None, None, None),
-    outliers: _Outliers = _NO_OUTLIERS,
+    x: Operand,
+    weight: Operand,
+    row_scales: Operand,
+    bias: Operand | None,
+    threshold: float,
+    out: Operand,
 ) -> None:
-    """`grid_sizes` are the number of matrices and the batch; `codes` may have more rows."""
-    (matrices, batch), (rows, columns) = grid_sizes, weight.shape[-2:]
-    target, (marks, indices, rest, gathered) = target_of(out.device), outliers
-    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
-    sizes = batch, rows, columns, _room(columns)
-    if tile == STREAMED:
-        describe = _gluon().descriptor_of
-        operands = describe(codes, tile.batch), describe(weight, tile.rows)
-        floats = describe(rest, tile.batch), describe(gathered, tile.rows)
-        grid = min(tiles, target.multiprocessors), 1, 1
-        _streamed_launch(target)(grid, *operands, *floats, out, *scaling, marks, indices, *sizes)
-        return
-    workspace = split_sum.workspace(tiles, splits, tile.batch * tile.rows, out.device)
-    launch = _matmul_launch(target, tile, splits, None if rest is None else rest.dtype)
-    tensors = codes, weight, out, workspace, *scaling, marks, indices, rest
-    launch((tiles, splits, matrices), *tensors, *sizes, split_sum.STAMP)
+    """Plan one tile shape."""
+    x, weight = _padded(plan, x, weight)
+    rows, columns = weight.shape
+    batch = out.numel() // rows
+    # Whole tiles, because a descriptor is slow to fill in missing rows. Their sums are not stored.
+    codes = plan.scratch((round_up(batch, tile.batch), columns), torch.int8)
+    absmax = plan.scratch((batch,), torch.float32)
+    marks = split_sum.unstamped(plan, columns) if threshold > 0 else None
+    plan.prologue.append(_quantize(plan, x, threshold, (codes, absmax, marks), split_sum.STAMP))
+    outliers = _gather(plan, tile, x, codes, absmax, marks, weight) if marks else _NO_OUTLIERS
+    scaling = absmax, row_scales, bias
+    _multiply(plan, tile, splits, (1, batch), codes, weight, out, scaling, outliers)
 
 
-def _may_stream(x: Tensor, batch: int, weight: Tensor) -> bool:
-    return (
-        suits_streaming(target_of(x.device), x.dtype, batch, *weight.shape[-2:])
-        and weight.data_ptr() % 16 == 0
-        and _GLUON not in fallback.unusable
-    )
-
-
-@replayed
-def tiled_matmul(tile: Tile, splits: int, a: Tensor, b: Tensor, out: Tensor) -> None:
-    """Run one tile shape on [G, M, K] and [G, N, K]. Only one matrix may be split or streamed."""
-    _multiply(tile, splits, (len(a), a.shape[1]), *_aligned(a, b), out)
-
-
-def int8_matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if b.dim() == 2:
-        a, b = a.view(1, math.prod(a.shape[:-1]), a.shape[-1]), b.unsqueeze(0)
-    matrices, batch = a.shape[:2]
-    may_stream = matrices == 1 and _may_stream(a, batch, b) and a.data_ptr() % 16 == 0
-    if may_stream and fallback.try_gluon(_GLUON, tiled_matmul, STREAMED, 1, a, b, out):
-        return
-    tile, splits = choose_tile(target_of(a.device), a.dtype, batch, *b.shape[1:])
-    for parts in zip(
-        *(item.split(_MAX_MATRICES) for item in (a, b, out.view(matrices, -1))), strict=True
-    ):
-        tiled_matmul(tile, splits if matrices == 1 else 1, *parts)
+def _padded(plan: Plan, inputs: Operand, weight: Operand) -> tuple[Operand, Operand]:
+    if weight.shape[-1] % ROW_MULTIPLE and weight.shape[-1] > _MIN_PADDED:
+        return padded_rows(plan, inputs), padded_rows(plan, weight)
+    return inputs, weight
 
 
 def _room(columns: int) -> int:
@@ -182,82 +141,87 @@ def _room(columns: int) -> int:
     return columns // 256 * 16
 
 
-def _gather(
-    tile: Tile, x: Tensor, codes: Tensor, absmax: Tensor, marks: Tensor, weight: Tensor
-) -> _Outliers:
-    (rows, columns), batch, device = weight.shape, len(absmax), x.device
-    indices = scratch(columns + 1, torch.int32, device)
-    rest = scratch((batch, columns), x.dtype, device)
+def _gather(plan: Plan, tile: Tile, *operands: Operand) -> _Outliers:
+    x, _, absmax, marks, weight = operands
+    (rows, columns), batch = weight.shape, absmax.numel()
+    indices = plan.scratch((columns + 1,), torch.int32)
+    rest = plan.scratch((batch, columns), x.dtype)
     # Each program keeps the product off its multiprocessor, so there must not be too many.
     input_rows, weight_rows = 16 if batch <= 128 else 32, 1024 if batch <= tile.batch else 512
-    programs, gathered, padding = block_count(batch, input_rows), None, int8_kernels.SLOTS.value
+    programs, gathered, padding = block_count(batch, input_rows), None, kernels.SLOTS.value
     if tile == STREAMED:  # the other kernel picks the weight's columns itself
-        gathered, padding = scratch((rows, _room(columns)), torch.int8, device), tile.float_step
+        gathered, padding = plan.scratch((rows, _room(columns)), torch.int8), tile.float_step
         programs += block_count(rows, weight_rows)
-    chunk = _chunk(columns, 4096)
-    launch = _gather_launch(target_of(device), chunk, input_rows, weight_rows, padding)
-    sizes = batch, rows, columns, _room(columns), split_sum.STAMP
-    launch((programs, 1, 1), x, codes, absmax, marks, weight, indices, rest, gathered, *sizes)
+    step = launch(
+        plan,
+        kernels.gather_outliers,
+        programs,
+        *(*operands, indices, rest, gathered),
+        *(batch, rows, columns, _room(columns), split_sum.STAMP),
+        CHUNK=_chunk(columns, 4096),
+        INPUT_ROWS=input_rows,
+        WEIGHT_ROWS=weight_rows,
+        PADDING=padding,
+        num_warps=8,
+        **early_launch(target_of(plan.device)),
+    )
+    plan.prologue.append(step)
     return _Outliers(marks, indices, rest, gathered)
 
 
-@replayed
-def tiled_linear(
+def _multiply(
+    plan: Plan,
     tile: Tile,
     splits: int,
-    x: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    bias: Tensor | None,
-    threshold: float,
-    out: Tensor,
+    grid_sizes: tuple[int, int],
+    codes: Operand,
+    weight: Operand,
+    out: Operand,
+    scaling: tuple[Operand | None, ...] = (None, None, None),
+    outliers: _Outliers = _NO_OUTLIERS,
 ) -> None:
-    """Run one tile shape."""
-    x, weight = _aligned(x, weight)
-    (rows, columns), device = weight.shape, x.device
-    batch = out.numel() // rows
-    # Whole tiles, because a descriptor is slow to fill in missing rows. Their sums are not stored.
-    codes = scratch((round_up(batch, tile.batch), columns), torch.int8, device)
-    absmax = scratch(batch, torch.float32, device)
-    marks = split_sum.unstamped(columns, device) if threshold > 0 else None
-    scaling = absmax, row_scales, bias
-    try:
-        _quantize(target_of(device), x, threshold, codes, absmax, marks, split_sum.STAMP)
-        outliers = _NO_OUTLIERS if marks is None else _gather(tile, x, codes, absmax, marks, weight)
-        _multiply(tile, splits, (1, batch), codes, weight, out, scaling, outliers)
-    except BaseException:
-        if marks is not None:
-            marks.zero_()  # as the product would have; the next call may get this memory
-        raise
+    """`grid_sizes` are the number of matrices and the batch; `codes` may have more rows."""
+    (matrices, batch), (rows, columns) = grid_sizes, weight.shape[-2:]
+    target, (marks, indices, rest, gathered) = target_of(plan.device), outliers
+    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
+    sizes = batch, rows, columns, _room(columns)
+    if tile == STREAMED:
+        gluon: Any = gluon_kernels(_STREAMED)
+        step = launch(
+            plan,
+            gluon.streamed_matmul,
+            min(tiles, target.multiprocessors),
+            *map(_descriptor, (codes, weight, rest, gathered), (tile.batch, tile.rows) * 2),
+            *(out, *scaling, marks, indices, *sizes),
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+            launch_pdl=True,
+        )
+    else:
+        workspace = split_sum.workspace(plan, tiles, splits, tile.batch * tile.rows)
+        step = launch(
+            plan,
+            kernels.matmul,
+            (tiles, splits, matrices),
+            *(codes, weight, out, workspace, *scaling, marks, indices, rest),
+            *(*sizes, split_sum.STAMP),
+            TILE_M=tile.batch,
+            TILE_N=tile.rows,
+            STEP=tile.step,
+            FLOAT_STEP=tile.float_step,
+            SPLITS=splits,
+            PTX=target.has_ptx,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **float_operands(target, rest.dtype if rest else torch.float32),
+            **(early_launch(target) if rest else {"OVERLAP": False}),
+        )
+    plan.main.append(step)
 
 
-def int8_linear(
-    x: Tensor,
-    weight: Tensor,
-    row_scales: Tensor,
-    bias: Tensor | None,
-    threshold: float,
-    out: Tensor,
-) -> None:
-    arguments, batch = (x, weight, row_scales, bias, threshold, out), out.numel() // len(weight)
-    if not (
-        _may_stream(x, batch, weight)
-        and fallback.try_gluon(_GLUON, tiled_linear, STREAMED, 1, *arguments)
-    ):
-        tiled_linear(*choose_tile(target_of(x.device), x.dtype, batch, *weight.shape), *arguments)
-
-
-def _bind(x: Tensor, weight: Tensor, *rest: Any) -> Repeat | None:
-    """See `ops/shortcuts.py`."""
-    out = rest[-1]
-    if (batch := out.numel() // len(weight)) > ANY_BATCH:
+def _descriptor(matrix: Operand | None, tile_rows: int) -> Any:
+    if matrix is None:
         return None
-    choice = choose_tile(target_of(x.device), x.dtype, batch, *weight.shape)
-    if _may_stream(x, batch, weight):
-        choice = STREAMED, 1
-    launch = vars(tiled_linear)["bind"](*choice, x, weight, *rest)
-    return launch and allocating(launch, out)
-
-
-vars(int8_linear)["bind"] = _bind
-KERNELS = (int8_quantize_rows, int8_matmul, int8_linear)
+    shape = [matrix.shape[:-1].numel(), matrix.shape[-1]]
+    block = [tile_rows, STREAMED.step // matrix.dtype.itemsize]
+    return gluon_descriptor(matrix, shape, [shape[1], 1], block)

@@ -5,26 +5,15 @@ operands into a ring of shared memory, tile after tile, while the others keep th
 The outlier columns follow a tile's codes through the same ring, as floats.
 """
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from nybble.backends.gpu.int8.kernels import tile_origin
 from nybble.backends.gpu.runtime.hopper import let_next_kernel_start, wait_for_previous_kernel
 
 _STEP_BYTES, FLOAT_STEP = gl.constexpr(128), gl.constexpr(64)
-
-
-def descriptor_of(matrix: Tensor | None, tile_rows: int) -> TensorDescriptor | None:
-    if matrix is None:
-        return None
-    (rows, columns), size = matrix.shape[-2:], matrix.element_size()
-    layout = gl.NVMMASharedLayout(_STEP_BYTES.value, 8 * size, rank=2)
-    block = [tile_rows, _STEP_BYTES.value // size]
-    return TensorDescriptor(matrix, [rows, columns], [columns, 1], block, layout)
 
 
 @gluon.jit

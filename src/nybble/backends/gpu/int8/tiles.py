@@ -3,7 +3,6 @@
 Hopper's are measured on an H100. Other GPUs get those that fit in 64 KiB of shared memory.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -49,7 +48,6 @@ def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
     return pairs + [(tile, torch.float32) for tile in _OTHER.values()]
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_tile(
     target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
 ) -> tuple[Tile, int]:

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, table_row
 from nybble.backends.gpu.optimizer import kernels, rules
-from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, Launch, target_of
+from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, launcher, target_of
+from nybble.backends.plan import Plan, Step
 from nybble.formats.scales import block_count
-from nybble.formats.state.codecs import BLOCKSIZE, Codec, dynamic_map
-from nybble.formats.state.rules import Rule
+from nybble.formats.state.codecs import BLOCKSIZE, dynamic_map
 
 # Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
 # takes as long for a large program as for a small one.
 _BLOCKS, _REGISTERS = 64 if INTERPRETED else 2, 80
-_SUM_PARTIALS = Launch(kernels.sum_partials, {"num_warps": 8}, STEP=2048)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +39,15 @@ class _Kind:
     ptx: tl.constexpr
 
 
-@functools.cache
-def _launch(rule: Rule, codec: Codec, *choices: Any) -> Launch:
+def _kind_of(batch: Batch, c: Coefficients, has_ptx: bool) -> _Kind:
+    rule, codec = batch.rule, batch.codec
     check_handled("Triton", rule, codec, rules.RULES, kernels.CODECS)
     signed = sum(slot.signed << index for index, slot in enumerate(rule.slots))
     squares = sum(slot.is_square << index for index, slot in enumerate(rule.slots))
-    kind = _Kind(*map(tl.constexpr, (rule.kernel, codec.name, signed, squares, *choices)))
-    # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
-    options = {"num_warps": 1, "enable_fp_fusion": False}
-    if kind.ptx and kind.slots != 0b111:
-        options["maxnreg"] = _REGISTERS
-    return Launch(kernels.update, options, KIND=kind, BLOCKS=_BLOCKS)
+    dtypes = TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]
+    options = c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), has_ptx
+    choices = rule.kernel, codec.name, signed, squares, batch.slots, *dtypes, *options
+    return _Kind(*map(tl.constexpr, choices))
 
 
 @functools.cache
@@ -72,33 +69,36 @@ def _upload(rows: bytes, device: torch.device) -> Tensor:
     return table.to(device, non_blocking=True) if is_gpu else table
 
 
-def _run(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor | None) -> None:
-    device, tensors = batch.params[0].device, len(batch.params)
-    programs, ends = _programs(batch.counts)
-    table = _upload(batch.table + ends, device)
-    launch = _launch(
-        *(batch.rule, batch.codec, batch.slots),
-        *(TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]),
-        *(c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), target_of(device).has_ptx),
-    )
-    partials = None if out is None else out.new_empty((programs + 1, MEASURES))
-    if programs:
-        floats = Coefficients._make(map(float, c))
-        arguments = table, tensors, controls, _maps(device), floats, partials
-        is_plain = table.is_cuda and controls is None and partials is None
-        launch((programs, 1, 1), *arguments, variant=device if is_plain else None)
-    if out is not None:
-        _SUM_PARTIALS((tensors, MEASURES, 1), table, tensors, partials, out)
-
-
-def optimizer_step(batch: Batch, coefficients: Coefficients, controls: Tensor | None) -> None:
-    _run(batch, coefficients, controls, None)
-
-
-def optimizer_measure(
-    batch: Batch, coefficients: Coefficients, controls: Tensor | None, out: Tensor
+def optimizer_step(
+    plan: Plan, batch: Batch, c: Coefficients, controls: Tensor | None, *measures: Tensor
 ) -> None:
-    _run(batch, coefficients, controls, out)
+    """With a tensor for `measures`, this is the planner of `optimizer_measure`."""
+    device, maps = plan.device, _maps(plan.device)
+    kind = _kind_of(batch, c, target_of(device).has_ptx)
+    # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
+    options = {"num_warps": 1, "enable_fp_fusion": False}
+    if kind.ptx and kind.slots != 0b111:
+        options["maxnreg"] = _REGISTERS
+    floats, sums = Coefficients._make(map(float, c)), torch.float32 if measures else None
+    example = torch.int64, len(batch.params), controls, maps, floats, sums  # a dtype for a tensor
+    update = launcher(plan, kernels.update, example, KIND=kind, BLOCKS=_BLOCKS, **options)
+
+    def run(args: list[Any], _: list[int]) -> None:
+        batch, c, controls, *out = args
+        tensors, (programs, ends) = len(batch.params), _programs(batch.counts)
+        table = _upload(batch.table + ends, device)
+        partials = out[0].new_empty((programs + 1, MEASURES)) if out else None
+        if programs:
+            floats = Coefficients._make(map(float, c))
+            update((programs, 1, 1), (table, tensors, controls, maps, floats, partials))
+        if out:
+            add_up((tensors, MEASURES, 1), (table, tensors, partials, *out))
+
+    if measures:
+        sizes = torch.int64, len(batch.params), sums, sums
+        add_up = launcher(plan, kernels.sum_partials, sizes, STEP=2048, num_warps=8)
+    plan.main.append(Step(f"{batch.rule.name} on {batch.codec.name} state in Triton", run))
 
 
-KERNELS = (optimizer_step, optimizer_measure)
+def optimizer_measure(plan: Plan, *args: Any) -> None:
+    optimizer_step(plan, *args)

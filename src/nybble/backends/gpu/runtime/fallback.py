@@ -1,28 +1,26 @@
 """Kernels that this installation cannot build. Others do their work, more slowly."""
 
+import copy
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from triton import TritonError
+from nybble.backends import Planner
+from nybble.backends.plan import Plan
+from nybble.errors import BuildError
 
 unusable: set[str] = set()
 
 
-def give_up(kernel: str, error: Exception) -> None:
-    unusable.add(kernel)
-    message = f"nybble cannot build its {kernel} kernel, and is using a slower one: {error}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def try_gluon(kernel: str, run: Callable[..., None], *arguments: Any) -> bool:
-    """Return whether `run` worked. Gluon is experimental, and changes between Triton's releases."""
-    try:
-        run(*arguments)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except (ImportError, AttributeError, TypeError, RuntimeError, TritonError) as error:
-        give_up(kernel, error)
+def attempt(kernel: str, planner: Planner, plan: Plan, *args: Any) -> bool:
+    """Return whether `planner` could add its steps. If not, `plan` is as it was."""
+    if kernel in unusable:
         return False
-    return True
+    before = {name: copy.copy(value) for name, value in vars(plan).items()}
+    try:
+        planner(plan, *args)
+    except BuildError as error:
+        vars(plan).update(before)
+        unusable.add(kernel)
+        message = f"nybble cannot build its {kernel} kernel, and is using a slower one: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return kernel not in unusable

@@ -9,11 +9,11 @@ from nybble.backends.gpu.runtime.launch import Target
 
 
 def early_launch(target: Target) -> dict[str, Any]:
-    """Return the option that lets a kernel start before the previous one ends.
+    """Return the settings that let a kernel start before the previous one ends.
 
     Such a kernel must call `wait_for_previous_kernel` before it touches what that one may use.
     """
-    return {"launch_pdl": True} if target.is_hopper else {}
+    return {"OVERLAP": True, "launch_pdl": True} if target.is_hopper else {"OVERLAP": False}
 
 
 @triton.jit

@@ -1,18 +1,20 @@
-"""Kernels with their constants, and what those need to know of the device."""
+"""Triton kernels as steps of a plan, and what they need to know of the device."""
 
 import functools
-from collections.abc import Hashable
+import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from nybble.backends.gpu.runtime.replay import record_launch
-
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from nybble.backends.gpu.runtime.cuda import ensure_context
+from nybble.backends.plan import Operand, Plan, Step, address_filler, map_tensors
+from nybble.internals import triton as internals
+from nybble.internals.triton import INTERPRETED, Address, Grid, Launcher, with_base
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+ROW_MULTIPLE = 16  # of which Triton takes note when it compiles
 
 
 class Target(NamedTuple):
@@ -29,11 +31,14 @@ def target_of(device: torch.device) -> Target:
 def _query_target(device: torch.device) -> Target:
     if INTERPRETED:
         return Target(False, False, 4)
-    if device.type == "cuda" and torch.version.hip is None:
+    if _is_nvidia(device):
         gpu = torch.cuda.get_device_properties(device)
         return Target(gpu.major >= 8, gpu.major == 9, gpu.multi_processor_count)
-    found = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Target(False, False, found["multiprocessor_count"])
+    return Target(False, False, internals.multiprocessor_count(device.index))
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and not INTERPRETED
 
 
 def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
@@ -46,26 +51,53 @@ def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-class Launch:
-    """A kernel with its options and its constants, which must be its last parameters."""
+def is_direct(device: torch.device) -> bool:
+    """Whether kernels are launched on addresses. Triton's own way takes longer than many run."""
+    return _is_nvidia(device) and internals.can_launch_directly()
 
-    def __init__(self, kernel: Any, options: dict[str, Any], **constants: Any) -> None:
-        self.kernel = kernel
-        self.options = options
-        self.constants = constants
-        self._trailing = [constants[name] for name in kernel.arg_names if name in constants]
-        self._variants: dict[Hashable, Any] = {}
 
-    def __call__(self, grid: tuple[int, int, int], *args: Any, variant: Hashable = None) -> None:
-        """Calls of one `variant` must agree in their device and in all that Triton specializes on.
+def launcher(plan: Plan, kernel: Any, args: Sequence[Any], **settings: Any) -> Launcher:
+    """Return a function of a grid and of arguments like `args`, for calls that vary in those.
 
-        They skip its search for the compiled kernel, which takes longer than the launch.
-        """
-        if (compiled := self._variants.get(variant)) is not None:
-            compiled[grid](*args, *self._trailing)
-        else:
-            compiled = self.kernel[grid](*args, **self.constants, **self.options)
-            if variant is not None and not INTERPRETED:
-                self._variants[variant] = compiled
-        if not INTERPRETED:
-            record_launch(compiled, grid, (*args, *self._trailing))
+    `settings` are Triton's options and the kernel's constants.
+    """
+    if is_direct(plan.device):
+        return internals.direct_launcher(kernel, args, settings, plan.device.index)
+    return lambda grid, args: kernel[grid](*args, **settings)
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def launch(plan: Plan, kernel: Any, grid: int | Grid, *args: Any, **settings: Any) -> Step:
+    """Return the step that launches `kernel`. `args` may hold operands, and descriptors of them."""
+    sizes = (grid, 1, 1) if isinstance(grid, int) else grid
+    start = launcher(plan, kernel, args, **settings)
+    descriptors = [(at, arg) for at, arg in enumerate(args) if internals.is_descriptor(arg)]
+    bare = tuple(arg.base if internals.is_descriptor(arg) else arg for arg in args)
+    fill = address_filler(bare)
+
+    def on_tensors(tensors: list[Any], _: list[int]) -> None:
+        filled = list(map_tensors(functools.partial(Operand.among, tensors=tensors), bare))
+        for place, descriptor in descriptors:
+            filled[place] = with_base(descriptor, filled[place])
+        start(sizes, filled)
+
+    def on_addresses(_: list[Any], addresses: list[int]) -> None:
+        filled = fill(addresses)
+        for place, descriptor in descriptors:
+            filled[place] = with_base(descriptor, Address(filled[place]))
+        # Triton gives a thread a context as it launches, but descriptors need one before.
+        if descriptors and not _thread.has_context:
+            ensure_context(device_index)
+            _thread.has_context = True
+        start(sizes, filled)
+
+    device_index = plan.device.index
+    programs = " x ".join(str(size) for size in sizes if size > 1) or 1
+    description = f"{kernel.fn.__name__.lstrip('_')} in Triton (grid {programs})"
+    return Step(description, on_addresses if is_direct(plan.device) else on_tensors)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends.gpu.runtime.launch import INTERPRETED
-from nybble.backends.gpu.runtime.replay import scratch
+from nybble.backends.plan import Operand, Plan, in_pytorch
 
 # Not a compile-time constant, which would defeat Triton's cache. The low byte is the counter.
 STAMP = (secrets.randbits(54) | 1 << 54) << 8
@@ -28,18 +28,18 @@ def split_count(*limits: int) -> int:
     return 1 << (max(min(_MAX_SPLITS, *limits), 1).bit_length() - 1)
 
 
-def unstamped(count: int, device: torch.device) -> Tensor:
+def unstamped(plan: Plan, count: int) -> Operand:
     """Return scratch words of which none holds the stamp."""
-    words = scratch(count, torch.int64, device)
+    words = plan.scratch((count,), torch.int64)
     # The interpreter's registers are arrays on the same heap, so what it frees may hold the stamp.
-    return words.fill_(-1) if INTERPRETED else words
+    if INTERPRETED:
+        plan.prologue.append(in_pytorch("clearing stamps", Tensor.fill_, words, -1))
+    return words
 
 
-def workspace(tiles: int, splits: int, tile_size: int, device: torch.device) -> Tensor | None:
+def workspace(plan: Plan, tiles: int, splits: int, tile_size: int) -> Operand | None:
     """Return room for the 4-byte parts of all tiles, followed by their counters."""
-    if splits == 1:
-        return None
-    return unstamped(tiles * (splits * tile_size // 2 + 1), device)
+    return None if splits == 1 else unstamped(plan, tiles * (splits * tile_size // 2 + 1))
 
 
 @triton.jit

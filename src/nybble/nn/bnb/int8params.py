@@ -5,38 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble import ops
 from nybble.formats.quant_state import moved
-from nybble.formats.scales import check_sized
-from nybble.formats.untrusted import stored_tensor
-from nybble.nn.quantized_parameter import QuantizedParameter, check_finite
-from nybble.ops.checks import check_float, check_matrix
-
-_HALF = torch.finfo(torch.float16)
-
-
-def quantize_weight(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """Return the codes and row scales of a finite weight; `name` is for the error."""
-    check_float(name, values.dtype)
-    check_matrix(name, values)
-    values = values.detach()
-    # The format rounds to float16 first. Rows that this would ruin are taken as they are.
-    codes, scales, _ = ops.int8_quantize_rows(values.half(), 0.0)
-    if scales.is_meta:
-        return codes, scales
-    (ruined,) = (~(scales >= _HALF.tiny) | (scales > _HALF.max)).nonzero(as_tuple=True)
-    codes[ruined], scales[ruined], _ = ops.int8_quantize_rows(values[ruined], 0.0)
-    check_finite(scales, name)
-    return codes, scales
-
-
-def read_scales(stored: object, rows: int, device: torch.device) -> Tensor:
-    """Return a checked copy of a checkpoint's `SCB`; some loaders have cast it to 16 bits."""
-    scales = stored_tensor("SCB", stored, device)
-    dtype = torch.float32 if scales.is_floating_point() else scales.dtype
-    scales = scales.to(device, dtype, copy=True).reshape(-1)
-    check_sized("SCB", scales, torch.float32, rows, "one for each row")
-    return scales
+from nybble.formats.weight import PackedWeight
+from nybble.formats.weights.int8 import Int8
+from nybble.internals.pytorch import make_subclass
+from nybble.nn.quantized_parameter import QuantizedParameter
 
 
 class Int8Params(QuantizedParameter):
@@ -60,11 +33,18 @@ class Int8Params(QuantizedParameter):
     ) -> "Int8Params":
         if data is None:
             data = torch.empty(0) if CB is None else CB
-        self = Tensor._make_subclass(cls, data, requires_grad and data.is_floating_point())
+        self = make_subclass(cls, data, requires_grad and data.is_floating_point())
         vars(self).update(kwargs)  # marks that other libraries put on parameters
         self.has_fp16_weights = has_fp16_weights
         self.SCB = SCB
         return self
+
+    @classmethod
+    def from_packed(cls, weight: PackedWeight, storage: torch.dtype) -> "Int8Params":
+        return cls(weight.codes, SCB=weight.tensors[1])
+
+    def state_tensors(self) -> list[Tensor]:
+        return [] if self.SCB is None else [self.SCB]
 
     @property
     def CB(self) -> Tensor | None:
@@ -88,7 +68,7 @@ class Int8Params(QuantizedParameter):
         return (device is None and self._is_quantized()) or super()._casts_as_tensor(device)
 
     def _quantize(self, values: Tensor) -> None:
-        codes, self.SCB = quantize_weight(values, f"the {tuple(values.shape)} int8 weight")
+        codes, self.SCB = Int8().quantize(values, f"the {tuple(values.shape)} int8 weight").tensors
         self.requires_grad, self.grad = False, None
         self.data = codes
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from nybble.formats.codebooks import create_dynamic_map
 from nybble.formats.four_bit import TABLES
+from nybble.internals.pytorch import is_traced
 
 _VALUES = {**TABLES, "dynamic": tuple(create_dynamic_map().tolist())}
 _on_device: dict[tuple[str, torch.device], Tensor] = {}
@@ -12,7 +13,7 @@ _on_device: dict[tuple[str, torch.device], Tensor] = {}
 
 def shared_table(name: str, like: Tensor) -> Tensor:
     """Return the table `name` on the device of `like`. It must be neither changed nor kept."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or is_traced():
         return like.new_tensor(_VALUES[name], dtype=torch.float32)  # a fake must not be cached
     key = (name, like.device)
     if key not in _on_device:

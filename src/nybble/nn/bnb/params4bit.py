@@ -8,28 +8,19 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from nybble.formats.four_bit import DEFAULT_BLOCKSIZE, check_quant_type, check_storage_dtype
+from nybble.formats.four_bit import (
+    DEFAULT_BLOCKSIZE,
+    as_storage,
+    check_quant_type,
+    check_storage_dtype,
+)
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import check_blocksize
 from nybble.formats.untrusted import stored_tensor
-from nybble.functional.four_bit import packed_operand, quantize_4bit
-from nybble.nn.quantized_parameter import QuantizedParameter, check_finite
-from nybble.ops.four_bit import check_packed
-
-
-def quantize_weight(values: Tensor, name: str, **options: Any) -> tuple[Tensor, QuantState]:
-    """`quantize_4bit` for a weight, which must be finite; `name` is for the error."""
-    packed, state = quantize_4bit(values.detach(), **options)
-    check_finite((state.state2 or state).absmax, name)
-    return packed, state
-
-
-def read_weight(packed: Tensor, entries: Mapping[str, Any], device: Device) -> QuantState:
-    """Return the state in a checkpoint's `entries`, having checked it against `packed`."""
-    state = QuantState.from_dict(entries, device)
-    packed = stored_tensor("the packed data", packed, None)
-    check_packed(*packed_operand(packed, state))
-    return state
+from nybble.formats.weight import PackedWeight, WeightFormat
+from nybble.formats.weights.four_bit import BY_QUANT_TYPE, state_of, with_state
+from nybble.internals.pytorch import make_subclass
+from nybble.nn.quantized_parameter import QuantizedParameter
 
 
 def _of_state(path: str) -> Any:
@@ -84,7 +75,7 @@ class Params4bit(QuantizedParameter):
         check_blocksize(blocksize)
         check_quant_type(quant_type)
         check_storage_dtype(quant_storage)
-        self = Tensor._make_subclass(cls, data, requires_grad)
+        self = make_subclass(cls, data, requires_grad)
         vars(self).update(kwargs)  # marks that other libraries put on parameters
         self.blocksize = blocksize
         self.compress_statistics = compress_statistics
@@ -111,7 +102,9 @@ class Params4bit(QuantizedParameter):
         **kwargs: Any,
     ) -> "Params4bit":
         """Build a parameter from packed `data` and the checkpoint entries that go with it."""
-        state = read_weight(data, quantized_stats, device)
+        state = QuantState.from_dict(quantized_stats, device)
+        weight = with_state(stored_tensor("the packed data", data, None), state)
+        weight.format.check(weight)
         return cls.from_state(data.to(device=device), state, module, requires_grad)
 
     @classmethod
@@ -129,17 +122,23 @@ class Params4bit(QuantizedParameter):
         self._tell_module()
         return self
 
+    @classmethod
+    def from_packed(cls, weight: PackedWeight, storage: torch.dtype) -> "Params4bit":
+        return cls.from_state(as_storage(weight.codes.reshape(-1), storage), state_of(weight))
+
+    @property
+    def format(self) -> WeightFormat:
+        cls = BY_QUANT_TYPE[self.quant_type]
+        return cls.from_options(self.blocksize, bool(self.compress_statistics))
+
     def quantized_like(self, values: Tensor) -> tuple[Tensor, QuantState]:
         """Quantize `values` with this parameter's settings."""
         owner = "a Params4bit" if self.module is None else type(self.module).__name__
-        return quantize_weight(
-            values,
-            f"the {tuple(values.shape)} weight of {owner}",
-            blocksize=self.blocksize,
-            compress_statistics=bool(self.compress_statistics),
-            quant_type=self.quant_type,
-            quant_storage=self.quant_storage,
-        )
+        weight = self.format.quantize(values, f"the {tuple(values.shape)} weight of {owner}")
+        return as_storage(weight.codes.view(-1), self.quant_storage), state_of(weight)
+
+    def state_tensors(self) -> list[Tensor]:
+        return [] if self.quant_state is None else self.quant_state.tensors()
 
     def _is_quantized(self) -> bool:
         return self.bnb_quantized
@@ -159,7 +158,8 @@ class Params4bit(QuantizedParameter):
         self._tell_module()
 
     def _tell_module(self) -> None:
-        if self.module is not None:
+        # FSDP may clear the state of a quantized weight, which the layer must then still have.
+        if self.module is not None and not (self.bnb_quantized and self.quant_state is None):
             self.module.quant_state, self.module.quant_storage = (
                 self.quant_state,
                 self.quant_storage,

@@ -1,0 +1,106 @@
+"""Kernels in CUDA C++, compiled by NVRTC and launched by the driver, through `cuda.bindings`."""
+
+import ctypes
+import functools
+import hashlib
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from nybble.errors import BackendError, BuildError
+from nybble.internals.pytorch import stream_finder
+from nybble.internals.triton import cached_on_disk
+
+
+@functools.cache
+def _bindings(name: str) -> Any:
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise BuildError(f"the package cuda-bindings is missing ({error})") from error
+
+
+def _call(library: str, name: str, *args: Any) -> Any:
+    """Return a function's result, having checked the status that comes with it."""
+    try:
+        status, *results = getattr(_bindings(library), name)(*args)
+    except RuntimeError as error:  # the library itself cannot be loaded
+        raise BuildError(str(error)) from error
+    if status:
+        raise BuildError(f"{name} failed: {status.name}")
+    return results[0] if results else None
+
+
+def compile_source(source: str, options: Sequence[str]) -> bytes:
+    """Return the machine code for `source`. The options must name a real architecture."""
+    program = _call("nvrtc", "nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+
+    def output(kind: str) -> bytes:
+        buffer = bytearray(_call("nvrtc", f"nvrtcGet{kind}Size", program))
+        _call("nvrtc", f"nvrtcGet{kind}", program, buffer)
+        return bytes(buffer)
+
+    try:
+        _call("nvrtc", "nvrtcCompileProgram", program, len(options), [*map(str.encode, options)])
+        return output("CUBIN")
+    except BuildError as error:
+        raise BuildError(f"{error}: {output('ProgramLog')[:-1].decode()}") from None
+    finally:
+        _call("nvrtc", "nvrtcDestroyProgram", program)
+
+
+def compile_cached(source: str, options: Sequence[str]) -> bytes:
+    key = hashlib.sha256(repr((source, options, torch.version.cuda)).encode()).hexdigest()
+    return cached_on_disk(key, "kernel.cubin", lambda: compile_source(source, options))
+
+
+def ensure_context(device_index: int) -> None:
+    """A new thread has no context until PyTorch first needs one there."""
+    if not int(_call("driver", "cuCtxGetCurrent")):
+        context = _call("driver", "cuDevicePrimaryCtxRetain", device_index)
+        _call("driver", "cuCtxSetCurrent", context)
+
+
+class Kernel:
+    """A kernel whose one parameter is a struct. Its device must be the current one.
+
+    It may start early, so it must run `griddepcontrol.wait` before it touches any tensor.
+    """
+
+    def __init__(self, index: int, code: bytes, name: str, threads: int, shared_bytes: int) -> None:
+        self._index, self._threads, self._shared_bytes = index, threads, shared_bytes
+        ensure_context(index)
+        module = _call("driver", "cuModuleLoadData", code)
+        self._function = _call("driver", "cuModuleGetFunction", module, name.encode())
+        names = _bindings("driver").CUfunction_attribute
+        limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("driver", "cuFuncSetAttribute", self._function, limit, shared_bytes)
+
+    def _configuration(self, blocks: int, stream: int) -> Any:
+        driver = _bindings("driver")
+        early_start, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        names = driver.CUlaunchAttributeID
+        early_start.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early_start.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, driver.CUstream(stream)
+        config.attrs, config.numAttrs = [early_start], 1
+        return config
+
+    def launcher(self, blocks: int) -> Callable[[bytes], None]:
+        """Return a function that launches on PyTorch's current stream, given the struct."""
+        launch, function, index = _bindings("driver").cuLaunchKernelEx, self._function, self._index
+        stream_of = stream_finder(index)
+        configuration_for = functools.cache(functools.partial(self._configuration, blocks))
+
+        def run(struct: bytes) -> None:
+            config, pointer = configuration_for(stream_of(index)), ctypes.c_char_p(struct)
+            if launch(config, function, ctypes.addressof(pointer), 0)[0]:
+                ensure_context(index)
+                if status := launch(config, function, ctypes.addressof(pointer), 0)[0]:
+                    raise BackendError(f"a CUDA kernel cannot be launched: {status.name}")
+
+        return run

@@ -1,0 +1,7 @@
+"""The weight formats, one file each. To add one, write its file and register it here."""
+
+from nybble.formats.weight import register
+from nybble.formats.weights.four_bit import FP4, NF4
+from nybble.formats.weights.int8 import Int8
+
+register(NF4, FP4, Int8)

@@ -1,0 +1,1 @@
+"""bitsandbytes' layers and parameters: adapters over ours that keep its attributes."""

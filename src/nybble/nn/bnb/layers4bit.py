@@ -1,0 +1,198 @@
+"""bitsandbytes' layers for NF4 and FP4."""
+
+from typing import Any
+
+import torch
+from torch.types import Device
+
+from nybble.formats.quant_state import QuantState
+from nybble.formats.weight import PackedWeight, WeightFormat
+from nybble.formats.weights.four_bit import BY_QUANT_TYPE, FP4, with_state
+from nybble.nn.bnb.params4bit import Params4bit
+from nybble.nn.classes import ADAPTERS, Classes
+from nybble.nn.layers import QuantizedEmbedding, QuantizedLinear, TiedLayer
+from nybble.nn.quantized_layer import QuantizedLayer, is_sharded
+
+
+class Layer4bit(QuantizedLayer):
+    # FSDP swaps the weight for a plain view of its bytes, so the layer holds the state too.
+    quant_state: QuantState | None
+    quant_storage: torch.dtype
+
+    def _hold_weight(self, **settings: Any) -> None:
+        self.weight = Params4bit(self.weight.data, **settings)
+
+    def _claim_weight(self) -> None:
+        if isinstance(weight := self._parameters.get("weight"), Params4bit):
+            weight.module = self
+            weight._tell_module()
+
+    def _packed(self, weight: Any) -> PackedWeight | None:
+        if isinstance(weight, Params4bit):
+            state = (weight.quant_state or self.quant_state) if weight.bnb_quantized else None
+        elif (state := self.quant_state) is not None and weight.dtype != self.quant_storage:
+            raise RuntimeError(
+                f"the packed weight of this {type(self).__name__} has been cast from "
+                f"{self.quant_storage} to {weight.dtype}, which ruins it; under FSDP's mixed "
+                "precision, make quant_storage the same as param_dtype"
+            )
+        return None if state is None else with_state(weight, state)
+
+    def _stored(self) -> PackedWeight | None:
+        weight = self.weight
+        if isinstance(weight, Params4bit) or self.quant_state is None:
+            return self._packed(weight)
+        if is_sharded(weight):  # distributed checkpoints follow each key by getattr
+            weight.quant_state = self.quant_state
+        return with_state(torch.empty(0, dtype=torch.uint8), self.quant_state)
+
+    def _format(self) -> WeightFormat:
+        packed = None if isinstance(self.weight, Params4bit) else self._stored()
+        return packed.format if packed else getattr(self.weight, "format", FP4())
+
+    def _describe_format(self) -> str:
+        return f"quant_type={getattr(self.weight, 'quant_type', None)}"
+
+    def _parameter_for(self, weight: PackedWeight) -> Params4bit:
+        storage = getattr(self.weight, "quant_storage", self.weight.dtype)
+        return Params4bit.from_packed(weight, storage)
+
+
+class Linear4bit(Layer4bit, QuantizedLinear):
+    """`QuantizedLinear` with its weight in NF4 or FP4.
+
+    Args:
+        compute_dtype: cast the input to this for the product; by default it is used as it is.
+        compress_statistics: quantize the scales too, which saves 0.37 bits a weight.
+        quant_storage: the dtype that the packed bytes are viewed as, for FSDP.
+        blocksize: weights that share a scale; 64 by default.
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+        *,
+        blocksize: int | None = None,
+    ) -> None:
+        super().__init__(input_features, output_features, FP4(), bias, compute_dtype, device)
+        self._hold_weight(
+            blocksize=blocksize,
+            compress_statistics=compress_statistics,
+            quant_type=quant_type,
+            quant_storage=quant_storage,
+        )
+
+    @classmethod
+    def on_meta(cls, weight: PackedWeight, compute_dtype: torch.dtype | None) -> Any:
+        return cls(weight.shape[1], weight.shape[0], False, compute_dtype, device="meta")
+
+
+class _FixedTypeLinear(Linear4bit):
+    _quant_type: str
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+        *,
+        blocksize: int | None = None,
+    ) -> None:
+        super().__init__(
+            input_features,
+            output_features,
+            bias,
+            compute_dtype,
+            compress_statistics,
+            self._quant_type,
+            quant_storage,
+            device,
+            blocksize=blocksize,
+        )
+
+
+class LinearFP4(_FixedTypeLinear):
+    """`Linear4bit` with `quant_type="fp4"`."""
+
+    _quant_type = "fp4"
+
+
+class LinearNF4(_FixedTypeLinear):
+    """`Linear4bit` with `quant_type="nf4"`, which suits normally distributed weights best."""
+
+    _quant_type = "nf4"
+
+
+class Embedding4bit(Layer4bit, QuantizedEmbedding):
+    """`QuantizedEmbedding` with its table in NF4 or FP4."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, FP4(), device, dtype)
+        self._hold_weight(
+            compress_statistics=False, quant_type=quant_type, quant_storage=quant_storage
+        )
+
+    @classmethod
+    def on_meta(cls, weight: PackedWeight, dtype: torch.dtype) -> Any:
+        return cls(weight.shape[0], weight.shape[1], dtype, device="meta")
+
+
+class _FixedTypeEmbedding(Embedding4bit):
+    _quant_type: str
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            num_embeddings, embedding_dim, dtype, self._quant_type, quant_storage, device
+        )
+
+
+class EmbeddingFP4(_FixedTypeEmbedding):
+    """`Embedding4bit` with `quant_type="fp4"`."""
+
+    _quant_type = "fp4"
+
+
+class EmbeddingNF4(_FixedTypeEmbedding):
+    """`Embedding4bit` with `quant_type="nf4"`."""
+
+    _quant_type = "nf4"
+
+
+class TiedLinear4bit(TiedLayer, Linear4bit):
+    """A `Linear4bit` whose weight is that of an `Embedding4bit`."""
+
+
+class TiedEmbedding4bit(TiedLayer, Embedding4bit):
+    """An `Embedding4bit` whose table is that of another."""
+
+
+ADAPTERS |= dict.fromkeys(
+    BY_QUANT_TYPE.values(),
+    Classes(Params4bit, Linear4bit, Embedding4bit, TiedLinear4bit, TiedEmbedding4bit),
+)
