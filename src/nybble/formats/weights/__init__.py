@@ -2,6 +2,7 @@
 
 from nybble.formats.weight import register
 from nybble.formats.weights.four_bit import FP4, NF4
+from nybble.formats.weights.int4 import Int4
 from nybble.formats.weights.int8 import Int8
 
-register(NF4, FP4, Int8)
+register(NF4, FP4, Int8, Int4)
