@@ -21,3 +21,10 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return as_rows(grad).sum(dim=0, dtype=torch.float32).to(dtype)
+
+
+def straight_through(rounded: Tensor, exact: Tensor) -> Tensor:
+    """Return `rounded` with the derivative of `exact`, if a second derivative is being recorded."""
+    if not (torch.is_grad_enabled() and exact.requires_grad):
+        return rounded
+    return rounded.detach() + (exact - exact.detach()).to(rounded.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.autograd.gradients import as_rows
+from nybble.autograd.gradients import as_rows, straight_through
 from nybble.functional.legacy.igemm import check_matmul, igemm
 from nybble.functional.legacy.vectorwise import vectorwise_mm_dequant, vectorwise_quant
 
@@ -19,7 +19,10 @@ def _product(left: Tensor, right: Tensor, bits: int, quant_type: str) -> Tensor:
     left_codes, left_scales = vectorwise_quant(left, -1, quant_type)
     right_codes, right_scales = vectorwise_quant(right, -2, quant_type)
     product = igemm(left_codes, right_codes)
-    return vectorwise_mm_dequant(product, left_scales, right_scales, left.dtype, quant_type)
+    result = vectorwise_mm_dequant(product, left_scales, right_scales, left.dtype, quant_type)
+    if not torch.is_grad_enabled():
+        return result
+    return straight_through(result, left @ right.to(left.dtype))
 
 
 class MatMul8bit(torch.autograd.Function):

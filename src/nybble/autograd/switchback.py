@@ -28,6 +28,18 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, by_rows: bool) -> 
     return product(x, bias, weight, packed, True)
 
 
+class _FromRoundedInput(torch.autograd.Function):
+    """An input that was kept in int8 has left the graph, so a derivative would miss its share."""
+
+    @staticmethod
+    def forward(ctx: Any, grad_weight: Tensor, weight: Tensor) -> Tensor:
+        return grad_weight.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError("differentiating a weight's gradient needs mem_efficient=False")
+
+
 class SwitchBack(torch.autograd.Function):
     """`x @ weight.T + bias`, with one scale for each vector of the weight or one for all of it.
 
@@ -50,6 +62,8 @@ class SwitchBack(torch.autograd.Function):
         if needed[1]:
             x = x if x_scales is None else dequantize_rows(x, x_scales, grad.dtype)
             grad_weight = weight_gradient(grad, x).to(weight.dtype)
+            if x_scales is not None and needed[0] and torch.is_grad_enabled():
+                grad_weight = _FromRoundedInput.apply(grad_weight, weight)
         grad_input = _multiply(grad, weight.T, None, ctx.by_rows) if needed[0] else None
         grad_bias = bias_gradient(grad, ctx.bias_dtype) if needed[2] else None
         return grad_input, grad_weight, grad_bias, None, None

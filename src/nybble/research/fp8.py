@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.autograd.gradients import as_rows
+from nybble.autograd.gradients import as_rows, straight_through
 from nybble.functional import dequantize, dequantize_blockwise, quantize, quantize_blockwise
 from nybble.ops.checks import check_features, check_matrix
 
@@ -38,14 +38,15 @@ class _MatMulFP8(torch.autograd.Function):
     ) -> Tensor:
         left, right = _rounded(A, fw_code, sizes[0]), _rounded(B, fw_code).to(A.dtype)
         ctx.bw_code, ctx.blocksize = bw_code, sizes[1]
-        ctx.save_for_backward(left if sizes[0] is None else A, right)
+        ctx.save_for_backward(left if sizes[0] is None else A, right, A, B)
         return left @ right
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
+        (left, right, A, B), needed = ctx.saved_tensors, ctx.needs_input_grad
+        left, right = straight_through(left, A), straight_through(right, B)
         grad = grad.to(left.dtype)
-        rounded = _rounded(grad, ctx.bw_code, ctx.blocksize)
+        rounded = straight_through(_rounded(grad, ctx.bw_code, ctx.blocksize), grad)
         grad_A = rounded @ right.T if needed[0] else None
         for_B = rounded if ctx.blocksize is None else grad
         grad_B = as_rows(left).T @ as_rows(for_B) if needed[1] else None
