@@ -33,6 +33,7 @@ _HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
 _OTHER = {16: _TILE_16, 64: _SMALL_64}
 
 _MIN_SPLIT_DEPTH = 1024
+_MAX_DEPTH = 1 << 17  # so many products of 127 by -128 still fit in int32
 _MIN_STREAMED_DEPTH = 256  # shorter rows are not padded, and have no room for gathered columns
 
 
@@ -56,7 +57,9 @@ def choose_tile(
     tile = tiles[min((most for most in tiles if batch <= most), default=max(tiles))]
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = tile.resident * target.multiprocessors // programs
-    return tile, split_count(room, columns // _MIN_SPLIT_DEPTH)
+    # Each share of K is summed in int32 and then turned into a float.
+    fewest = 1 << (block_count(columns, _MAX_DEPTH) - 1).bit_length() if columns else 1
+    return tile, max(split_count(room, columns // _MIN_SPLIT_DEPTH), fewest)
 
 
 def suits_streaming(
@@ -64,4 +67,5 @@ def suits_streaming(
 ) -> bool:
     programs = block_count(batch, STREAMED.batch) * block_count(rows, STREAMED.rows)
     is_large = batch > max(_HOPPER) and 2 * programs >= target.multiprocessors
-    return is_large and columns >= _MIN_STREAMED_DEPTH and tiles_for(target, dtype) is _HOPPER
+    fits = _MIN_STREAMED_DEPTH <= columns <= _MAX_DEPTH
+    return is_large and fits and tiles_for(target, dtype) is _HOPPER
