@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
 
 
@@ -29,9 +28,7 @@ class Adagrad(Optimizer1State):
         super().__init__("adagrad", betas=(0.0, 0.0), **passed_on(locals()))
 
 
-@variant(bits=8, optim_bits=8)
-class Adagrad8bit(Adagrad): ...
+class Adagrad8bit(Adagrad, bits=8, defaults={"optim_bits": 8}): ...
 
 
-@variant(bits=32, optim_bits=32)
-class Adagrad32bit(Adagrad): ...
+class Adagrad32bit(Adagrad, bits=32, defaults={"optim_bits": 32}): ...

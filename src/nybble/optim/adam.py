@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
 
 
@@ -36,21 +35,20 @@ class Adam(AdamBase):
     """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off."""
 
 
-@variant(bits=8, optim_bits=32)
-class Adam8bit(Adam): ...
+class Adam8bit(Adam, bits=8, defaults={"optim_bits": 32}): ...
 
 
-@variant(bits=32, optim_bits=32)
-class Adam32bit(Adam): ...
+class Adam32bit(Adam, bits=32, defaults={"optim_bits": 32}): ...
 
 
-@variant(paged=True, is_paged=False)
-class PagedAdam(Adam): ...
+class PagedAdam(Adam, paged=True, defaults={"is_paged": False}): ...
 
 
-@variant(bits=8, paged=True, optim_bits=32, is_paged=False)
-class PagedAdam8bit(Adam8bit): ...
+class PagedAdam8bit(
+    Adam8bit, bits=8, paged=True, defaults={"optim_bits": 32, "is_paged": False}
+): ...
 
 
-@variant(bits=32, paged=True, optim_bits=32, is_paged=False)
-class PagedAdam32bit(Adam32bit): ...
+class PagedAdam32bit(
+    Adam32bit, bits=32, paged=True, defaults={"optim_bits": 32, "is_paged": False}
+): ...

@@ -1,29 +1,22 @@
 """AdamW (Loshchilov and Hutter, 2017)."""
 
 from nybble.optim.adam import AdamBase
-from nybble.optim.engine.variants import variant, with_defaults
 
 
-@with_defaults(weight_decay=1e-2)
-class AdamW(AdamBase):
+class AdamW(AdamBase, defaults={"weight_decay": 1e-2}):
     """Adam with weight decay that bypasses the averages."""
 
 
-@variant(bits=8, optim_bits=32)
-class AdamW8bit(AdamW): ...
+class AdamW8bit(AdamW, bits=8, defaults={"optim_bits": 32}): ...
 
 
-@variant(bits=32, optim_bits=32)
-class AdamW32bit(AdamW): ...
+class AdamW32bit(AdamW, bits=32, defaults={"optim_bits": 32}): ...
 
 
-@variant(paged=True)
-class PagedAdamW(AdamW): ...
+class PagedAdamW(AdamW, paged=True): ...
 
 
-@variant(bits=8, paged=True, optim_bits=32)
-class PagedAdamW8bit(AdamW8bit): ...
+class PagedAdamW8bit(AdamW8bit, bits=8, paged=True, defaults={"optim_bits": 32}): ...
 
 
-@variant(bits=32, paged=True, optim_bits=32)
-class PagedAdamW32bit(AdamW32bit): ...
+class PagedAdamW32bit(AdamW32bit, bits=32, paged=True, defaults={"optim_bits": 32}): ...

@@ -4,7 +4,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
 
 
@@ -32,21 +31,16 @@ class AdEMAMix(Optimizer2State):
         super().__init__("ademamix", **passed_on(locals()))
 
 
-@variant(bits=8)
-class AdEMAMix8bit(AdEMAMix): ...
+class AdEMAMix8bit(AdEMAMix, bits=8): ...
 
 
-@variant(bits=32)
-class AdEMAMix32bit(AdEMAMix): ...
+class AdEMAMix32bit(AdEMAMix, bits=32): ...
 
 
-@variant(paged=True)
-class PagedAdEMAMix(AdEMAMix): ...
+class PagedAdEMAMix(AdEMAMix, paged=True): ...
 
 
-@variant(bits=8, paged=True)
-class PagedAdEMAMix8bit(AdEMAMix8bit): ...
+class PagedAdEMAMix8bit(AdEMAMix8bit, bits=8, paged=True): ...
 
 
-@variant(bits=32, paged=True)
-class PagedAdEMAMix32bit(AdEMAMix32bit): ...
+class PagedAdEMAMix32bit(AdEMAMix32bit, bits=32, paged=True): ...

@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import BasicOptions, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer2State
 
 
@@ -33,9 +32,7 @@ class LAMB(Optimizer2State):
         super().__init__("lamb", decoupled_weight_decay=given.pop("adam_w_mode"), **given)
 
 
-@variant(bits=8)
-class LAMB8bit(LAMB): ...
+class LAMB8bit(LAMB, bits=8): ...
 
 
-@variant(bits=32)
-class LAMB32bit(LAMB): ...
+class LAMB32bit(LAMB, bits=32): ...

@@ -4,24 +4,20 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from nybble.optim.engine.variants import variant, with_defaults
 from nybble.optim.optimizer import to_torch_state_dict
 from nybble.optim.sgd import MomentumBase
 
 
-@with_defaults(max_unorm=0.02)
-class LARS(MomentumBase):
+class LARS(MomentumBase, defaults={"max_unorm": 0.02}):
     """SGD whose direction is shrunk to at most `max_unorm` times the norm of the parameter."""
 
     optimizer_name = "lars"
 
 
-@variant(bits=8)
-class LARS8bit(LARS): ...
+class LARS8bit(LARS, bits=8): ...
 
 
-@variant(bits=32)
-class LARS32bit(LARS): ...
+class LARS32bit(LARS, bits=32): ...
 
 
 class PytorchLARS(LARS):

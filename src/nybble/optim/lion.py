@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
 
 
@@ -28,21 +27,16 @@ class Lion(Optimizer1State):
         super().__init__("lion", eps=0.0, **passed_on(locals()))
 
 
-@variant(bits=8)
-class Lion8bit(Lion): ...
+class Lion8bit(Lion, bits=8): ...
 
 
-@variant(bits=32)
-class Lion32bit(Lion): ...
+class Lion32bit(Lion, bits=32): ...
 
 
-@variant(paged=True)
-class PagedLion(Lion): ...
+class PagedLion(Lion, paged=True): ...
 
 
-@variant(bits=8, paged=True)
-class PagedLion8bit(Lion8bit): ...
+class PagedLion8bit(Lion8bit, bits=8, paged=True): ...
 
 
-@variant(bits=32, paged=True)
-class PagedLion32bit(Lion32bit): ...
+class PagedLion32bit(Lion32bit, bits=32, paged=True): ...

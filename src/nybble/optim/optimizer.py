@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nybble.formats.state.rules import RULES, Rule, rule_named
+from nybble.formats.state.rules import RULES, AdEMAMix, Rule, rule_named
 from nybble.formats.state.settings import Settings
 from nybble.optim.base import Group, MockArgs, Optimizer8bit
 from nybble.optim.checkpoints import saved_state
@@ -16,6 +16,7 @@ from nybble.optim.engine.options import sorted_options
 from nybble.optim.engine.overrides import Config, GlobalOptimManager
 from nybble.optim.engine.state import State
 from nybble.optim.engine.stepping import Members, Stepper, indices_by_key
+from nybble.optim.engine.variants import derive_constructor
 
 __all__ = [
     "GlobalOptimManager",
@@ -25,12 +26,23 @@ __all__ = [
     "Optimizer8bit",
     "RuleOptimizer",
 ]
+# AdEMAMix's settings. As in bitsandbytes, Adam's and LAMB's groups hold them too.
+_UNMIXED = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
 class RuleOptimizer(Optimizer8bit):
     """Runs the rule `optimizer_name` on all parameters, in as few launches as they allow."""
 
     _PICKLED = (*Optimizer8bit._PICKLED, "optimizer_name", "_last_betas", "_unless_in_args")
+
+    def __init_subclass__(
+        cls, bits: int = 0, paged: bool = False, defaults: Group | None = None, **others: Any
+    ) -> None:
+        """A variant settles `optim_bits` or `is_paged`, or has other `defaults` than its base."""
+        super().__init_subclass__(**others)
+        settled = ({"optim_bits": bits} if bits else {}) | ({"is_paged": True} if paged else {})
+        if settled or defaults:
+            derive_constructor(cls, defaults or {}, settled)
 
     def __init__(
         self,
@@ -212,23 +224,17 @@ def _by_name(betas: Any, names: tuple[str, ...]) -> Config:
     return dict(zip(names, betas or (), strict=False))
 
 
-def _rule_with(states: int, name: str) -> Rule:
-    """Return the rule, if bitsandbytes keeps that many state tensors for it."""
-    names = [key for key, rule in RULES.items() if min(len(rule.basic_slots), 2) == states]
-    if rule_named(name).name not in names:
-        raise ValueError(f"Optimizer{states}State runs {', '.join(names)}, but not {name}")
-    return RULES[name]
+class _CountedStates(RuleOptimizer):
+    """bitsandbytes has one base for the rules with one state tensor, and one for those with two."""
 
-
-class Optimizer1State(RuleOptimizer):
-    """Runs "momentum", "lars", "rmsprop", "adagrad" or "lion"."""
+    _STATES: int
 
     def __init__(
         self,
         optimizer_name: str,
         params: ParamsT,
         lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.0),
+        betas: tuple[float, ...] = (0.9, 0.0),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         optim_bits: int = 32,
@@ -239,44 +245,31 @@ class Optimizer1State(RuleOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        names = _rule_with(1, optimizer_name).beta_names
+        rule = rule_named(optimizer_name)
+        known = [key for key in RULES if min(len(RULES[key].basic_slots), 2) == self._STATES]
+        if rule.name not in known:
+            base = f"Optimizer{self._STATES}State"
+            raise ValueError(f"{base} runs {', '.join(known)}, but not {rule.name}")
         defaults: Group = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         # With `betas` among the defaults, a scheduler would cycle RMSprop's alpha as a momentum.
-        defaults |= _by_name(betas, names) if names else {"betas": betas}
-        defaults |= {name: options.pop(name) for name in names if name in options}
+        defaults |= _by_name(betas, rule.beta_names) if rule.beta_names else {"betas": betas}
+        defaults |= {name: options.pop(name) for name in rule.beta_names if name in options}
+        if self._STATES == 2 and rule.name != AdEMAMix.name:
+            defaults |= (unused := {name: options.pop(name) for name in _UNMIXED})
+            if any(unused.values()):
+                raise ValueError(f"alpha, t_alpha and t_beta3 are for ademamix, not {rule.name}")
         options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
         options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
         super().__init__(optimizer_name, params, defaults, args, options)
 
 
-class Optimizer2State(RuleOptimizer):
+class Optimizer1State(_CountedStates):
+    """Runs "momentum", "lars", "rmsprop", "adagrad" or "lion"."""
+
+    _STATES = 1
+
+
+class Optimizer2State(_CountedStates, defaults={"betas": (0.9, 0.999), **_UNMIXED}):
     """Runs "adam", "lamb" or "ademamix"."""
 
-    def __init__(
-        self,
-        optimizer_name: str,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        optim_bits: int = 32,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        max_unorm: float = 0.0,
-        skip_zeros: bool = False,
-        is_paged: bool = False,
-        alpha: float = 0.0,
-        t_alpha: int | None = None,
-        t_beta3: int | None = None,
-        **options: Any,
-    ) -> None:
-        slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
-        if "alpha" in _rule_with(2, optimizer_name).options:
-            options |= slow
-        elif any(slow.values()):
-            raise ValueError(f"alpha, t_alpha and t_beta3 are for ademamix, not {optimizer_name}")
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay} | slow
-        options |= {"optim_bits": optim_bits, "min_8bit_size": min_8bit_size, "is_paged": is_paged}
-        options |= {"max_unorm": max_unorm, "skip_zeros": skip_zeros}
-        super().__init__(optimizer_name, params, defaults, args, options)
+    _STATES = 2

@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
 
 
@@ -30,9 +29,7 @@ class RMSprop(Optimizer1State):
         super().__init__("rmsprop", **passed_on(locals()))
 
 
-@variant(bits=8)
-class RMSprop8bit(RMSprop): ...
+class RMSprop8bit(RMSprop, bits=8): ...
 
 
-@variant(bits=32)
-class RMSprop32bit(RMSprop): ...
+class RMSprop32bit(RMSprop, bits=32): ...

@@ -6,7 +6,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from nybble.optim.engine.options import Options, passed_on
-from nybble.optim.engine.variants import variant
 from nybble.optim.optimizer import Optimizer1State
 
 
@@ -35,9 +34,7 @@ class SGD(MomentumBase):
     optimizer_name = "momentum"
 
 
-@variant(bits=8)
-class SGD8bit(SGD): ...
+class SGD8bit(SGD, bits=8): ...
 
 
-@variant(bits=32)
-class SGD32bit(SGD): ...
+class SGD32bit(SGD, bits=32): ...

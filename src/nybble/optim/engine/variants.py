@@ -1,29 +1,15 @@
 """Subclasses that differ from their base in the defaults of its constructor, or settle some."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-Class = TypeVar("Class", bound=type)
+from typing import Any
 
 
-def with_defaults(**defaults: Any) -> Callable[[Class], Class]:
-    """An option that the base takes only by keyword becomes the last positional parameter."""
-    return lambda cls: _derive(cls, defaults, {})
+def derive_constructor(cls: Any, defaults: dict[str, Any], settled: dict[str, Any]) -> None:
+    """Give `cls` its base's constructor, with other `defaults` and without what is `settled`.
 
-
-def variant(
-    *, bits: int | None = None, paged: bool = False, **kept: Any
-) -> Callable[[Class], Class]:
-    """Make a subclass settle `optim_bits` or `is_paged`, and drop those from its signature.
-
-    Some of bitsandbytes' variants have `kept` such a parameter, with a default that means nothing.
+    A default for what the base takes only by keyword adds a last positional parameter. A settled
+    parameter with a default stays in the signature, as in bitsandbytes, where it means nothing.
     """
-    settled = ({"optim_bits": bits} if bits else {}) | ({"is_paged": True} if paged else {})
-    return lambda cls: _derive(cls, kept, settled)
-
-
-def _derive(cls: Any, defaults: dict[str, Any], settled: dict[str, Any]) -> Any:
     general = getattr(cls.__init__, "unsettled", cls.__init__)
     parameters = dict(inspect.signature(general).parameters)
     for name in settled.keys() - defaults.keys():
@@ -47,4 +33,3 @@ def _derive(cls: Any, defaults: dict[str, Any], settled: dict[str, Any]) -> Any:
         vars(__init__)["unsettled"] = general
         settings = ", ".join(f"{key}={value}" for key, value in settled.items())
         cls.__doc__ = f"`{cls.__base__.__name__}` with {settings}."
-    return cls
