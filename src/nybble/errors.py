@@ -1,6 +1,6 @@
 """Exceptions that callers may want to tell apart."""
 
-import traceback
+import dis
 
 
 class DtypeError(TypeError, ValueError):
@@ -32,8 +32,12 @@ class ModelError(RuntimeError):
 
 
 def is_our_mistake(error: Exception) -> bool:
-    """Whether this is a TypeError or AttributeError of nybble's code, which nothing may hide."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    *_, last = (frame for frame in frames if not frame.f_code.co_name.startswith("__getattr"))
-    is_ours = last.f_globals.get("__name__", "").startswith("nybble.")
-    return is_ours and type(error) in (TypeError, AttributeError)
+    """Whether nybble's code ran into this TypeError or AttributeError, which nothing may hide."""
+    is_ours, step = False, error.__traceback__
+    while step is not None:
+        code, module = step.tb_frame.f_code, step.tb_frame.f_globals.get("__name__", "")
+        if not code.co_name.startswith("__getattr"):
+            is_meant = dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+            is_ours = module.startswith("nybble.") and not is_meant
+        step = step.tb_next
+    return is_ours and isinstance(error, TypeError | AttributeError)

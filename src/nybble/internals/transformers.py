@@ -7,12 +7,15 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.internals import checked, expect
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _MARKS_OF_QUANTIZATION = (
     "hf_quantizer",
@@ -43,12 +46,14 @@ def float32_names(model: nn.Module, strict: bool = False) -> tuple[str, ...]:
     return tuple(key for key, size in sizes.items() if size == 4 and 2 in sizes.values())
 
 
-def keep_own_names(model: Any) -> None:
+def keep_own_names(model: "PreTrainedModel") -> None:
     """`save_pretrained` would split fused weights as they came, which codes do not survive."""
     if _has("core_model_loading", "revert_weight_conversion"):
-        model._weight_conversions = []
+        vars(model)["_weight_conversions"] = []
     else:
-        model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+        vars(model)["save_pretrained"] = functools.partial(
+            model.save_pretrained, save_original_format=False
+        )
 
 
 def forget_quantization(model: nn.Module) -> None:
@@ -58,12 +63,12 @@ def forget_quantization(model: nn.Module) -> None:
         vars(model.config).pop(name, None)
 
 
-def tied_names(model: Any) -> dict[str, str]:
+def tied_names(model: "PreTrainedModel") -> dict[str, str]:
     """Return the model's own table of tied weights: each follower's name, and its source's."""
     return getattr(model, "all_tied_weights_keys", {})
 
 
-def call_experts_one_by_one(config: Any) -> None:
+def call_experts_one_by_one(config: "PreTrainedConfig") -> None:
     """transformers' other implementations hand all the experts to one kernel."""
     if not _has("PreTrainedConfig", "_experts_implementation"):
         raise ModelError("nybble cannot quantize experts with this version of transformers")
@@ -79,15 +84,15 @@ def knows_static_steps() -> bool:
     )
 
 
-def has_static_shapes(model: Any) -> bool:
+def has_static_shapes(model: "PreTrainedModel") -> bool:
     return model._can_compile_fullgraph
 
 
-def attention_of(model: Any) -> str:
+def attention_of(model: "PreTrainedModel") -> str:
     return model.config._attn_implementation
 
 
-def repeated_blocks(model: Any) -> list[nn.Module]:
+def repeated_blocks(model: "PreTrainedModel") -> list[nn.Module]:
     names = model._no_split_modules or ()
     return [module for module in model.modules() if type(module).__name__ in names]
 

@@ -76,7 +76,9 @@ def load_model(
         return LoadedModel(model, source.tokenizer(), None)
     skeleton, tokenizer = source.skeleton(config), source.tokenizer()
     if quant is None:
-        return LoadedModel(source.model(dtype, {"": place}), tokenizer, None)
+        return LoadedModel(
+            source.model(skeleton, dtype=dtype, device_map={"": place}), tokenizer, None
+        )
     quant = "nf4" if quant == "auto" else quant
     plan = Plan(Recipe(quant, "absmax", embeddings=embeddings, head=embeddings))
     model, report = load_and_quantize(source, skeleton, plan, place, dtype)

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble.errors import ModelError
+from nybble.errors import ModelError, is_our_mistake
 from nybble.formats.untrusted import stored_tensor
 from nybble.formats.weight import FORMATS, PackedWeight
+from nybble.internals.transformers import keep_own_names
+from nybble.models.annotations import Config, Model
 from nybble.models.hub import stored_config
-from nybble.models.hub.sources import Source, quantization_of
+from nybble.models.hub.sources import Source, quantization_of, read_tensors
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.replacement import LayerReplacer
 from nybble.models.quantize.selection import Target, is_conv1d, kind_of, name_of
@@ -28,9 +30,10 @@ class _Stored(NamedTuple):
     storage: torch.dtype  # of the codes in the checkpoint
 
 
-def load_prequantized(source: Source, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def load_prequantized(
+    source: Source, config: Config, device: torch.device, dtype: torch.dtype
+) -> Model:
     from transformers import GenerationConfig
-    from transformers.modeling_utils import load_state_dict
 
     settings: Any = quantization_of(config)
     with source.reading():
@@ -41,20 +44,12 @@ def load_prequantized(source: Source, config: Any, device: torch.device, dtype: 
             )
         for holder in config, config.get_text_config(decoder=True):
             vars(holder).pop("quantization_config", None)
-        skeleton: Any = source.skeleton(config)
+        skeleton = source.skeleton(config)
         tensors: dict[str, Tensor] = {}
         for file in source.weight_files():
-            tensors |= load_state_dict(str(file))
+            tensors |= read_tensors(file)
         stored = _replace_by_stand_ins(tensors, skeleton, dtype, recipe)
-        model, info = type(skeleton).from_pretrained(
-            None,
-            config=skeleton.config,
-            state_dict=tensors,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to report them better
-        )
-        source.check_loaded(info)
+        model = source.model(skeleton, tensors, dtype=dtype)
         _install(model, stored, recipe)
         if source.file("generation_config.json"):
             with contextlib.suppress(OSError):  # transformers does without a damaged one too
@@ -62,8 +57,8 @@ def load_prequantized(source: Source, config: Any, device: torch.device, dtype: 
     model.name_or_path = model.config.name_or_path = source.name
     model.config.quantization_config = settings
     if stored_config.LOADER_KEY in settings:
-        stored_config.keep_own_names(model)
-    return model.to(device).eval()
+        keep_own_names(model)
+    return model.to(device)
 
 
 def _replace_by_stand_ins(
@@ -80,6 +75,8 @@ def _replace_by_stand_ins(
             codes = stored_tensor("it", tensors[key]).clone()
             weight = format.read(codes, entries, None, "cpu")
         except (TypeError, ValueError) as error:
+            if is_our_mistake(error):
+                raise
             raise ValueError(f"{key}: {error}") from error
         shape = weight.shape[:: -1 if key.endswith(transposed) else 1]
         # NaN equals nothing, so transformers ties no two that the checkpoint keeps apart.

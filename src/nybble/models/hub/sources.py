@@ -111,24 +111,24 @@ class Source:
                 copy.deepcopy(config), trust_remote_code=self.trust_remote_code
             )
 
-    def model(self, dtype: torch.dtype | str, device_map: dict[str, Any], **options: Any) -> Model:
-        from transformers import AutoModelForCausalLM
-
+    def model(
+        self, skeleton: Model, tensors: dict[str, torch.Tensor] | None = None, **options: Any
+    ) -> Model:
+        """Load the stored weights, or else `tensors`, into a model like `skeleton`."""
         with self.reading():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=dtype,
-                device_map=device_map,
+            loaded: Any = type(skeleton).from_pretrained(
+                self.name if tensors is None else None,
+                config=skeleton.config,
+                state_dict=tensors,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # to report them better
                 **options,
             )
-        model, info = loaded
-        self.check_loaded(info)
-        return model.eval()
+        self._check_loaded(loaded[1])
+        return loaded[0].eval()
 
-    def check_loaded(self, info: dict[str, Any]) -> None:
+    def _check_loaded(self, info: dict[str, Any]) -> None:
         entries = tuple(f".{cls.entry_names[0]}" for cls in FORMATS.values())
         if any(key.endswith(entries) for key in info["unexpected_keys"]):
             raise ModelError(f"{self.name} holds quantized weights; give the unquantized model")
@@ -174,9 +174,10 @@ def is_path(name: str) -> bool:
 
 def quantization_of(config: Config) -> dict[str, Any] | None:
     holders = config, config.get_text_config(decoder=True)
-    return next(
-        filter(None, (getattr(item, "quantization_config", None) for item in holders)), None
-    )
+    found = (getattr(item, "quantization_config", None) for item in holders)
+    if not isinstance(settings := next(filter(None, found), None), dict | None):
+        raise ModelError(f"cannot load model {config.name_or_path!r}: bad quantization_config")
+    return settings
 
 
 def shape_mismatch(key: str, stored: Any, expected: Any) -> str:

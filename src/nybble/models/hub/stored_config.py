@@ -1,10 +1,12 @@
 """The `quantization_config` of a transformers model, which says how its folder is to be read."""
 
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
+from nybble.internals.transformers import keep_own_names, tied_names
+from nybble.models.annotations import Model
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import is_linear, kind_of
 from nybble.nn.parametrize import quantized_attributes
@@ -13,19 +15,11 @@ from nybble.nn.quantized_layer import QuantizedLayer
 # Stands in place of `quant_method` where only nybble can read the folder. transformers then
 # refuses it, whereas under an unknown method it would take the codes for weights.
 LOADER_KEY = "load_with"
-_MARKS_OF_QUANTIZATION = (
-    "hf_quantizer",
-    "is_quantized",
-    "quantization_method",
-    "is_loaded_in_4bit",
-    "is_loaded_in_8bit",
-    "_weight_conversions",  # after loading with bitsandbytes, these are for reading codes
-)
 
 
-def is_transformers_model(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+def is_transformers_model(model: nn.Module) -> TypeGuard[Model]:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
 
 
 def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
@@ -71,7 +65,7 @@ def _unquantized_layers(model: nn.Module) -> list[str]:
     ]
 
 
-def describe_in_config(model: Any, recipe: Recipe, needs_nybble: bool) -> None:
+def describe_in_config(model: Model, recipe: Recipe, needs_nybble: bool) -> None:
     """Without this, `from_pretrained` would take the codes of a saved model for weights."""
     stock, dtype = recipe.format().stock_settings(), recipe.compute_dtype or model.dtype
     if needs_nybble or stock is None:
@@ -93,11 +87,6 @@ def describe_in_config(model: Any, recipe: Recipe, needs_nybble: bool) -> None:
     }
 
 
-def keep_own_names(model: Any) -> None:
-    """`save_pretrained` would split fused weights as they came, which codes do not survive."""
-    model._weight_conversions = []
-
-
 def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
     """Return the settings that matter for loading, or None for another library's format."""
     is_int8 = settings.get("load_in_8bit") or settings.get("_load_in_8bit")
@@ -111,17 +100,9 @@ def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
     return Recipe(quant, threshold=settings.get("llm_int8_threshold", 6.0))
 
 
-def forget_quantization(model: Any) -> None:
-    if is_transformers_model(model):
-        for name in _MARKS_OF_QUANTIZATION:
-            vars(model).pop(name, None)
-        for name in ("quantization_config", "_is_quantized"):
-            vars(model.config).pop(name, None)
-
-
-def forget_broken_ties(model: Any) -> None:
+def forget_broken_ties(model: Model) -> None:
     """`from_pretrained` would tie them again."""
-    ties = getattr(model, "all_tied_weights_keys", {})
+    ties = tied_names(model)
     tensors = dict(model.named_parameters(remove_duplicate=False))
     for target, source in list(ties.items()):
         if tensors.get(target) is not tensors.get(source):

@@ -22,7 +22,7 @@ from nybble.models.quantize.weights import Weights
 
 def load_and_quantize(
     source: Source,
-    skeleton: nn.Module,
+    skeleton: Model,
     plan: Plan,
     device: torch.device,
     dtype: torch.dtype | str,
@@ -40,7 +40,9 @@ def load_and_quantize(
         }
         device_map = dict(_places(skeleton, "", large if knows_weights_on_disk() else set()))
         with _without_offload_warning():
-            model = source.model(dtype, device_map, offload_folder=folder)
+            model = source.model(
+                skeleton, dtype=dtype, device_map=device_map, offload_folder=folder
+            )
         weights = Weights(_take_over_from_accelerate(model), device)
         selection = select_weights(model, skip, plan.recipe)
         _bring_in(model, weights, device, {id(x.weight) for x in selection.targets.values()})

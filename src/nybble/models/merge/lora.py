@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble.internals.transformers import float32_names
+from nybble.internals.transformers import float32_names, forget_quantization
 from nybble.models.annotations import AdaptedModel, Tokenizer
 from nybble.models.calibrate.batches import (
     CALIBRATION_TOKENS,
@@ -124,7 +124,8 @@ def merge_lora(
         if is_linear(layer.base_layer) or isinstance(layer.base_layer, nn.Embedding)
     }
     dequantize_model(base, dtype)
-    stored_config.forget_quantization(base)
+    if stored_config.is_transformers_model(base):
+        forget_quantization(base)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of merged layers and ties, both seen to
         merged = model.merge_and_unload(safe_merge=True)

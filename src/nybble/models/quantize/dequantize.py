@@ -39,7 +39,7 @@ def float_layer(layer: Any, weight: nn.Parameter) -> nn.Module:
             plain._buffers = layer._buffers
             plain._non_persistent_buffers_set = layer._non_persistent_buffers_set
         elif getattr(layer, "source_cls", nn.Linear).__name__ == "Conv1D":
-            plain = sys.modules["transformers.pytorch_utils"].Conv1D(*weight.shape)
+            plain = sys.modules["transformers"].Conv1D(*weight.shape)
             weight = nn.Parameter(weight.T.contiguous(), weight.requires_grad)
         else:
             plain = nn.Linear(weight.shape[1], weight.shape[0])

@@ -1,11 +1,11 @@
 """Choosing the method, and what to calibrate it with."""
 
 import dataclasses
-from typing import Any
 
 from torch import nn
 
-from nybble.models.calibrate.batches import ModelInput, make_batch, own_tokenizer
+from nybble.models.annotations import Tokenizer
+from nybble.models.calibrate.batches import ModelInput, Samples, make_batch, own_tokenizer
 from nybble.models.calibrate.texts import CALIBRATION_TEXT
 from nybble.models.hub.stored_config import is_transformers_model
 from nybble.models.quantize.recipe import Recipe
@@ -25,7 +25,11 @@ class Plan:
 
 
 def plan_for(
-    model: nn.Module, recipe: Recipe, calibration: Any, tokenizer: Any, tokens: int
+    model: nn.Module,
+    recipe: Recipe,
+    calibration: Samples | bool | None,
+    tokenizer: Tokenizer | None,
+    tokens: int,
 ) -> Plan:
     method, is_given = recipe.method, calibration is not None and calibration is not False
     is_unasked = method is None and calibration is None and tokenizer is None

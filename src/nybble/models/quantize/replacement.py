@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nybble.formats.weight import PackedWeight
+from nybble.internals.transformers import call_experts_one_by_one
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, is_scaled_embedding
 from nybble.nn import parametrize
@@ -70,10 +71,9 @@ class LayerReplacer:
         module, lazy = target.module, target.kind == "experts"
         decoder = parametrize.Decoder(weight, target.weight.dtype, lazy)
         parametrize.register_codes(module, target.attribute, weight.codes, decoder)
-        if lazy and hasattr(getattr(module, "config", None), "_experts_implementation"):
-            # transformers' other implementations hand all the experts to one kernel.
+        if lazy and hasattr(getattr(module, "config", None), "get_text_config"):  # transformers'
             module.config = copy.deepcopy(module.config)
-            module.config._experts_implementation = "eager"
+            call_experts_one_by_one(module.config)
 
     def replace(self, old: nn.Module, new: Any, keeps_marks: bool = True) -> None:
         marks = {name: value for name, value in vars(old).items() if not hasattr(new, name)}
