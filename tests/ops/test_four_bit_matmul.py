@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -137,20 +139,20 @@ def test_a_non_finite_scale_spoils_only_the_rows_that_share_it(fast_device, batc
     assert torch.equal(result.isnan().cpu(), spoiled.expand(batch, -1))
 
 
-too_slow_in_qemu = pytest.mark.not_on("cpu-neon")
-
-
-@pytest.fixture(scope="module")
-def real_weight():
-    packed, state = quantized(1030, 4096, "cpu", compress_statistics=True)
+@functools.cache
+def real_weight(rows):
+    with torch.random.fork_rng(devices=[]):  # so that the order of the tests changes no input
+        torch.manual_seed(1)
+        packed, state = quantized(rows, 4096, "cpu", compress_statistics=True)
     return packed, state, decode_4bit(packed, state)
 
 
 @pytest.mark.sampled("reference", "cpu-neon")
 @both_forms
-@pytest.mark.parametrize("batch", [1, 5, 16, 64, pytest.param(260, marks=too_slow_in_qemu)])
-def test_a_layer_of_real_size(fast_device, real_weight, batch, dtype):
-    packed, state, weight = real_weight
+@pytest.mark.parametrize("batch", [1, 5, 16, 64, 260])
+def test_a_layer_of_real_size(fast_device, batch, dtype):
+    # The CPU kernels also run under sanitizers and qemu, where a large product takes many seconds.
+    packed, state, weight = real_weight(198 if batch > 16 and fast_device.type == "cpu" else 1030)
     x = torch.randn(batch, 4096).to(fast_device, dtype)
     x[:, ::500] *= 300  # language models have such outliers
     operands = x, packed.to(fast_device).t(), state.moved_to(fast_device)

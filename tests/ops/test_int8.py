@@ -116,9 +116,11 @@ def test_the_ends_of_the_range_do_not_saturate(device):
 
 @pytest.mark.parametrize("batch", [1, 16, 300])
 def test_a_layer_of_real_size(fast_device, batch):
-    a, weight = (random_codes(rows, 4096, device=fast_device) for rows in (batch, 1030))
+    # The CPU kernels also run under sanitizers and qemu, where a large product takes many seconds.
+    outputs = 198 if batch > 16 and fast_device.type == "cpu" else 1030
+    a, weight = (random_codes(rows, 4096, device=fast_device) for rows in (batch, outputs))
     assert torch.equal(F.int8_linear_matmul(a, weight).cpu(), exact_product(a, weight))
-    x, scales = with_outliers((batch, 4096), 512, fast_device), torch.rand(1030).to(fast_device)
+    x, scales = with_outliers((batch, 4096), 512, fast_device), torch.rand(outputs).to(fast_device)
     assert_same_bits(check_linear(x, weight, scales), ops.int8_linear(x, weight, scales, None, 6.0))
     check_linear(x.half(), weight, scales)
 
