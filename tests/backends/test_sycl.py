@@ -12,7 +12,7 @@ import torch
 import nybble
 import nybble.functional as F
 from nybble import ops
-from nybble.backends.sycl import builds, library
+from nybble.backends.sycl import bindings, builds, library
 from nybble.errors import BackendError
 from nybble.formats.layouts import ORDERS
 from nybble.functional.four_bit import packed_operand
@@ -113,7 +113,7 @@ def test_4bit_tiles(device, batch, transpose):
 def test_a_gpu_dequantizes_for_a_large_batch(layer_device, monkeypatch):
     packed, state = F.quantize_nf4(torch.randn(40, 64).to(layer_device))
     x, bias = torch.randn(17, 64).to(layer_device), torch.randn(40).to(layer_device)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setitem(bindings.MAX_FUSED_BATCH, "cpu", bindings.MAX_FUSED_BATCH["xpu"])
     with mock.patch.object(torch, "addmm", wraps=torch.addmm) as vendors:
         results = [nybble.matmul_4bit(x[:rows], packed, state, bias=bias) for rows in (16, 17)]
     assert vendors.call_count == 1

@@ -16,12 +16,12 @@ from nybble.formats.layouts import buffer_shape
 from nybble.formats.weight import PackedWeight
 
 # The fused kernels do not use matrix units, so on a GPU larger batches are faster dequantized.
-MAX_FUSED_BATCH = 16
+MAX_FUSED_BATCH = {"cpu": float("inf"), "cuda": 16, "xpu": 16}
 _ORDERS = enum("NybbleOrder")
 
 
 def matmul_4bit(call: Calls, x: Operand, weight: PackedWeight, *rest: Any) -> None:
-    if x.device.type == "cpu" or x.shape[:-1].numel() <= MAX_FUSED_BATCH:
+    if x.shape[:-1].numel() <= MAX_FUSED_BATCH[x.device.type]:
         # At an odd address it would take another kernel, which sums in another order.
         bindings.matmul_4bit(call, aligned(call.plan, x), weight, *rest)
         return
