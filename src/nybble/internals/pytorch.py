@@ -109,7 +109,7 @@ def _public_parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     for arg in args:
         if isinstance(arg, Tensor):
             kwargs |= {"device": arg.device, "dtype": arg.dtype}
-        else:
+        elif arg is not None:
             kwargs[{bool: "non_blocking", torch.dtype: "dtype"}.get(type(arg), "device")] = arg
     device = None if kwargs.get("device") is None else torch.device(kwargs["device"])
     return device, kwargs.get("dtype"), kwargs.get("non_blocking", False), None
