@@ -16,7 +16,7 @@ from nybble.optim.engine.options import sorted_options
 from nybble.optim.engine.overrides import Config, GlobalOptimManager
 from nybble.optim.engine.state import State
 from nybble.optim.engine.stepping import Members, Stepper, indices_by_key
-from nybble.optim.engine.variants import derive_constructor
+from nybble.variants import derive_constructor
 
 __all__ = [
     "GlobalOptimManager",

@@ -12,12 +12,18 @@ from nybble.nn.bnb.params4bit import Params4bit
 from nybble.nn.classes import ADAPTERS, Classes
 from nybble.nn.layers import QuantizedEmbedding, QuantizedLinear, TiedLayer
 from nybble.nn.quantized_layer import QuantizedLayer, is_sharded
+from nybble.variants import derive_constructor
 
 
 class Layer4bit(QuantizedLayer):
     # FSDP swaps the weight for a plain view of its bytes, so the layer holds the state too.
     quant_state: QuantState | None
     quant_storage: torch.dtype
+
+    def __init_subclass__(cls, quant_type: str | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if quant_type is not None:
+            derive_constructor(cls, {}, {"quant_type": quant_type})
 
     def _hold_weight(self, **settings: Any) -> None:
         self.weight = Params4bit(self.weight.data, **settings)
@@ -94,44 +100,10 @@ class Linear4bit(Layer4bit, QuantizedLinear):
         return cls(weight.shape[1], weight.shape[0], False, compute_dtype, device="meta")
 
 
-class _FixedTypeLinear(Linear4bit):
-    _quant_type: str
-
-    def __init__(
-        self,
-        input_features: int,
-        output_features: int,
-        bias: bool = True,
-        compute_dtype: torch.dtype | None = None,
-        compress_statistics: bool = True,
-        quant_storage: torch.dtype = torch.uint8,
-        device: Device = None,
-        *,
-        blocksize: int | None = None,
-    ) -> None:
-        super().__init__(
-            input_features,
-            output_features,
-            bias,
-            compute_dtype,
-            compress_statistics,
-            self._quant_type,
-            quant_storage,
-            device,
-            blocksize=blocksize,
-        )
+class LinearFP4(Linear4bit, quant_type="fp4"): ...
 
 
-class LinearFP4(_FixedTypeLinear):
-    """`Linear4bit` with `quant_type="fp4"`."""
-
-    _quant_type = "fp4"
-
-
-class LinearNF4(_FixedTypeLinear):
-    """`Linear4bit` with `quant_type="nf4"`, which suits normally distributed weights best."""
-
-    _quant_type = "nf4"
+class LinearNF4(Linear4bit, quant_type="nf4"): ...
 
 
 class Embedding4bit(Layer4bit, QuantizedEmbedding):
@@ -156,32 +128,10 @@ class Embedding4bit(Layer4bit, QuantizedEmbedding):
         return cls(weight.shape[0], weight.shape[1], dtype, device="meta")
 
 
-class _FixedTypeEmbedding(Embedding4bit):
-    _quant_type: str
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        dtype: torch.dtype | None = None,
-        quant_storage: torch.dtype = torch.uint8,
-        device: Device = None,
-    ) -> None:
-        super().__init__(
-            num_embeddings, embedding_dim, dtype, self._quant_type, quant_storage, device
-        )
+class EmbeddingFP4(Embedding4bit, quant_type="fp4"): ...
 
 
-class EmbeddingFP4(_FixedTypeEmbedding):
-    """`Embedding4bit` with `quant_type="fp4"`."""
-
-    _quant_type = "fp4"
-
-
-class EmbeddingNF4(_FixedTypeEmbedding):
-    """`Embedding4bit` with `quant_type="nf4"`."""
-
-    _quant_type = "nf4"
+class EmbeddingNF4(Embedding4bit, quant_type="nf4"): ...
 
 
 class TiedLinear4bit(TiedLayer, Linear4bit):

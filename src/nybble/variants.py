@@ -31,5 +31,5 @@ def derive_constructor(cls: Any, defaults: dict[str, Any], settled: dict[str, An
     cls.__init__ = __init__
     if settled:
         vars(__init__)["unsettled"] = general
-        settings = ", ".join(f"{key}={value}" for key, value in settled.items())
+        settings = ", ".join(f"{key}={value!r}" for key, value in settled.items())
         cls.__doc__ = f"`{cls.__base__.__name__}` with {settings}."
