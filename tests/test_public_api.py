@@ -4,6 +4,7 @@ To add new names to the snapshot: python tests/support/public_api.py > tests/fix
 """
 
 import ast
+import importlib
 import inspect
 import pkgutil
 import re
@@ -102,3 +103,11 @@ def test_a_function_of_tensors_gives_shapes_or_dtypes_or_names_one_that_does():
         if inspect.isfunction(item) and is_ours(item) and "." not in item.__qualname__
     }
     assert [name for name, function in functions.items() if is_vague(function)] == []
+
+
+def test_released_module_paths_still_import():
+    lines = (Path(__file__).with_name("fixtures") / "module_paths.txt").read_text().splitlines()
+    assert len(lines) > 200
+    for path, *names in map(str.split, lines):
+        module = importlib.import_module(path)
+        assert [name for name in names if not hasattr(module, name)] == [], path

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.abc
+import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -26,8 +27,11 @@ HOMES: dict[str, str] = {
     "models.generation": "generation.loop",
     "models.merge_folder": "models.merge.folder",
     "models.quantize_folder": "models.quantize.folder",
+    "backends.cuda": "backends.gpu",
+    "backends.cuda.four_bit_matmul": "backends.gpu.four_bit.cuda",
+    "backends.triton": "backends.gpu",
     "optim.checkpoint": "optim.checkpoints.saved_state",
-    "optim.options": "optim.engine.options optim.engine.variants",
+    "optim.options": "optim.engine.options",
     "optim.torch_state": "optim.checkpoints.torch_state optim.optimizer",
 }
 # Modules that kept their names: the old package, the new one, and the modules.
@@ -44,6 +48,30 @@ for _old, _new, _names in (
     ("nn", "nn.bnb", "int8params params4bit"),
 ):
     HOMES |= {f"{_old}.{name}": f"{_new}.{name}" for name in _names.split()}
+
+# The kernels' modules: the old package, and for each new module the old ones that it stands for.
+for _old, _homes in {
+    "cuda": {"gpu.runtime.cuda": "driver nvrtc"},
+    "native": {"native.bindings": "blockwise four_bit int8"},
+    "sycl": {"sycl.bindings": "blockwise four_bit int8 layout sparse statistics"},
+    "triton": {
+        "gpu.blockwise.codec": "blockwise",
+        "gpu.blockwise.{}": "blocks byte_codes centered dynamic_map",
+        "gpu.four_bit.codec": "four_bit",
+        "gpu.four_bit.product": "four_bit_matmul",
+        "gpu.four_bit.{}": "four_bit_kernels four_bit_overlapped four_bit_tiles halves nibbles",
+        "gpu.int8.product": "int8",
+        "gpu.int8.{}": "int8_kernels int8_streamed int8_tiles padding",
+        "gpu.optimizer.step": "optimizer",
+        "gpu.optimizer.{}": "optimizer_kernels rules",
+        "gpu.runtime.{}": "fallback hopper launch split_sum",
+        "plan": "replay",
+    },
+}.items():
+    for _new, _names in _homes.items():
+        for _name in _names.split():
+            _short = re.sub("^(four_bit|int8|optimizer)_", "", _name)
+            HOMES[f"backends.{_old}.{_name}"] = f"backends.{_new.format(_short)}"
 
 Shortcuts = tuple  # pickled layers of format version 1 hold a cache of this class, always empty
 

@@ -11,7 +11,10 @@ from nybble.errors import DtypeError
 from nybble.formats.untrusted import stored_tensor
 from nybble.formats.weight import PackedWeight, WeightFormat
 from nybble.internals.pytorch import can_take_data
+from nybble.moved import forward_to
 from nybble.nn.quantized_parameter import PackedParameter, QuantizedParameter
+
+__getattr__ = forward_to("nn.layers", "QuantizedEmbedding")
 
 
 class QuantizedLayer(torch.nn.Module):

@@ -11,6 +11,9 @@ from torch.types import Device
 from nybble.formats.quant_state import moved
 from nybble.formats.weight import PackedWeight, WeightFormat
 from nybble.internals.pytorch import can_take_data, make_subclass, not_compiled, parse_to
+from nybble.moved import forward_to
+
+__getattr__ = forward_to("formats.weight", "check_finite")
 
 Self = TypeVar("Self", bound="QuantizedParameter")
 

@@ -5,8 +5,11 @@ from torch import Tensor
 
 from nybble.formats.four_bit import check_quant_type, packed_size
 from nybble.formats.scales import block_count, check_blocksize
+from nybble.moved import forward_to
 from nybble.ops.checks import check_float
 from nybble.ops.op import Output, define_op
+
+__getattr__ = forward_to("ops.call_forms", "dequantize_4bit", "matmul_4bit")
 
 
 @define_op("(Tensor values, str quant_type, int blocksize) -> (Tensor, Tensor)")

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from nybble.formats.scales import check_sized
+from nybble.moved import forward_to
 from nybble.ops.checks import check_bias, check_dtype, check_float
 from nybble.ops.op import Output, define_op
+
+__getattr__ = forward_to("ops.call_forms", "int8_linear")
 
 
 def check_threshold(threshold: float) -> None:
