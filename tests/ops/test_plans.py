@@ -200,5 +200,16 @@ def test_scratch_parts_are_apart_and_are_cleared_if_a_run_is_cut_short():
 
     plan.main.append(in_pytorch("", fill_and_fail, *parts))
     with pytest.raises(KeyboardInterrupt):
-        plan.run([], [])
+        plan.runner()([], [])
     assert [(tuple(part.shape), part.any()) for part in seen] == [((3, 100), False), ((5,), False)]
+
+
+def test_a_compiled_function_follows_the_format_of_its_weight(layer_device):
+    torch.compiler.reset()
+    x = torch.randn(3, 256, device=layer_device) * 3
+    compiled = torch.compile(lambda layer: layer(x), backend="aot_eager", fullgraph=True)
+    layers = [nybble.nn.LinearNF4(256, 32, blocksize=size) for size in (64, 128, 32)]
+    layers += [nybble.nn.Linear8bitLt(256, 32, True, False, limit) for limit in (0.0, 6.0, 2.5)]
+    for layer in layers:
+        layer.to(layer_device)
+        torch.testing.assert_close(compiled(layer), layer(x), rtol=0, atol=0)

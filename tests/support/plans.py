@@ -20,7 +20,7 @@ def plan_of(planner, *args, device=None):
 
 
 def run_plan(plan, tensors):
-    return plan.run(list(tensors), [tensor.data_ptr() for tensor in tensors])
+    return plan.runner()(list(tensors), [tensor.data_ptr() for tensor in tensors])
 
 
 def planned(planner, *leading):
@@ -75,3 +75,15 @@ def launching_on_addresses():
         mock.patch.object(InterpretedFunction, "warmup", warmup),
     ):
         yield
+
+
+def shipped_tiles(family):
+    """Return each tile of a module `tiles` with each dtype it is chosen for, but for Gluon's."""
+    pairs = [
+        (tile, dtype)
+        for is_hopper in (True, False)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for tile in family.tiles_for(SimpleNamespace(is_hopper=is_hopper), dtype).values()
+        if getattr(tile, "kernel", None) != "overlapped"
+    ]
+    return sorted(dict.fromkeys(pairs), key=lambda pair: pair[1] == torch.float32)

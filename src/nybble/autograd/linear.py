@@ -19,19 +19,16 @@ def linear(
     bias: Tensor | None = None,
     transpose: bool = True,
     floats: Tensor | None = None,
+    autocasts: bool = True,
 ) -> Tensor:
-    """Return `x @ W.T + bias`, or without `transpose` `x @ W + bias`, under autocast too.
+    """Return `x @ W.T + bias`, or without `transpose` `x @ W + bias`.
 
     `floats`, if given, is the matrix that `weight` was quantized from. It gets the gradient of W.
     """
-    return product(autocast_input(x) if may_autocast() else x, bias, floats, weight, transpose)
-
-
-def product(
-    x: Tensor, bias: Tensor | None, floats: Tensor | None, weight: PackedWeight, transpose: bool
-) -> Tensor:
-    """`linear` without autocast."""
-    if not is_compiling() and is_transformed():
+    if autocasts and may_autocast():
+        x = autocast_input(x)
+    is_eager = not is_compiling()
+    if is_eager and is_transformed():
         return _TransformableProduct.apply(x, bias, floats, weight, transpose)
     # An autograd.Function costs more than a small product, so it is used only if need be.
     if torch.is_grad_enabled():
@@ -39,7 +36,7 @@ def product(
             return _Product.apply(x, bias, floats, weight, transpose)
         if x.requires_grad or getattr(bias, "requires_grad", False):
             return _Product.apply(x, bias, None, weight, transpose)
-    return ops.linear(x, weight, bias, transpose)
+    return (ops.linear.eagerly if is_eager else ops.linear)(x, weight, bias, transpose)
 
 
 def save(
@@ -60,7 +57,7 @@ def gradients(
     grad_input = grad_floats = None
     if needs_input:
         weight = PackedWeight(format, shape, grad.dtype, tuple(tensors))
-        grad_input = product(grad, None, floats, weight, not transpose)
+        grad_input = linear(grad, weight, None, not transpose, floats, False)
     if needs_floats:
         pair = (grad, x) if transpose else (x, grad)
         grad_floats = weight_gradient(*pair).to(floats.dtype)
@@ -71,7 +68,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Any, floats: Any, weight: Any, transpose: bool) -> Any:
         save(ctx, x, bias, floats, weight, transpose)
-        return ops.linear(x, weight, bias, transpose)
+        return (ops.linear if is_compiling() else ops.linear.eagerly)(x, weight, bias, transpose)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,7 +94,7 @@ class _TransformableProduct(_Product):
     def jvp(ctx: Any, dx: Tensor, dbias: Any, dfloats: Any, *_: None) -> Tensor:
         (x, *tensors), (format, shape, transpose, _, floats) = ctx.saved_tensors, ctx.product
         weight = PackedWeight(format, shape, x.dtype, tuple(tensors))
-        tangent = product(dx, dbias, floats, weight, transpose)
+        tangent = linear(dx, weight, dbias, transpose, floats, autocasts=False)
         if dfloats is None:
             return tangent
         return tangent + x @ (dfloats.T if transpose else dfloats).to(x.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.autograd.gradients import bias_gradient, weight_gradient
-from nybble.autograd.linear import product
+from nybble.autograd.linear import linear
 from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.functional.int8 import dequantize_rows
 
@@ -25,7 +25,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, by_rows: bool) -> 
         codes = (values.float() / largest * 127).nan_to_num_(0).round_().to(torch.int8)
         scales = largest.expand(len(values))
     packed = with_scales(codes, scales, Int8())
-    return product(x, bias, weight, packed, True)
+    return linear(x, packed, bias, floats=weight, autocasts=False)
 
 
 class _FromRoundedInput(torch.autograd.Function):

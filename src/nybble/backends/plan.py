@@ -18,6 +18,8 @@ from nybble.formats.layouts import round_up
 ALIGNMENT = 16  # a plan is made for its tensors' addresses modulo this
 _SCRATCH_ALIGNMENT = 256
 
+Run = Callable[[list[Any], list[int]], Any]  # takes the slots' tensors and their addresses
+
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
@@ -55,7 +57,7 @@ class Operand:
 
 class Step(NamedTuple):
     description: str
-    run: Callable[[list[Any], list[int]], object]  # takes the slots' tensors and their addresses
+    run: Run
 
 
 class Plan:
@@ -84,7 +86,7 @@ class Plan:
         )
 
     def given(self, tensor: Tensor) -> Operand:
-        """Return the next of the tensors that `run` will get. These come before all others."""
+        """Return the next of the tensors that a run will get. These come before all others."""
         self._given += 1
         misalignment = tensor.data_ptr() % ALIGNMENT
         return Operand(self._given - 1, tensor.shape, tensor.dtype, self.device, misalignment)
@@ -127,21 +129,29 @@ class Plan:
 
         return Step(description, run)
 
-    def run(self, tensors: list[Any], addresses: list[int]) -> Any:
-        """Return the output, or a tuple of several. Both lists grow by what is allocated."""
-        for allocate in self._allocators:
-            tensors.append(tensor := allocate and allocate())
-            addresses.append(0 if tensor is None else tensor.data_ptr())
-        try:
-            for _, step in (*self.prologue, *self.main, *self.epilogue):
-                step(tensors, addresses)
-        except BaseException:
-            if self._scratch is not None:
-                tensors[self._scratch.slot].zero_()
-            raise
-        if len(self.outputs) == 1:
-            return tensors[self.outputs[0].slot]
-        return tuple([tensors[output.slot] for output in self.outputs])
+    def runner(self) -> Run:
+        """Return the function that runs the plan as it is now, and returns its outputs.
+
+        It takes the given tensors and their addresses, and adds what it allocates to both lists.
+        """
+        steps = [step.run for step in (*self.prologue, *self.main, *self.epilogue)]
+        allocators, scratch, slots = list(self._allocators), self._scratch, self.outputs
+        pick = operator.itemgetter(*(item.slot for item in slots)) if slots else lambda _: None
+
+        def run(tensors: list[Any], addresses: list[int]) -> Any:
+            for allocate in allocators:
+                tensors.append(tensor := allocate and allocate())
+                addresses.append(0 if tensor is None else tensor.data_ptr())
+            try:
+                for step in steps:
+                    step(tensors, addresses)
+            except BaseException:
+                if scratch is not None:
+                    tensors[scratch.slot].zero_()
+                raise
+            return pick(tensors)
+
+        return run
 
 
 def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:

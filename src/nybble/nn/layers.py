@@ -49,10 +49,14 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):
     def _weight_shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _weight_and_bias(self) -> tuple[Any, Any]:
         held = self._parameters  # `Module.__getattr__` takes a tenth of a small call's time
-        weight: Any = held["weight"] if "weight" in held else self.weight  # noqa: SIM401
-        bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
+        if "weight" in held and "bias" in held:
+            return held["weight"], held["bias"]
+        return self.weight, self.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self._weight_and_bias()
         packed, dtype = self._packed(weight) or self._quantize_now(weight), x.dtype
         if self.compute_dtype is not None and self.compute_dtype != dtype:
             check_float("the input", dtype)

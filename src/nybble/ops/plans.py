@@ -1,17 +1,18 @@
 """The one cache on the hot path: for each kind of call that has been checked, its plan."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from nybble.backends.plan import ALIGNMENT, Plan
+from nybble.backends.plan import ALIGNMENT, Plan, Run
 from nybble.internals.pytorch import Guards, current_device
 from nybble.ops.checks import LOW_ADDRESS, has_memory
 
 _MAX_PLANS = 4096  # each batch size has its own
-_address_of = Tensor.data_ptr
+_address_of, _offset_of = Tensor.data_ptr, Tensor.storage_offset
 
 
 class Known(NamedTuple):
@@ -19,8 +20,8 @@ class Known(NamedTuple):
 
     matches: Guards
     misalignments: tuple[int, ...] | None
-    device_index: int  # -1 for the CPU
-    run: Callable[[list[Any], list[int]], Any]
+    device_index: int  # that must be the current one; -1 if no other can be
+    run: Run
 
 
 _plans: dict[Hashable, tuple[Known, ...]] = {}
@@ -39,7 +40,9 @@ def run_known(key: Hashable, tensors: list[Any]) -> Any:
     for matches, misalignments, device_index, run in _plans.get(key, ()):
         if matches(*tensors) and (device_index < 0 or device_index == current_device()):
             addresses = [*map(_address_of, tensors)]
-            is_usual = min(addresses) > LOW_ADDRESS and math.gcd(ALIGNMENT, *addresses) == ALIGNMENT
+            lowest = min(addresses)
+            has_memories = lowest > LOW_ADDRESS or (lowest and not any(map(_offset_of, tensors)))
+            is_usual = has_memories and gcd(ALIGNMENT, *addresses) == ALIGNMENT
             if misalignments == (() if is_usual else _misalignments(tensors, addresses)):
                 return run(tensors, addresses)
     return None
@@ -49,15 +52,17 @@ def remember_and_run(key: Hashable, matches: Guards, plan: Plan, tensors: list[A
     if len(_plans) >= _MAX_PLANS:
         forget_plans()
     addresses = [*map(_address_of, tensors)]
-    known = Known(matches, _misalignments(tensors, addresses), tensors[0].get_device(), plan.run)
+    has_choice = plan.device.type != "cpu" and torch.accelerator.device_count() > 1
+    run, device_index = plan.runner(), plan.device.index if has_choice else -1
+    known = Known(matches, _misalignments(tensors, addresses), device_index, run)
     _plans[key] = (*_plans.get(key, ()), known)
-    return plan.run(tensors, addresses)
+    return run(tensors, addresses)
 
 
-def plan_for(key: Hashable, make: Callable[[], Plan]) -> Callable[[list[Any], list[int]], Any]:
-    """Return the `run` of a plan that depends on nothing but `key`."""
+def plan_for(key: Hashable, make: Callable[[], Plan]) -> Run:
+    """Return the runner of a plan that depends on nothing but `key`."""
     if (known := _plans.get(key)) is None:
-        known = _plans[key] = (Known(lambda *_: True, (), -1, make().run),)
+        known = _plans[key] = (Known(lambda *_: True, (), -1, make().runner()),)
     return known[0].run
 
 

@@ -1,7 +1,6 @@
 """Decoding a `PackedWeight` of any format, and multiplying by it. The format names the kernel."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from nybble.formats.weight import PackedWeight
 from nybble.ops import selection
 from nybble.ops.checks import check_bias, check_features, check_float
 from nybble.ops.op import LIBRARY, Op, Output
+from nybble.ops.plans import run_known
 
 
 class _Dequantize(Op):
@@ -23,12 +23,18 @@ class _Linear(Op):
         _, weight, _, transpose = args
         return weight.format.product_kernel(transpose)
 
-    def _take_apart(self, *args: Any) -> tuple[Hashable, list[Any]]:
+    def _take_apart(self, x: Any, weight: Any, bias: Any, transpose: Any) -> Any:
         """The general walk takes longer than the GPU does for a small product."""
-        x, (format, shape, _, stored), bias, transpose = args
+        format, shape, _, stored = weight
         tensors = [x, *stored] if bias is None else [x, *stored, bias]
-        sizes = getattr(x, "shape", None), shape, len(tensors)
-        return (self, selection.forced, format.key, transpose, sizes), tensors
+        sizes = x.shape if isinstance(x, Tensor) else None
+        return (self, selection.forced, format.key, transpose, sizes, shape, len(tensors)), tensors
+
+    def eagerly(self, x: Tensor, weight: PackedWeight, bias: Any, transpose: bool) -> Tensor:
+        """A quicker call, for one who knows that no compiler is tracing it."""
+        key, tensors = self._take_apart(x, weight, bias, transpose)
+        result = run_known(key, tensors)
+        return self(x, weight, bias, transpose) if result is None else result
 
 
 @functools.partial(_Dequantize, "(PackedWeight weight, ScalarType dtype) -> Tensor")

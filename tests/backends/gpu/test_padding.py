@@ -16,7 +16,7 @@ from support.plans import plan_of, planned
 def test_rows_end_in_zeros(triton_device, shape, dtype):
     values = torch.randint(1, 100, shape).to(triton_device, dtype)
     plan, tensors = plan_of(lambda plan, x: setattr(plan, "padded", padded_rows(plan, x)), values)
-    plan.run(tensors, [values.data_ptr()])
+    plan.runner()(tensors, [values.data_ptr()])
     assert_same_bits(plan.padded.among(tensors), pad(values, (0, -shape[-1] % 16)))
 
 

@@ -10,7 +10,7 @@ from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.runtime import launch, split_sum
 from nybble.backends.plan import Step
 
-from support.plans import plan_of, run_plan
+from support.plans import plan_of, run_plan, shipped_tiles
 from support.products import Product, assert_int8_product
 
 
@@ -27,7 +27,7 @@ def scratch_of(plan, word):
 def int8_plan(device, scale=1):
     codes = torch.randint(-128, 128, (20, 2048), dtype=torch.int8, device=device)
     x, out = torch.randn(3, 2048, device=device) * scale, torch.empty(3, 20, device=device)
-    tile = int8_tiles.shipped_tiles()[-1][0]
+    tile = shipped_tiles(int8_tiles)[-1][0]
     arguments = x, codes, torch.rand(20, device=device), None, 6.0, out
     return plan_of(lambda plan, *rest: int8.tiled_linear(plan, tile, 2, *rest), *arguments)
 
@@ -35,7 +35,7 @@ def int8_plan(device, scale=1):
 @pytest.mark.parametrize("garbage", [0, -1, 3, torch.iinfo(torch.int64).max])
 def test_the_workspace_needs_no_clearing(triton_device, garbage, monkeypatch):
     monkeypatch.setattr(split_sum, "INTERPRETED", False)
-    (tile, _), used = four_bit_tiles.shipped_tiles()[0], []
+    (tile, _), used = shipped_tiles(four_bit_tiles)[0], []
 
     def on_used_memory(*args):
         plan, tensors = plan_of(lambda plan, *rest: fused_matmul(plan, tile, 4, *rest), *args)

@@ -14,13 +14,13 @@ from nybble.backends.gpu.runtime import fallback
 from nybble.errors import BuildError
 from nybble.formats.weights.int8 import Int8, with_scales
 
-from support.plans import planned
+from support.plans import planned, shipped_tiles
 from support.products import Product, assert_int8_product, needs_hopper
 
 CASES, INT8_CASES = (
     [
         pytest.param(tile, dtype, id=f"{tile.batch}x{tile.rows}x{tile.stages}-{dtype}")
-        for tile, dtype in family.shipped_tiles()
+        for tile, dtype in shipped_tiles(family)
     ]
     for family in (four_bit_tiles, int8_tiles)
 )
@@ -62,7 +62,7 @@ def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
 
 @pytest.mark.parametrize("batch", [65, 127, 128])
 def test_halves_that_overlap(triton_device, batch):
-    tile = next(tile for tile, _ in four_bit_tiles.shipped_tiles() if tile.is_halved)
+    tile = next(tile for tile, _ in shipped_tiles(four_bit_tiles) if tile.is_halved)
     Product(batch, (20, 256), torch.float16, triton_device).run(planned(fused_matmul, tile, 2))
 
 
@@ -105,7 +105,7 @@ def test_int8_ragged_edges(triton_device, tile, dtype, columns, splits, outlier_
 @pytest.mark.parametrize("count", [0, 1, 16, 17, 32, 33])
 def test_int8_counts_each_outlier_column_once(triton_device, count, splits):
     """The last of four shares is empty here, and 32 columns are the most that are listed."""
-    tile, _ = int8_tiles.shipped_tiles()[0]
+    tile, _ = shipped_tiles(int8_tiles)[0]
     x = torch.rand(3, 3 * tile.step - 16)
     x[1, torch.linspace(0, x.shape[1] - 1, count).long()] = 50 + torch.arange(count) * 1.0
     check_int8_tile(tile, splits, x.to(triton_device, torch.float16), 128, outlier_step=None)
@@ -114,7 +114,7 @@ def test_int8_counts_each_outlier_column_once(triton_device, count, splits):
 @pytest.mark.parametrize("outlier_step", [50, 2])
 def test_int8_with_more_rows_for_each_gathering_program(triton_device, outlier_step):
     x = torch.randn(130, 272).to(triton_device, torch.float16)
-    check_int8_tile(max(tile for tile, _ in int8_tiles.shipped_tiles()), 1, x, 5, outlier_step)
+    check_int8_tile(max(tile for tile, _ in shipped_tiles(int8_tiles)), 1, x, 5, outlier_step)
 
 
 @pytest.mark.gpu

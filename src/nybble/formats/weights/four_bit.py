@@ -19,8 +19,9 @@ from nybble.formats.four_bit import (
 )
 from nybble.formats.grid import PIECE, Grid
 from nybble.formats.quant_state import QuantState
-from nybble.formats.scales import Scales, check_blocksize, check_sized
+from nybble.formats.scales import BLOCKSIZES, Scales, check_blocksize, check_sized
 from nybble.formats.tables import shared_table, table_on
+from nybble.formats.untrusted import brief
 from nybble.formats.weight import PackedWeight, WeightFormat, count_of
 
 _SHORTEST_RUN = 32
@@ -144,21 +145,32 @@ class FP4(FourBit):
 BY_QUANT_TYPE: dict[Any, type[FourBit]] = {cls.name: cls for cls in (NF4, FP4)}
 
 
+# A layer looks its format up at every call, since programs may change a `QuantState` at any time.
+_BY_SETTINGS = {
+    (name, blocksize, nested): cls(blocksize, nested or 0)
+    for name, cls in BY_QUANT_TYPE.items()
+    for blocksize in BLOCKSIZES
+    for nested in (None, *BLOCKSIZES)
+}
+
+
 def with_state(stored: Tensor, state: Any) -> PackedWeight:
     """Return bitsandbytes' pair of packed data and `QuantState` as one weight."""
-    if (cls := BY_QUANT_TYPE.get(state.quant_type)) is None or not isinstance(stored, Tensor):
+    inner = state.state2
+    nested = None if inner is None else inner.blocksize or 0
+    if (format := _BY_SETTINGS.get((state.quant_type, state.blocksize, nested))) is None:
         state.numel()
         check_quant_type(state.quant_type)
+        check_blocksize(state.blocksize)
+        raise ValueError(f"nested blocksize must be one of {BLOCKSIZES}, got {brief(nested)}")
+    if not isinstance(stored, Tensor):
         raise TypeError(f"the packed data must be a tensor, got {type(stored).__name__}")
     if stored.dtype is not torch.uint8:
         stored = as_bytes(stored, state.numel())
-    tensors: tuple[Any, ...]
-    if (inner := state.state2) is None:
-        format, tensors = cls.of(state.blocksize, 0), (stored, state.absmax)
-    else:
-        offset = state.offset if type(state.offset) is Tensor else state.scales().nested_offset
-        format = cls.of(state.blocksize, inner.blocksize or None)  # 0 would mean not nested
-        tensors = stored, state.absmax, inner.absmax, inner.code, offset
+    if inner is None:
+        return PackedWeight(format, state.shape, state.dtype, (stored, state.absmax))
+    offset = state.offset if type(state.offset) is Tensor else state.scales().nested_offset
+    tensors = stored, state.absmax, inner.absmax, inner.code, offset
     return PackedWeight(format, state.shape, state.dtype, tensors)
 
 

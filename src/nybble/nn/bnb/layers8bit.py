@@ -146,10 +146,10 @@ class Linear8bitLt(Layer8bit, QuantizedLinear):
         return super().train(mode)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight, bias = self._weight_and_bias()
         if weight.dtype is not torch.int8 and getattr(weight, "has_fp16_weights", True):
-            return linear_int8(x, weight, self.state, self.bias)
-        return linear(x, self._packed(weight) or self._quantize_now(weight), self.bias)
+            return linear_int8(x, weight, self.state, bias)
+        return linear(x, self._packed(weight) or self._quantize_now(weight), bias)
 
 
 class Embedding8bit(Layer8bit, QuantizedEmbedding):

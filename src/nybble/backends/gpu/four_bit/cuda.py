@@ -4,7 +4,6 @@ This is the one kernel that Triton cannot express.
 """
 
 import functools
-import operator
 import struct
 from importlib import resources
 from typing import Any, NamedTuple
@@ -115,11 +114,8 @@ def matmul(
         bias is not None and bias.dtype == torch.float32,
         *table.view(torch.uint16).tolist(),
     )
-    pointers: list[Any] = [x, out, weight.codes, *scales.tensors(), bias]
-    pack = struct.Struct("".join("8x" if item is None else "P" for item in pointers)).pack
-    pick = operator.itemgetter(*(item.slot for item in pointers if item is not None))
+    pointers: Any = x, out, weight.codes, *scales.tensors(), bias
     blocks = tile.blocks(batch, rows)
-    start = _kernel(plan.device, tile, x.dtype, columns, is_nested).launcher(blocks)
-    description = f"four_bit_matmul in CUDA (grid {blocks})"
-    step = Step(description, lambda _, addresses: start(pack(*pick(addresses)) + numbers))
-    plan.main.append(step)
+    kernel = _kernel(plan.device, tile, x.dtype, columns, is_nested)
+    run = kernel.launcher(blocks, pointers, numbers)
+    plan.main.append(Step(f"four_bit_matmul in CUDA (grid {blocks})", run))

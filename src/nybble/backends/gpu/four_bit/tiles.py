@@ -56,13 +56,6 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
     return _HOPPER if target.is_hopper else _OTHER
 
 
-def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
-    """Return each tile but Hopper's own `OVERLAPPED`, with each dtype it can be chosen for."""
-    halves = dict.fromkeys(t for t in (*_HOPPER.values(), *_OTHER.values()) if t != OVERLAPPED)
-    pairs = [(tile, dtype) for tile in halves for dtype in (torch.bfloat16, torch.float16)]
-    return pairs + [(tile, torch.float32) for tile in _FLOAT32.values()]
-
-
 def choose_tile(
     target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
 ) -> tuple[Tile, int] | None:

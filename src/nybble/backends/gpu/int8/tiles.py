@@ -42,13 +42,6 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
     return _HOPPER if target.is_hopper and dtype != torch.float32 else _OTHER
 
 
-def shipped_tiles() -> list[tuple[Tile, torch.dtype]]:
-    """Return each tile with each dtype of input that it can be chosen for."""
-    halves = dict.fromkeys([*_HOPPER.values(), *_OTHER.values()])
-    pairs = [(tile, dtype) for tile in halves for dtype in (torch.bfloat16, torch.float16)]
-    return pairs + [(tile, torch.float32) for tile in _OTHER.values()]
-
-
 def choose_tile(
     target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
 ) -> tuple[Tile, int]:

@@ -1,14 +1,17 @@
 """Kernels in CUDA C++, compiled by NVRTC and launched by the driver, through `cuda.bindings`."""
 
-import ctypes
 import functools
 import hashlib
 import importlib
-from collections.abc import Callable, Sequence
+import operator
+import struct
+from collections.abc import Sequence
+from ctypes import addressof, c_char_p
 from typing import Any
 
 import torch
 
+from nybble.backends.plan import Operand, Run
 from nybble.errors import BackendError, BuildError
 from nybble.internals.pytorch import stream_finder
 from nybble.internals.triton import cached_on_disk
@@ -90,17 +93,20 @@ class Kernel:
         config.attrs, config.numAttrs = [early_start], 1
         return config
 
-    def launcher(self, blocks: int) -> Callable[[bytes], None]:
-        """Return a function that launches on PyTorch's current stream, given the struct."""
+    def launcher(self, blocks: int, pointers: Sequence[Operand | None], rest: bytes) -> Run:
+        """Return what launches on PyTorch's current stream, with `pointers` and then `rest`."""
         launch, function, index = _bindings("driver").cuLaunchKernelEx, self._function, self._index
         stream_of = stream_finder(index)
+        pack = struct.Struct("".join("P" if item else "8x" for item in pointers)).pack
+        pick = operator.itemgetter(*(item.slot for item in pointers if item))
         configuration_for = functools.cache(functools.partial(self._configuration, blocks))
 
-        def run(struct: bytes) -> None:
-            config, pointer = configuration_for(stream_of(index)), ctypes.c_char_p(struct)
-            if launch(config, function, ctypes.addressof(pointer), 0)[0]:
+        def run(_: list[Any], addresses: list[int]) -> None:
+            config = configuration_for(stream_of(index))
+            held = c_char_p(pack(*pick(addresses)) + rest)
+            if launch(config, function, addressof(held), 0)[0]:
                 ensure_context(index)
-                if status := launch(config, function, ctypes.addressof(pointer), 0)[0]:
+                if status := launch(config, function, addressof(held), 0)[0]:
                     raise BackendError(f"a CUDA kernel cannot be launched: {status.name}")
 
         return run
