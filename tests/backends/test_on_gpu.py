@@ -71,7 +71,7 @@ def test_tensors_on_two_devices(layer):
 
 
 @pytest.mark.parametrize("batch", [1, 16, 64, 256, 512])
-def test_replayed_launches_take_the_new_tensors(batch):
+def test_a_kept_plan_takes_the_new_tensors(batch):
     def everything(weight, x):
         packed, state = F.quantize_nf4(weight, compress_statistics=True)
         codes, scales, _ = F.int8_vectorwise_quant(weight)
@@ -91,9 +91,11 @@ def test_replayed_launches_take_the_new_tensors(batch):
         )
         for pair in zip(everything(weight, x), on_reference(everything, weight, x), strict=True):
             assert relative_error(*pair) < PRODUCT_ERROR[torch.float16]
+            found, expected = (item.double() for item in pair)
+            assert (found - expected).abs().max() < 2e-3 * expected.abs().max()
 
 
-def test_a_recorded_launch_keeps_no_tensor_alive(layer):
+def test_a_plan_keeps_no_tensor_alive(layer):
     layer(torch.randn(600, 4096, device="cuda", dtype=torch.bfloat16))  # cuBLAS keeps a workspace
     before = torch.cuda.memory_allocated()
     for batch in (3, 3, 200, 200):

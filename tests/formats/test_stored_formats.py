@@ -46,7 +46,8 @@ def test_a_folder_that_only_nybble_reads():
 
 
 @pytest.mark.parametrize("name", ["nf4", "int8", "unmoved"])
-def test_a_pickled_model(layer_device, name):
+def test_a_pickled_model(layer_device, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, expected, saved = torch.load(FIXTURES / "pickled-models.pt", weights_only=False)[name]
     assert model.state_dict().keys() == saved.keys()
     for key, tensor in model.state_dict().items():

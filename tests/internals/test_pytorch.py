@@ -35,6 +35,7 @@ for name, (model, expected, _) in saved.items():
     for _ in range(2):
         torch.testing.assert_close(model(TOKENS), expected, rtol=0, atol=limit)
 
+nybble.internals.pytorch._bare_allocator = lambda kind: None
 layer, x = nybble.nn.LinearNF4(64, 64).to("cpu"), torch.randn(64, 64, requires_grad=True)
 weight = nybble.functional.dequantize_4bit(layer.weight, layer.quant_state)
 for values in (x, x.T, x):

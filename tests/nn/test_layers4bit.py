@@ -23,7 +23,8 @@ from support.layers import (
     snapshot,
     through_torch_save,
 )
-from support.numerics import FLOATS, PRODUCT_ERROR, assert_same_bits, decode_4bit, relative_error
+from support.numerics import FLOATS, assert_same_bits, decode_4bit, relative_error
+from support.products import assert_product
 
 
 @pytest.fixture(params=FOUR_BIT)
@@ -92,11 +93,9 @@ def test_linear_output_and_gradients(layer_device, dtype, shape):
     x = torch.randn(shape).to(layer_device, dtype).requires_grad_()
     out = layer(x)
     assert out.dtype == dtype
-    assert (
-        relative_error(out, x.cpu().double() @ weight.T + layer.bias.cpu()) < PRODUCT_ERROR[dtype]
-    )
+    assert_product(out, x, weight, layer.bias)
     out.sum().backward()
-    assert relative_error(x.grad, weight.sum(dim=0).expand(shape)) < PRODUCT_ERROR[dtype]
+    assert_product(x.grad, torch.ones_like(out), weight.T)
     assert (layer.bias.grad == x.numel() // 70).all()
     assert layer.weight.grad is None
 

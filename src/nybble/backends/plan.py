@@ -5,7 +5,6 @@ Running the plan then only allocates, fills in addresses and launches.
 """
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble.formats.layouts import round_up
+from nybble.internals.pytorch import allocator
 
 ALIGNMENT = 16  # a plan is made for its tensors' addresses modulo this
 _SCRATCH_ALIGNMENT = 256
@@ -93,7 +93,7 @@ class Plan:
 
     def temporary(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
         """Return an uninitialized tensor that each run allocates."""
-        self._allocators.append(self._allocator(shape, dtype))
+        self._allocators.append(allocator(shape, dtype, self.device))
         slot = self._given + len(self._allocators) - 1
         return Operand(slot, torch.Size(shape), dtype, self.device)
 
@@ -107,14 +107,8 @@ class Plan:
         part = Operand(memory.slot, torch.Size(shape), dtype, self.device, offset=memory.numel())
         size = memory.numel() + round_up(part.ptr_range() + 1, _SCRATCH_ALIGNMENT)
         self._scratch = dataclasses.replace(memory, shape=torch.Size([size]))
-        self._allocators[memory.slot - self._given] = self._allocator((size,), torch.uint8)
+        self._allocators[memory.slot - self._given] = allocator((size,), torch.uint8, self.device)
         return part
-
-    def _allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-        # Parsing a dtype and a device would take a third of the allocation's time.
-        like = torch.empty(0, dtype=dtype, device=self.device)
-        sizes: Any = shape or [()]
-        return functools.partial(like.new_empty, *sizes)
 
     def returned_by(self, out: Operand, description: str, function: Any, *args: Any) -> Step:
         """Like `in_pytorch`, for a function that returns `out`, which then needs no allocation."""

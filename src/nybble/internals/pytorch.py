@@ -105,6 +105,25 @@ def stream_finder(index: int) -> Callable[[int], int]:
     return _private(path, _public_stream, lambda find: find(index) == _public_stream(index))
 
 
+@functools.cache
+def _bare_allocator(kind: str) -> Any:
+    def works(empty: Any) -> bool:
+        found = empty((2, 3), (3, 1), torch.half)
+        return (found.shape, found.dtype, found.device.type) == ((2, 3), torch.half, kind)
+
+    return _private(f"_C._dynamo.guards._empty_strided_{kind}", None, works)
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Return a quick `torch.empty` of no arguments. A GPU must be the current one at each call."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    if device.type in ("cpu", "cuda") and (empty := _bare_allocator(device.type)):
+        return functools.partial(empty, tuple(shape), like.stride(), dtype)
+    return functools.partial(torch.empty_like, like, device=device)
+
+
 def _public_parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     for arg in args:
         if isinstance(arg, Tensor):
