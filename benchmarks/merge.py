@@ -9,7 +9,9 @@ import torch
 
 import nybble
 from nybble.models import texts
+from nybble.models.calibrate.batches import ModelInput
 from nybble.models.evaluation import evaluate
+from nybble.models.merge.survival import OutputProbe
 
 import harness
 
@@ -38,23 +40,28 @@ def main() -> None:
     windows = texts.leading_windows(texts.read_documents(options.text), tokenizer, model, limit)
     seen, unseen = torch.cat(windows[:-HELD_OUT_WINDOWS]), windows[-HELD_OUT_WINDOWS:]
     results = harness.Results()
-
-    def show(name: str, item: Any, survived: float | None) -> None:
-        ratios = {"perplexity": evaluate(item, unseen).perplexity, "survived": survived or 0.0}
-        results.add({"model": name}, {}, ratios)
-
-    show("NF4 base", model, 0)
     adapted = fine_tuned(model, seen.view(-1))
-    show("with the adapter", adapted, 1)
+    probe = OutputProbe(ModelInput((torch.cat(unseen),), {}))
+    tuned = probe.observe(adapted)
+    with adapted.disable_adapter():
+        untuned = probe.observe(adapted)
+
+    def show(name: str, item: Any) -> None:
+        share, _, kl = probe.survival(untuned, tuned, probe.observe(item))
+        figures = {"perplexity": evaluate(item, unseen).perplexity, "survived": share}
+        results.add({"model": name}, {}, figures | {"1000 KL": 1000 * kl})
+
+    with adapted.disable_adapter():
+        show("NF4 base", adapted)
+    show("with the adapter", adapted)
+    own_text = [tokenizer.decode(seen.view(-1))]
     for name, settings in {
         "merged, bfloat16": {},
         "merged, NF4 by absmax": {"quant": "nf4", "method": "absmax"},
         "merged, NF4 by gptq": {"quant": "nf4", "method": "gptq"},
+        "merged, NF4 by gptq on its own text": {"quant": "nf4", "calibration": own_text},
     }.items():
-        merged, report = nybble.merge_lora(
-            copy.deepcopy(adapted), text=torch.cat(unseen), **settings
-        )
-        show(name, merged.float(), report.survived)
+        show(name, nybble.merge_lora(copy.deepcopy(adapted), **settings).model.float())
     results.save(options.json)
 
 

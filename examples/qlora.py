@@ -97,6 +97,8 @@ def main() -> None:
     )
     fine_tune(model, training, held_out, options)
     model.save_pretrained(options.output)
+    # From this, `nybble merge` and `nybble generate` learn what the adapter was trained on.
+    model.config.quantization_config.to_json_file(options.output / "quantization_config.json")
     print(f"saved the adapter in {options.output}")
 
     model = peft.PeftModel.from_pretrained(

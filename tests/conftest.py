@@ -10,6 +10,7 @@ import collections
 import contextlib
 import os
 import random
+import tempfile
 from unittest import mock
 
 import pytest
@@ -20,6 +21,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Inductor would first compile a trial program for each instruction set, in ten seconds.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# `nybble quantize` notes there where each folder came from.
+os.environ.setdefault("HF_ASSETS_CACHE", os.path.join(tempfile.gettempdir(), "nybble-test-assets"))
 
 import nybble
 from nybble.backends.cpu import builds

@@ -26,7 +26,7 @@ HOMES: dict[str, str] = {
     **dict.fromkeys(["nn.embedding8bit", "nn.layer8bit", "nn.linear8bit"], "nn.bnb.layers8bit"),
     "models.generation": "generation.loop",
     "models.merge_folder": "models.merge.folder",
-    "models.quantize_folder": "models.quantize.folder",
+    "models.quantize_folder": "models.quantize.folder models.hub.record",
     "backends.cuda": "backends.gpu",
     "backends.cuda.four_bit_matmul": "backends.gpu.four_bit.cuda",
     "backends.triton": "backends.gpu",

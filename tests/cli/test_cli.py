@@ -10,6 +10,7 @@ from nybble.backends.native import bindings
 from nybble.backends.sycl import builds as sycl_builds
 from nybble.cli import main
 from nybble.ops import selection
+from nybble.ops.plans import forget_plans
 from nybble.ops.selection import load_backend
 
 from support import tiny_models
@@ -27,6 +28,7 @@ def test_generate(tmp_path, capsys, layer_device, quant):
     assert re.search(rf"memory: [\d.]+ kB on {layer_device}", figures)
     assert re.search(r"speed: [\d.]+ tokens/s; 5 tokens", figures)
     assert (f"14 layers in {quant}" in figures) == (quant != "none")
+    assert (f"to {quant} by absmax while loading" in figures) == (quant != "none")
 
 
 @pytest.mark.hub
@@ -105,12 +107,12 @@ def test_doctor_checks_every_backend(capsys, triton_device):
 def only_the_cpu(monkeypatch):
     """The doctor then leaves out Triton's slow interpreter, and loads the CPU's library anew."""
     monkeypatch.setattr("nybble.diagnostics.report.BACKEND_NAMES", ("reference", "cpu"))
-    caches = selection.try_backend, selection._choose, cpu_builds.library
-    for cache in caches:
-        cache.cache_clear()
+    forget = selection.try_backend.cache_clear, cpu_builds.library.cache_clear, forget_plans
+    for call in forget:
+        call()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    for call in forget:
+        call()
 
 
 def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, only_the_cpu):
@@ -126,6 +128,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, only_the_cpu):
     ("isa", "status", "expected"),
     [("portable", 0, "C++, portable"), ("sse9", 1, "NYBBLE_CPU_ISA must be one of")],
 )
+@pytest.mark.filterwarnings("ignore:nybble is using its slow reference backend")
 def test_doctor_follows_the_choice_of_a_build(
     capsys, monkeypatch, only_the_cpu, isa, status, expected
 ):

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 
 import nybble
 from nybble.cli import main
+from nybble.errors import ModelError
 from nybble.models.quantize import folder as quantize_folder
 from nybble.models.quantize.dequantize import dequantize_model
 from nybble.nn import Linear4bit
@@ -184,16 +186,75 @@ def test_generation_settings_are_kept_even_if_transformers_frowns(here):
     assert (settings.temperature, settings.eos_token_id) == (0.3, [1, 7])
 
 
-def test_an_existing_folder_is_replaced_only_by_force(here, capsys):
-    os.mkdir("out")
-    Path("out/notes").write_text("mine")
+def test_an_existing_model_is_replaced_only_by_force(here, capsys):
+    tiny_models.save(tiny_models.gpt2(), "out")
     assert quantize("--method", "absmax") == 1
     assert "--force" in capsys.readouterr().err
-    assert os.listdir("out") == ["notes"]
-    assert quantize("--method", "absmax", "--force") == 0
-    assert "notes" not in os.listdir("out")
+    for quant in "nf4", "int8":
+        assert quantize("--method", "absmax", "--force", "--quant", quant) == 0
+        assert json.loads(Path("out/nybble.json").read_text())["quant"] == quant
     assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
     assert sorted(os.listdir()) == ["model", "out", "text"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("has_model", "other", "cause"),
+    [
+        (True, "README.md", "it holds README.md"),
+        (True, "model-old.safetensors", "it holds model-old.safetensors"),
+        (True, "checkpoint-5/model.safetensors", "it holds checkpoint-5"),
+        (False, "llama/config.json", "it holds llama"),
+        (False, "config.json", "it does not hold a model"),
+    ],
+)
+def test_force_replaces_nothing_but_one_model(here, capsys, has_model, other, cause):
+    if has_model:
+        shutil.copytree("model", "out")
+    Path("out", other).parent.mkdir(parents=True, exist_ok=True)
+    Path("out", other).write_text("mine")
+    before = contents("out")
+    assert quantize("--method", "absmax", "--force") == 1
+    assert cause in capsys.readouterr().err
+    assert contents("out") == before
+
+
+@pytest.mark.parametrize("out", ["real", "middle"])
+def test_force_replaces_no_file_that_is_read_through_links(here, capsys, out):
+    os.rename("model", "real")
+    for links, folder in ("middle", "real"), ("model", "middle"):
+        os.mkdir(links)
+        for name in os.listdir(folder):
+            Path(links, name).symlink_to(f"../{folder}/{name}")
+    before = contents("model")
+    assert main(["quantize", "model", out, "--force", "--method", "absmax"]) == 1
+    assert "is in use" in capsys.readouterr().err
+    assert contents("model") == before
+
+
+def test_the_folder_holds_no_local_path(here):
+    assert main(["quantize", str(here / "model"), "model/out", "--method", "absmax"]) == 0
+    assert not [path for path, data in contents("model/out").items() if here.name.encode() in data]
+
+
+def test_tensors_that_the_model_has_no_place_for(here, capsys):
+    configure(num_hidden_layers=1)
+    assert quantize("--method", "absmax") == 1
+    assert (
+        "holds 9 tensors that its LlamaForCausalLM has no place for: model.layers.1."
+        in capsys.readouterr().err
+    )
+    assert quantize("--method", "absmax", "--drop-unused") == 0
+    assert "7 layers in nf4" in capsys.readouterr().out
+    configure(num_hidden_layers=2)
+    assert quantize("--method", "absmax", "--force") == 0
+    configure("out", num_hidden_layers=1)
+    with pytest.raises(ModelError, match=r"no place for: model\.layers\.1\."):
+        nybble.load_model("out")
+    assert len(nybble.load_model("out", drop_unused=True).model.model.layers) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -203,13 +264,13 @@ def test_an_interruption_leaves_the_old_folder_and_nothing_else(here, monkeypatc
         signal.raise_signal(number)
 
     monkeypatch.setattr(quantize_folder, "save_model", interrupted)
-    os.makedirs("out/old")
+    old = contents(shutil.copytree("model", "out"))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
         assert quantize("--method", "absmax", "--force") == 130
     finally:
         signal.signal(signal.SIGINT, before)
-    assert (sorted(os.listdir()), os.listdir("out")) == (["model", "out", "text"], ["old"])
+    assert (sorted(os.listdir()), contents("out")) == (["model", "out", "text"], old)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
@@ -235,8 +296,8 @@ def test_a_full_disk_that_shows_only_on_flushing(here, capsys, monkeypatch):
     assert sorted(os.listdir()) == ["model", "text"]
 
 
-def configure(**entries):
-    file = Path("model/config.json")
+def configure(folder="model", **entries):
+    file = Path(folder, "config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | entries))
 
 
@@ -259,7 +320,7 @@ def configure(**entries):
             "model out",
             "quantized already",
         ),
-        (lambda: configure(model_type="vit"), "model out", "not a causal language model"),
+        (lambda: configure(model_type="vit"), "model out", "the checkpoint of model lacks"),
         (lambda: configure(model_type="unheard"), "model out", "does not recognize"),
         (lambda: configure(intermediate_size=128), "model out", "has shape (192, 64)"),
         (lambda: os.truncate("model/model.safetensors", 999), "model out", "cannot load model"),

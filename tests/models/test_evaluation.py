@@ -126,7 +126,7 @@ def test_a_model_against_itself(folders, capsys):
         ("model --plot a.png", "needs a --reference"),
         ("out --plot a.doc", "picture format"),
         ("out --plot nowhere/a.png", "no folder nowhere"),
-        ("out --text model", "Is a directory"),
+        ("out --text model", "has no Parquet"),
         ("out --reference ./nowhere", "no model folder"),
         ("out --reference other", "does not match the model at model.layers.0.mlp"),
     ],

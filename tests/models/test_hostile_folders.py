@@ -60,7 +60,8 @@ class Trial:
         self._restore()
         if status == 0:
             return None
-        (line,) = self._capsys.readouterr().err.splitlines()
+        lines = self._capsys.readouterr().err.splitlines()
+        (line,) = (line for line in lines if not line.startswith("nybble: quantized"))
         assert line.startswith("nybble: error: ")
         assert len(line) < 600
         return line
@@ -100,12 +101,37 @@ def test_a_pickle_gives_tensors_and_runs_nothing(trial):
 
 
 @for_commands(*COMMANDS)
-def test_each_file_cut_short(trial):
+def test_each_file_cut_short_or_left_with_git_lfs(trial):
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
     for file in sorted(Path("bad").iterdir()):
-        whole = file.read_bytes()
-        file.write_bytes(whole[: len(whole) // 2])
-        is_needed = file.name.endswith(("model.safetensors", "adapter_config.json"))
-        assert trial.error() or not (is_needed or file.name == "config.json")
+        is_needed = file.name.endswith(
+            ("model.safetensors", "adapter_config.json", "tokenizer.json")
+        )
+        if not (is_needed or file.name.endswith("config.json")):
+            continue
+        for content, cause in (
+            (file.read_bytes()[:-9], "is cut short"),
+            (pointer, "is a Git LFS pointer"),
+        ):
+            file.write_bytes(content)
+            line = trial.error()
+            assert line or file.name == "generation_config.json"  # transformers does without it
+            assert not line or f"{file.name} {cause}" in line
+
+
+@for_commands("generate float", "merge")
+def test_a_pickle_that_is_cut_short(trial):
+    trial.as_pickle(dict)
+    (file,) = Path("bad").glob("*.bin")
+    os.truncate(file, 999)
+    assert f"{file.name} is cut short" in trial.error()
+
+
+@for_commands(*COMMANDS)
+def test_the_weights_are_missing(trial):
+    (file,) = Path("bad").glob("*.safetensors")
+    file.unlink()
+    assert trial.error().endswith(f"it has no {file.name}")
 
 
 @for_commands("generate nf4", "eval")

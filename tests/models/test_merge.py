@@ -1,6 +1,9 @@
 import copy
+import functools
+import json
 import os
 import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,6 +13,7 @@ from torch import nn
 
 import nybble
 from nybble.cli import main
+from nybble.models.merge import addition, requantization
 
 from support import tiny_models
 from support.numerics import relative_error
@@ -117,8 +121,10 @@ def test_a_small_adapter_vanishes_by_absmax_and_the_report_says_so(layer_device)
         share = ((kept * effect).sum() / effect.square().sum()).item()
         assert report.survived == pytest.approx(share, abs=0.1)
         shares.append(report.survived)
+        assert ("give the text that it was trained on" in str(report)) == (share < 0.5)
     assert shares[0] < 0.3
-    assert shares[1] > shares[0] + 0.3
+    assert 0.9 < shares[1] < 1.1
+    assert report.kl_merged < report.kl_base / 2
 
 
 def test_any_module_is_measured_by_its_layers_or_its_outputs():
@@ -157,6 +163,57 @@ def test_bad_arguments_change_nothing():
         nybble.merge_lora(tuned(tiny_models.llama(), torch.nan))
 
 
+@pytest.mark.parametrize(
+    ("build", "targets"),
+    [
+        (lambda: tiny_models.llama(tie_word_embeddings=True), ["q_proj", "lm_head"]),
+        (lambda: base_in("nf4", tiny_models.experts, experts=True, embeddings=True), ["q_proj"]),
+    ],
+)
+def test_an_interruption_at_any_stage_leaves_the_model_as_it_was(monkeypatch, build, targets):
+    adapted = tuned(base := build(), target_modules=targets, modules_to_save=["input_layernorm"])
+    tokens, config = tiny_models.tokens(), base.config.to_dict()
+    expected = adapted(tokens).logits
+
+    def interrupted(step, *args):
+        step(*args)
+        raise KeyboardInterrupt
+
+    stages = [(addition, name) for name in ("_merge_layer", "dequantize_model", "cast_floats")]
+    for module, stage in (*stages, (requantization, "quantize_selection")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(module, stage, functools.partial(interrupted, getattr(module, stage)))
+            nybble.merge_lora(adapted, "int8", dtype=torch.bfloat16)
+        assert torch.equal(adapted(tokens).logits, expected)
+        assert base.config.to_dict() == config
+    merged = nybble.merge_lora(adapted, dtype=torch.float32).model
+    assert relative_error(merged(tokens).logits, expected) < 5e-4
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "input_layernorm"])
+def test_a_weight_too_large_for_float16_is_refused(name):
+    base, tokens = tiny_models.llama(), tiny_models.tokens()
+    base.model.layers[0].get_submodule(name).weight.data.view(-1)[0] = 1e5
+    adapted = tuned(base)
+    expected = adapted(tokens).logits
+    with pytest.raises(ValueError, match=rf"{name}.weight would hold .* torch.float16; bfloat16"):
+        nybble.merge_lora(adapted, dtype=torch.float16, text=tokens)
+    assert torch.equal(adapted(tokens).logits, expected)
+
+
+def test_an_effect_as_small_as_rounding_gives_no_share():
+    adapted = tuned(tiny_models.llama(), target_modules=["q_proj"])
+    same_tokens = torch.full((1, 32), 5)  # all values are equal, so queries do not matter
+    assert nybble.merge_lora(adapted, text=same_tokens).report.survived is None
+
+
+def test_outputs_that_are_nan_give_no_figure():
+    base = tiny_models.llama()
+    base.lm_head.register_forward_hook(lambda module, args, out: out * torch.nan)
+    with pytest.raises(ValueError, match="NaN or infinite outputs"):
+        nybble.merge_lora(tuned(base), tokenizer=tiny_models.tokenizer())
+
+
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -186,6 +243,71 @@ def test_the_command(here, capsys, bnb, base_quant, arguments, limit):
     assert relative_error(merged(tokens).logits, adapted(tokens).logits) < limit
 
 
+def answer(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["generate", *arguments, "w1 w2", "--max-new-tokens", "8", "--device", "cpu"]) == 0
+    return capsys.readouterr()
+
+
+def test_an_adapter_and_its_merged_folder_run_as_they_were_tuned(here, capsys, caplog):
+    adapted, tokenizer = (
+        tuned(nybble.load_model(here, "nf4", "cpu").model, 0.3),
+        tiny_models.tokenizer(),
+    )
+    assert "to nf4 by absmax while loading" in caplog.text
+    adapted.save_pretrained("adapter")
+    tokens = adapted.generate(input_ids=torch.tensor([[2, 5, 6, 3]]), max_new_tokens=8)
+    expected = tokenizer.decode(tokens[0, 4:], skip_special_tokens=True).split()
+    assert answer(capsys, "model").out.split() != expected
+    text, notices = answer(capsys, "adapter")
+    assert text.split() == expected
+    assert "quantized to nf4, as the adapter's README.md says" in notices
+    assert main(["merge", "adapter", "out", "--dtype", "float32", "--device", "cpu"]) == 0
+    text, notices = answer(capsys, "out")
+    assert text.split() == expected
+    assert "nf4" not in notices
+    assert "may undo its fine-tune" in answer(capsys, "out", "--quant", "nf4").err
+    assert main(["quantize", "out", "small", "--method", "absmax"]) == 0
+    assert "may have undone the merged fine-tune" in capsys.readouterr().out
+
+
+def test_generating_with_a_learned_prompt(here, capsys):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    adapted = peft.get_peft_model(nybble.load_model(here, None, "cpu").model, config)
+    adapted.save_pretrained("adapter")
+    tokens = adapted.generate(input_ids=torch.tensor([[2, 5, 6, 3]]), max_new_tokens=8)
+    expected = tiny_models.tokenizer().decode(tokens[0, 4:], skip_special_tokens=True)
+    assert answer(capsys, "adapter").out.split() == expected.split()
+
+
+FP4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("README.md", "".join(f"- {key}: {value}\n" for key, value in FP4.items())),
+        ("config.json", json.dumps({"quantization_config": FP4})),
+        ("quantization_config.json", json.dumps(FP4)),
+        ("README.md", ""),
+    ],
+)
+def test_the_base_is_the_one_that_the_adapters_folder_names(here, capsys, name, content):
+    base, tokens = nybble.load_model(here, None, "cpu").model, tiny_models.tokens()
+    if content:
+        nybble.quantize_model(base, "fp4", method="absmax", compress_statistics=False)
+    adapted = tuned(base)
+    adapted.save_pretrained("adapter")
+    Path("adapter", name).write_text(content)
+    assert main(["merge", "adapter", "out", "--dtype", "float32", "--device", "cpu"]) == 0
+    says = (
+        f"quantized to fp4, as the adapter's {name} says" if content else "as stored, by assumption"
+    )
+    assert f"base model: {here} (LlamaForCausalLM) {says}" in capsys.readouterr().out
+    merged = nybble.load_model("out", device="cpu").model
+    assert relative_error(merged(tokens).logits, adapted(tokens).logits) < 5e-4
+
+
 def test_an_adapter_with_added_tokens(here):
     base = nybble.load_model(here, None, "cpu").model
     base.resize_token_embeddings(100, mean_resizing=False)
@@ -202,6 +324,8 @@ def test_an_adapter_with_added_tokens(here):
         ({}, "model ./nowhere out", "not an adapter folder"),
         ({}, "adapter out", "does not name its base model"),
         ({}, "model adapter out --method gptq", "--method has no effect without --quant"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "./unread adapter out", "it repeats layers"),
+        ({"lora_bias": True}, "model adapter out", "the adapter has a bias"),
         ({}, "model adapter adapter --force", "is in use"),
         ({"num_hidden_layers": 3}, "model adapter out", "does not fit the model"),
         ({"num_hidden_layers": 1}, "model adapter out", "does not fit the model"),
@@ -209,7 +333,10 @@ def test_an_adapter_with_added_tokens(here):
     ],
 )
 def test_a_mistake_ends_in_one_line(here, capsys, sizes, arguments, cause):
-    tuned(tiny_models.llama(**sizes), target_modules=["q_proj"]).save_pretrained("adapter")
+    settings = {key: value for key, value in sizes.items() if key.startswith("l")}
+    tuned(tiny_models.llama(**sizes), target_modules=["q_proj"], **settings).save_pretrained(
+        "adapter"
+    )
     capsys.readouterr()
     assert main(["merge", *arguments.split(), "--device", "cpu"]) == 1
     (line,) = capsys.readouterr().err.splitlines()

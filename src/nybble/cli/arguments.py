@@ -1,16 +1,18 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import sys
 from typing import Any
 
 from nybble.errors import ModelError
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.formats.scales import BLOCKSIZES
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS
+from nybble.models.hub.sources import Source, require_transformers
 from nybble.models.quantize.recipe import EXTRAS, METHODS, QUANTS, Recipe
 
 MODEL_HELP = "a Hugging Face Hub name, or a folder"
-TEXT_HELP = "plain text or JSON Lines; default: a built-in text"
+TEXT_HELP = "text, JSON, JSON Lines, CSV, Parquet or Arrow; default: a built-in text"
 
 
 def positive(text: str) -> int:
@@ -26,6 +28,28 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run code that comes with the model"
     )
+    parser.add_argument(
+        "--drop-unused",
+        action="store_true",
+        help="leave out stored tensors that the model has no place for, instead of stopping",
+    )
+
+
+def source_of(name: str, arguments: argparse.Namespace) -> Source:
+    require_transformers(quiet=True)
+    return Source(name, arguments.trust_remote_code, arguments.drop_unused)
+
+
+def add_field(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--field",
+        metavar="NAMES",
+        help="the field of a file's records that holds the text, or several, such as title,body",
+    )
+
+
+def notify(notice: str) -> None:
+    print(f"nybble: {notice}", file=sys.stderr)
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

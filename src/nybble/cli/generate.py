@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from nybble.cli import arguments as shared
-from nybble.models.hub.loading import load_model
+from nybble.models.hub.loading import load, parse_device
 from nybble.models.quantize.recipe import QUANTS, Recipe
 from nybble.models.quantize.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
@@ -13,7 +13,7 @@ _MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=shared.MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", help=f"{shared.MODEL_HELP}; may be an adapter")
     parser.add_argument(
         "prompt",
         metavar="PROMPT",
@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stop after this many; default: %(default)s",
     )
     parser.add_argument(
-        "--quant", choices=(*QUANTS, "none"), help="default: nf4, unless it is quantized already"
+        "--quant",
+        choices=(*QUANTS, "none"),
+        help="default: nf4, unless MODEL is quantized, merged or an adapter",
     )
     parser.add_argument(
         "--embeddings", choices=QUANTS, help="quantize the embeddings and the output head too"
@@ -43,16 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model, tokenizer, report = load_model(
-        arguments.model,
-        None if arguments.quant == "none" else arguments.quant or "auto",
-        arguments.device,
-        quiet=True,
-        embeddings=arguments.embeddings,
-        trust_remote_code=arguments.trust_remote_code,
-    )
+    source, device = shared.source_of(arguments.model, arguments), parse_device(arguments.device)
+    quant = None if arguments.quant == "none" else arguments.quant or "auto"
+    (model, tokenizer, report), notices = load(source, quant, device, arguments.embeddings, True)
+    assert tokenizer is not None  # as the model takes text
     from nybble.generation.loop import generate  # needs transformers, which is there by now
 
+    for notice in notices:
+        shared.notify(notice)
     if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
         print(report, file=sys.stderr)
     result = generate(
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         lambda text: print(text, end="", flush=True),
         static=False if arguments.no_graph else None,
         compile=arguments.compile,
-        on_notice=lambda notice: print(f"nybble: {notice}", file=sys.stderr),
+        on_notice=shared.notify,
     )
     print(flush=True)
 

@@ -20,8 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_output(parser)
     parser.add_argument(
         "--base-quant",
-        choices=QUANTS,
-        help="the format that an unquantized MODEL was loaded in for the tuning, as in QLoRA",
+        choices=(*QUANTS, "none"),
+        help="the format that an unquantized MODEL was loaded in for the tuning, as in QLoRA; "
+        "default: what ADAPTER says, else none",
     )
     parser.add_argument(
         "--dtype",
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the floats; default: float16 if MODEL is, else bfloat16",
     )
     parser.add_argument("--text", metavar="FILE", help=f"to measure on: {shared.TEXT_HELP}")
+    shared.add_field(parser)
     shared.add_loading(parser)
     shared.add_quantization(parser, None)
 
@@ -50,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         device=arguments.device,
         trust_remote_code=arguments.trust_remote_code,
         force=arguments.force,
+        drop_unused=arguments.drop_unused,
+        field=arguments.field,
         text=arguments.text,
         **options,
     )

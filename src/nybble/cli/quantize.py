@@ -1,9 +1,8 @@
-"""Quantize a language model into a folder that loads wherever bitsandbytes' do."""
+"""Quantize a model into a folder that loads wherever bitsandbytes' do."""
 
 import argparse
 
 from nybble.cli import arguments as shared
-from nybble.models.hub.sources import Source, require_transformers
 from nybble.models.quantize.folder import quantize_to_folder
 from nybble.models.quantize.recipe import Recipe
 
@@ -13,16 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_output(parser)
     shared.add_loading(parser)
     shared.add_quantization(parser, "nf4")
+    shared.add_field(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = Recipe(**shared.recipe_options(arguments))
-    require_transformers(quiet=True)
     report = quantize_to_folder(
-        Source(arguments.model, arguments.trust_remote_code),
+        shared.source_of(arguments.model, arguments),
         arguments.out,
         recipe,
         device=arguments.device,
+        field=arguments.field,
         force=arguments.force,
         **shared.run_options(arguments),
     )

@@ -69,6 +69,9 @@ def generate(
         compile: run the static step's blocks through `torch.compile`, after the first token.
         on_notice: is told why, if the model does not allow one of these.
     """
+    # An adapter's layers are in place within its base; a learned prompt needs peft's wrapper.
+    if (adapter := getattr(model, "active_peft_config", None)) and not adapter.is_prompt_learning:
+        model = model.get_base_model()  # type: ignore[operator]
     if static is None:
         static = compile or model.device.type == "cuda"
     if compile and not static:

@@ -6,8 +6,8 @@ Each is checked at its first use, so importing this module does not import trans
 import functools
 import operator
 import pkgutil
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -66,6 +66,11 @@ def forget_quantization(model: nn.Module) -> None:
 def tied_names(model: "PreTrainedModel") -> dict[str, str]:
     """Return the model's own table of tied weights: each follower's name, and its source's."""
     return getattr(model, "all_tied_weights_keys", {})
+
+
+def auto_mapping(auto: Any) -> Container[type]:
+    """Return the configuration classes that an Auto class has a model for."""
+    return auto._model_mapping if _has("AutoModel", "_model_mapping") else ()
 
 
 def call_experts_one_by_one(config: "PreTrainedConfig") -> None:

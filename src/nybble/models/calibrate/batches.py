@@ -1,6 +1,7 @@
 """Sample inputs for a model, made from text or given as tensors."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from nybble.errors import ModelError
 from nybble.models.annotations import Tokenizer
 from nybble.models.calibrate import texts
+from nybble.models.calibrate.documents import Documents, read_documents
+from nybble.models.hub.classes import takes_text
 from nybble.models.hub.sources import Source
 
 CALIBRATION_TOKENS = 8192
@@ -24,6 +27,7 @@ class ModelInput(NamedTuple):
 
     args: tuple[Tensor, ...]
     kwargs: dict[str, Any]
+    reading: str | None = None  # how its text was read
 
     @property
     def first(self) -> Tensor:
@@ -51,7 +55,7 @@ class ModelInput(NamedTuple):
 
     def through(self, model: nn.Module) -> Any:
         device = next(item.device for item in model.parameters() if not item.is_meta)
-        args, kwargs = self.map(lambda tensor: tensor.to(device))
+        args, kwargs, _ = self.map(lambda tensor: tensor.to(device))
         config = getattr(model, "config", None)
         if hasattr(config, "get_text_config"):  # transformers'
             if getattr(config.get_text_config(), "use_cache", False):  # type: ignore[union-attr]
@@ -80,7 +84,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def own_tokenizer(model: nn.Module) -> Tokenizer | None:
     """Return the tokenizer from where the transformers text model was loaded, or None."""
     name = getattr(model, "name_or_path", None)
-    if not name or getattr(model, "main_input_name", None) != "input_ids":
+    if not name or not hasattr(model, "main_input_name") or not takes_text(model):
         return None
     try:
         tokenizer = Source(name).tokenizer()
@@ -91,21 +95,33 @@ def own_tokenizer(model: nn.Module) -> Tokenizer | None:
 
 
 def make_batch(
-    model: nn.Module, samples: Samples, tokenizer: Tokenizer | None, tokens: int
+    model: nn.Module,
+    samples: Samples,
+    tokenizer: Tokenizer | None,
+    tokens: int,
+    field: str | None = None,
 ) -> ModelInput:
     """Text and token streams are cut down to about `tokens`; batches are taken as they are."""
     if not isinstance(tokens, int) or tokens < 2:
         raise ValueError(f"calibration_tokens must be an integer of 2 or more, got {tokens!r}")
-    if not isinstance(samples, str | os.PathLike):
-        samples = [samples] if isinstance(samples, Tensor | Mapping) else list(samples)
-        if samples and all(isinstance(item, Tensor) for item in samples):
-            return _tensor_batch(model, _joined(samples), tokens)
-        if samples and isinstance(samples[0], Mapping) and any(map(_has_rows, samples[0].values())):
-            return ModelInput((), _joined_keywords(samples))
-    documents = texts.read_documents(samples)
+    if not isinstance(samples, str | os.PathLike | Documents):
+        items = iter([samples] if isinstance(samples, Tensor | Mapping) else samples)
+        first = list(itertools.islice(items, 1))
+        samples = itertools.chain(first, items)
+        if first and isinstance(first[0], Tensor):
+            return _tensor_batch(model, _joined(list(samples)), tokens)
+        if first and isinstance(first[0], Mapping) and any(map(_has_rows, first[0].values())):
+            return ModelInput((), _joined_keywords(list(samples)))
+    if not takes_text(model):
+        raise ValueError(
+            f"the model's input is {model.main_input_name}, not text; "
+            "in Python, pass tensors of that kind instead"
+        )
+    documents = read_documents(samples, field, tokens)
     if tokenizer is None and (tokenizer := own_tokenizer(model)) is None:
         raise ValueError("text needs a tokenizer: pass `tokenizer`, or the model's input tensors")
-    return ModelInput((texts.sample_windows(documents, tokenizer, model, tokens),), {})
+    windows = texts.sample_windows(documents, tokenizer, model, tokens)
+    return ModelInput((windows,), {}, documents.description(tokenizer))
 
 
 def _tensor_batch(model: nn.Module, inputs: Tensor, tokens: int) -> ModelInput:

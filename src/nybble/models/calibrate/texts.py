@@ -1,10 +1,8 @@
-"""Reading text files, and cutting text into windows of tokens."""
+"""Cutting text into windows of tokens."""
 
 import contextlib
-import io
-import json
-import os
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,10 @@ from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.models.annotations import Tokenizer
+from nybble.models.calibrate.documents import CHARACTERS_A_TOKEN, plain
+from nybble.models.calibrate.documents import read_documents as read_documents
+from nybble.models.calibrate.fields import Document, Tokens
+from nybble.models.calibrate.records import Prose
 from nybble.models.hub.sources import explained
 
 # Model-written text on many subjects. The two have nothing in common.
@@ -20,91 +22,19 @@ CALIBRATION_TEXT = Path(__file__).with_name("samples") / "calibration.txt"
 EVALUATION_TEXT = CALIBRATION_TEXT.with_name("evaluation.txt")
 
 WINDOW = 512  # tokens
-_CHARACTERS_A_TOKEN = 16  # a bound, so that no more of a large file is tokenized than is needed
-_TEXT_FIELDS = ("text", "content")
-_CHAT_FIELDS = ("messages", "conversations")
-
-Document = str | list[dict[str, Any]]  # text, or the messages of a chat
-TextSource = str | os.PathLike[str] | Iterable[Document]  # a file, or documents
-
-
-def read_documents(source: TextSource) -> list[Document]:
-    """Return the documents of a plain text or JSON Lines file, or those given; at least one."""
-    if isinstance(source, str | os.PathLike):
-        documents, origin = _parse(_read(source), Path(source)), os.fspath(source)
-    else:
-        documents, origin = map(_document, source), "the list of documents"
-    found = [document for document in documents if _plain(document).strip()]
-    if not found:
-        raise ModelError(f"{origin} holds no text")
-    return found
-
-
-def _read(path: str | os.PathLike[str]) -> str:
-    name = os.fspath(path)
-    try:
-        data = Path(path).read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except OSError as error:
-        raise ModelError(f"cannot read the file {name[:200]!r}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
-    if "\0" in text:
-        raise ModelError(f"{name} is not a text file: it holds NUL characters")
-    return text.replace("\ufeff", "")  # files that were joined keep their byte order marks
-
-
-def _parse(text: str, path: Path) -> Iterator[Document]:
-    # Not `splitlines`, which also splits at separators that JSON allows within a string.
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if is_json and (whole := _json_or_none(text)) is not None:
-        yield from map(_document, whole if isinstance(whole, list) else [whole])
-    elif is_json or (lines and isinstance(_json_or_none(lines[0][1]), dict)):
-        for number, line in lines:
-            try:
-                yield _document(json.loads(line))
-            except json.JSONDecodeError as error:
-                raise ModelError(f"line {number} of {path} is not JSON: {error.msg}") from error
-    else:
-        yield text.strip()
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        return None
-
-
-def _document(record: Any) -> Document:
-    """Take a record's chat or text; of any other record, such as a question and answer, all."""
-    if isinstance(record, dict):
-        for field in (*_CHAT_FIELDS, *_TEXT_FIELDS):
-            if field in record:
-                return _document(record[field])
-    if isinstance(record, list) and all(isinstance(item, dict) for item in record):
-        return record
-    return _plain(record)
-
-
-def _plain(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [item for key, item in value.items() if key not in ("role", "from", "id", "type")]
-    if isinstance(value, list):
-        return "\n".join(filter(None, map(_plain, value)))
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 def _rendered(document: Document, tokenizer: Tokenizer) -> str:
-    is_chat = not isinstance(document, str) and all(
-        "role" in message and isinstance(message.get("content"), str) for message in document
-    )
-    if not is_chat or tokenizer.chat_template is None:
-        return _plain(document)
+    if isinstance(document, str) or tokenizer.chat_template is None:
+        return plain(document)
+    tools = getattr(document, "tools", None)
     with explained("apply the model's chat template to a conversation"):
-        return _plain(tokenizer.apply_chat_template(document, tokenize=False))  # type: ignore[arg-type]
+        return str(tokenizer.apply_chat_template(document, tools, tokenize=False))  # type: ignore[arg-type]
+
+
+def _joined(documents: list[Document], tokenizer: Tokenizer) -> str:
+    first, *others = (_rendered(document, tokenizer) for document in documents)
+    return first + "".join(text if isinstance(text, Prose) else f"\n\n{text}" for text in others)
 
 
 def window_length(model: nn.Module) -> int:
@@ -123,17 +53,25 @@ def check_vocabulary(tokens: Tensor, model: nn.Module) -> None:
             raise ModelError(f"the tokenizer gives token {largest}, but the model has {size}")
 
 
-def _tokenize(text: str, tokenizer: Tokenizer, model: nn.Module) -> tuple[Tensor, Tensor]:
-    """Return what the tokenizer puts before any text, if anything, and the tokens of `text`."""
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    if len(tokens) < 2:
+def _tokenize(
+    documents: list[Document], tokenizer: Tokenizer, model: nn.Module, cut: Callable[[str], str]
+) -> tuple[Tensor, Tensor]:
+    """Return what the tokenizer puts before any text, if anything, and the documents' tokens."""
+    opening = tokenizer("a")["input_ids"][:1]
+    if opening == tokenizer("a", add_special_tokens=False)["input_ids"][:1]:
+        opening = []
+    if isinstance(documents[0], Tokens):
+        ids: Any = list(itertools.chain.from_iterable(documents))
+        ids = ids[len(opening) :] if ids[:1] == opening else ids
+    else:
+        text = cut(_joined(documents, tokenizer))
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(ids) < 2:
         raise ModelError(
             "the text gives under two tokens; is it too short, or the tokenizer missing?"
         )
-    check_vocabulary(tokens, model)
-    opening = tokenizer("a")["input_ids"][:1]
-    has_opening = opening != tokenizer("a", add_special_tokens=False)["input_ids"][:1]
-    return tokens.new_tensor(opening if has_opening else []), tokens
+    check_vocabulary(tokens := torch.tensor(ids), model)
+    return tokens.new_tensor(opening), tokens
 
 
 def spread_windows(tokens: Tensor, length: int, limit: int) -> Tensor:
@@ -149,12 +87,16 @@ def sample_windows(
 ) -> Tensor:
     """Return [windows, length] of about `limit` tokens at most, from all over the documents."""
     length = window_length(model)
-    documents = documents[:: max(1, len(documents) // limit)]
-    text = "\n\n".join(_rendered(document, tokenizer) for document in documents)
-    span, spans = length * _CHARACTERS_A_TOKEN, -(-limit // length)
-    if (stride := len(text) // spans) > span:
-        text = "\n\n".join(text[start : start + span] for start in range(0, spans * stride, stride))
-    opening, tokens = _tokenize(text, tokenizer, model)
+    span, spans = length * CHARACTERS_A_TOKEN, -(-limit // length)
+
+    def cut(text: str) -> str:
+        if (stride := len(text) // spans) <= span:
+            return text
+        return "\n\n".join(text[start : start + span] for start in range(0, spans * stride, stride))
+
+    opening, tokens = _tokenize(
+        documents[:: max(1, len(documents) // limit)], tokenizer, model, cut
+    )
     windows = spread_windows(tokens, length - len(opening), limit)
     return torch.cat([opening.expand(len(windows), -1), windows], dim=1)
 
@@ -163,7 +105,7 @@ def leading_windows(
     documents: list[Document], tokenizer: Tokenizer, model: nn.Module, limit: int
 ) -> list[Tensor]:
     """Return the first `limit` tokens in windows of [1, length]; the last may be shorter."""
-    text = "\n\n".join(_rendered(document, tokenizer) for document in documents[:limit])
-    opening, tokens = _tokenize(text[: (limit + 1) * _CHARACTERS_A_TOKEN], tokenizer, model)
+    enough = (limit + 1) * CHARACTERS_A_TOKEN
+    opening, tokens = _tokenize(documents[:limit], tokenizer, model, lambda text: text[:enough])
     pieces = tokens[: max(limit, 2)].split(window_length(model) - len(opening))
     return [torch.cat([opening, piece])[None] for piece in pieces if len(piece) > 1]

@@ -157,7 +157,10 @@ class _LayerMeter:
 
     def results(self, tokens: int) -> tuple[LayerError, ...]:
         found = {name: map(float, self._sums[name]) for name in self.layers if name in self._sums}
-        return tuple(
-            LayerError(name, math.sqrt(error / size) if size else 0.0, divergence / (2 * tokens))
-            for name, (error, size, divergence) in found.items()
-        )
+        results = []
+        for name, (error, size, divergence) in found.items():
+            if not math.isfinite(error + size + divergence):
+                raise ModelError(f"the error of {name} is NaN or infinite")
+            relative = math.sqrt(error / size) if size else float(error > 0)
+            results.append(LayerError(name, relative, divergence / (2 * tokens)))
+        return tuple(results)

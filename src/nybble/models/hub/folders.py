@@ -1,6 +1,7 @@
 """Writing a model folder that appears whole or not at all."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -9,7 +10,9 @@ from pathlib import Path
 
 from nybble.errors import ModelError
 from nybble.models.annotations import Model, Tokenizer
-from nybble.models.hub.sources import explained
+from nybble.models.hub import files
+from nybble.models.hub.record import read_record
+from nybble.models.hub.sources import Source, explained
 
 _SHARD_SIZE = "2GB"
 
@@ -20,8 +23,8 @@ def staged_folder(
 ) -> Iterator[Path]:
     """Yield an empty folder, which becomes `out` if the block succeeds and is removed otherwise.
 
-    Its parent is scratch space on the same disk. `force` lets it replace a folder, but never one
-    that holds the working directory or one of the paths `inputs`.
+    Its parent is scratch space on the same disk. `force` lets it replace a folder that holds one
+    model and nothing else, but never the working directory or a file of the paths `inputs`.
     """
     writing = f"write {os.fspath(out)}"
     with explained(writing):
@@ -53,12 +56,45 @@ def _check_destination(
     if not final.is_dir():
         raise ModelError(f"{final} exists and is not a folder")
     for path in (Path.cwd(), *(Path(item) for item in inputs if item and os.path.exists(item))):
-        if path.resolve().is_relative_to(final):
-            raise ModelError(f"will not replace {final}, as {path} is in use; choose a new folder")
+        held = (
+            list(filter(Path.is_file, path.iterdir()))
+            if path.is_dir() and path != Path.cwd()
+            else []
+        )
+        if used := next((x for x in (path, *held) if _leads_through(x, final)), None):
+            raise ModelError(f"will not replace {final}, as {used} is in use; choose a new folder")
     if os.path.ismount(final):
         raise ModelError(f"{final} is a mount point; choose a folder within it")
-    if not force and any(final.iterdir()):
+    if not any(final.iterdir()):
+        return
+    if obstacle := _more_than_a_model(final):
+        raise ModelError(f"will not replace {final}, as {obstacle}; choose a new folder")
+    if not force:
         raise ModelError(f"{final} exists already; --force replaces it")
+
+
+def _leads_through(path: Path, folder: Path) -> bool:
+    """Whether `path`, or any link on the way to its file, lies in `folder`."""
+    if path.resolve().is_relative_to(folder):
+        return True
+    while not (path := path.parent.resolve() / path.name).is_relative_to(folder):
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    return path.name != ".."
+
+
+def _more_than_a_model(folder: Path) -> str | None:
+    written = read_record(folder).get("files")
+    written = written if isinstance(written, list) else []
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        is_known = files.belongs_to_a_model(name) and path.is_file()
+        if not is_known and name not in written and name != ".DS_Store":
+            return f"it holds {name}, which is no part of a model"
+    if not (folder / "config.json").exists() or not any(map(files.is_weights, os.listdir(folder))):
+        return "it does not hold a model"
+    return None
 
 
 def _flush(folder: Path) -> None:
@@ -69,16 +105,21 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+def save_model(model: Model, tokenizer: Tokenizer | None, folder: Path, *sources: Source) -> None:
+    """Files that prepare images or sound are copied from `sources`; the last one's count."""
     from transformers import GenerationConfig
 
-    # transformers loads settings that it refuses to save, such as a temperature without sampling.
-    settings, model.generation_config = model.generation_config, GenerationConfig()
-    try:
+    with contextlib.ExitStack() as stack:
+        if settings := getattr(model, "generation_config", None):
+            # transformers loads settings that it will not save: a temperature without sampling.
+            stack.callback(settings.to_json_file, folder / "generation_config.json")
+            stack.callback(setattr, model, "generation_config", settings)
+            model.generation_config = GenerationConfig()
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-    finally:
-        model.generation_config = settings
-    settings.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    for source, name in itertools.product(sources, files.PROCESSORS):
+        if found := source.file(name):
+            shutil.copyfile(found, folder / name)
     for file in folder.glob("*.safetensors"):  # which safetensors lets only their owner read
         shutil.copymode(folder / "config.json", file)

@@ -1,14 +1,19 @@
-"""Loading a causal language model from the Hugging Face Hub or a folder."""
+"""Loading a transformers model from the Hugging Face Hub or a folder."""
 
+import dataclasses
 import os
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from nybble.errors import ModelError
 from nybble.models.annotations import Model, Tokenizer
+from nybble.models.hub import classes
+from nybble.models.hub.adapters import Adapter, is_adapter
 from nybble.models.hub.prequantized import load_prequantized
-from nybble.models.hub.sources import Source, quantization_of, require_transformers
+from nybble.models.hub.sources import LOG, Source, is_path, quantization_of, require_transformers
+from nybble.models.hub.stored_config import MERGED_MARK
 from nybble.models.hub.streaming import load_and_quantize
 from nybble.models.quantize.plan import Plan
 from nybble.models.quantize.recipe import Recipe
@@ -19,7 +24,7 @@ class LoadedModel(NamedTuple):
     """What `load_model` returns."""
 
     model: Model
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None  # None for a model of images or sound that has none
     report: QuantizationReport | None  # None if nothing was quantized while loading
 
 
@@ -50,38 +55,107 @@ def load_model(
     *,
     embeddings: str | None = None,
     trust_remote_code: bool = False,
+    drop_unused: bool = False,
+    model_class: type | None = None,
+    num_labels: int | None = None,
 ) -> LoadedModel:
-    """Load a causal language model, quantized or not, and its tokenizer.
+    """Load a transformers model of any kind, quantized or not, and its tokenizer.
 
     What is not quantized is float32 on the CPU and 16 bits elsewhere.
 
     Args:
-        name: a Hugging Face Hub name or a folder. It may be in bitsandbytes' format or nybble's.
-        quant: "nf4", "fp4" or "int8" quantizes an unquantized model by absmax, each weight as it
-            is read. None loads any model as it is stored. "auto" is "nf4" unless it is quantized.
+        name: a Hugging Face Hub name or a folder. It may be in bitsandbytes' format or nybble's,
+            or be a peft adapter, which is loaded onto the model that it names.
+        quant: a format, to quantize an unquantized model by absmax, each weight as it is read.
+            None loads any model as it is stored. "auto" is "nf4", but None for a quantized or a
+            merged model, and for an adapter the format that it was trained on.
         device: by default the accelerator, if there is one.
-        quiet: turn off transformers' advice, and its progress bars unless they go to a terminal.
+        quiet: turn off transformers' advice, its progress bars unless they go to a terminal, and
+            the notice that the model was quantized.
         embeddings: with `quant`, a format for the embeddings and the output head.
         trust_remote_code: run code that comes with the model.
+        drop_unused: leave out stored tensors that the model has no place for, instead of raising.
+        model_class: the class for another task, such as `AutoModelForSequenceClassification`.
+        num_labels: for the new head of `model_class`.
     """
     place = parse_device(device)
     require_transformers(quiet)
-    source, dtype = Source(os.fspath(name), trust_remote_code), _dtype_for(place)
+    source = Source(os.fspath(name), trust_remote_code, drop_unused, model_class, num_labels)
+    loaded, notices = load(source, quant, place, embeddings)
+    for notice in () if quiet else notices:
+        LOG.warning(f"nybble: {notice}")
+    return loaded
+
+
+def load(
+    source: Source,
+    quant: str | None,
+    device: torch.device,
+    embeddings: str | None = None,
+    causal: bool = False,
+) -> tuple[LoadedModel, list[str]]:
+    """Also returns what the user should be told. `causal` refuses any other kind of model."""
     if quant is None and embeddings is not None:
         raise ModelError("the embeddings are quantized only along with the other layers")
-    may_be_quantized = quant in (None, "auto") and embeddings is None
-    config = source.config() if may_be_quantized else source.unquantized_config()
+    recipe = None
+    if quant is not None:
+        chosen = "nf4" if quant == "auto" else quant
+        recipe = Recipe(chosen, "absmax", embeddings=embeddings, head=embeddings)
+    is_unasked = quant == "auto" and embeddings is None
+    if (source.is_folder or not is_path(source.name)) and is_adapter(source):
+        adapter = Adapter(source.name, source.trust_remote_code)
+        base = dataclasses.replace(source, name=adapter.base_name())
+        loaded, notice = load_adapted(adapter, base, "auto" if is_unasked else recipe, device)
+        if causal and not classes.is_causal(loaded.model):
+            raise ModelError(f"{source.name} is not an adapter for a causal language model")
+        return loaded, [notice]
+
+    config = source.config()
+    is_merged = getattr(config, MERGED_MARK, False)
+    if is_unasked and (quantization_of(config) or is_merged):
+        recipe = None
+    loaded = _load_stored(source.as_causal() if causal else source, recipe, device)
+    if recipe is None:
+        return loaded, []
+    notice = f"quantized {source.name} to {recipe.quant} by absmax while loading it"
+    risk = ", which may undo its fine-tune" if is_merged else ""
+    return loaded, [f"{notice}{risk}; --quant none (quant=None) keeps it as stored"]
+
+
+def load_adapted(
+    adapter: Adapter, base: Source, recipe: Recipe | Literal["auto"] | None, device: torch.device
+) -> tuple[LoadedModel, str]:
+    """Return the base with the adapter on it, and a line that says which base that is."""
+    reason, is_quantized = "as asked", bool(quantization_of(base.config()))
+    if recipe == "auto":
+        recipe, reason = (None, "which is quantized") if is_quantized else adapter.base_recipe()
+        if recipe is None and reason.startswith("by assumption"):
+            reason += "; after QLoRA, give its format as --base-quant (to generate, --quant)"
+    base = adapter.base_source(base)
+    model, tokenizer, report = _load_stored(base, recipe, device, adapter.whole_modules())
+    form = "as stored" if recipe is None else f"quantized to {recipe.quant}"
+    notice = f"base model: {base.name} ({type(model).__name__}) {form}, {reason}"
+    adapted: Any = adapter.applied_to(model)
+    return LoadedModel(adapted, adapter.tokenizer() or tokenizer, report), notice
+
+
+def _load_stored(
+    source: Source, recipe: Recipe | None, device: torch.device, skip: Iterable[str] = ()
+) -> LoadedModel:
+    config = source.config() if recipe is None else source.unquantized_config()
+    dtype, report = _dtype_for(device), None
     if quantization_of(config):
-        model = load_prequantized(source, config, place, dtype)
-        return LoadedModel(model, source.tokenizer(), None)
-    skeleton, tokenizer = source.skeleton(config), source.tokenizer()
-    if quant is None:
-        return LoadedModel(
-            source.model(skeleton, dtype=dtype, device_map={"": place}), tokenizer, None
-        )
-    quant = "nf4" if quant == "auto" else quant
-    plan = Plan(Recipe(quant, "absmax", embeddings=embeddings, head=embeddings))
-    model, report = load_and_quantize(source, skeleton, plan, place, dtype)
+        model = load_prequantized(source, config, device, dtype)
+        return LoadedModel(model, source.tokenizer_for(model), None)
+    skeleton = source.skeleton(config)
+    tokenizer = source.tokenizer_for(skeleton)
+    if recipe is None:
+        model = source.model(skeleton, dtype=dtype, device_map={"": device})
+    else:
+        if source.model_class is not None:  # a new head is there to be trained
+            stored = dataclasses.replace(source, model_class=None).skeleton(config)
+            skip = [*skip, *classes.new_modules(skeleton, stored, source.num_labels is not None)]
+        model, report = load_and_quantize(source, skeleton, Plan(recipe), device, dtype, skip)
     return LoadedModel(model, tokenizer, report)
 
 

@@ -19,13 +19,13 @@ from nybble.internals.transformers import keep_own_names
 from nybble.models.annotations import Config, Model
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import Source, quantization_of, read_tensors
+from nybble.models.quantize.edits import refuse_edits
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.replacement import LayerReplacer
 from nybble.models.quantize.selection import Target, is_conv1d, kind_of, name_of
 
 
 class _Stored(NamedTuple):
-    key: str
     weight: PackedWeight
     storage: torch.dtype  # of the codes in the checkpoint
 
@@ -51,13 +51,14 @@ def load_prequantized(
         stored = _replace_by_stand_ins(tensors, skeleton, dtype, recipe)
         model = source.model(skeleton, tensors, dtype=dtype)
         _install(model, stored, recipe)
-        if source.file("generation_config.json"):
+        if model.can_generate() and source.file("generation_config.json"):
             with contextlib.suppress(OSError):  # transformers does without a damaged one too
                 model.generation_config = GenerationConfig.from_pretrained(source.name)
     model.name_or_path = model.config.name_or_path = source.name
     model.config.quantization_config = settings
     if stored_config.LOADER_KEY in settings:
         keep_own_names(model)
+    refuse_edits(model)
     return model.to(device)
 
 
@@ -81,7 +82,7 @@ def _replace_by_stand_ins(
         shape = weight.shape[:: -1 if key.endswith(transposed) else 1]
         # NaN equals nothing, so transformers ties no two that the checkpoint keeps apart.
         tensors[key] = torch.full((), torch.nan, dtype=dtype).expand(shape)
-        stored[tensors[key].data_ptr()] = _Stored(key, weight, codes.dtype)
+        stored[tensors[key].data_ptr()] = _Stored(weight, codes.dtype)
     for key, tensor in tensors.items():
         if tensor.dtype in (torch.int8, torch.uint8) and tensor.dim() > 1 and "weight" in key:
             raise ValueError(f"{key} holds codes, but the checkpoint lacks their scales")
@@ -95,10 +96,17 @@ def _install(model: nn.Module, stored: dict[int, _Stored], recipe: Recipe) -> No
             if parameter.data_ptr() in stored and (kind := kind_of(module, attribute)):
                 target = Target(name_of(name, attribute), module, attribute, kind, recipe.quant)
                 holders[parameter.data_ptr()].append(target)
+    placed = {id(target.weight) for group in holders.values() for target in group}
+    # A stand-in that is in no layer was left out with its part, unless its NaN turns up elsewhere.
+    if len(holders) < len(stored):
+        for name, parameter in model.named_parameters():
+            if id(parameter) not in placed and parameter.isnan().any():
+                raise ValueError(
+                    f"{name} is quantized, but {type(model).__name__} has no such layer"
+                )
     replacer = LayerReplacer(model)
-    for address, (key, weight, storage) in stored.items():
-        if not (group := holders[address]):
-            raise ValueError(f"the quantized {key} fits no layer of {type(model).__name__}")
+    for address, group in holders.items():
+        weight, storage = stored[address]
         if group[0].kind == "experts" and (first := weight.format.select(weight, 0)):
             first.format.check(first)
         replacer.install(group, weight, recipe, storage)

@@ -1,14 +1,15 @@
 """A model on the Hugging Face Hub or in a folder, and clear errors for what is wrong with it."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import json
+import logging
 import os
 import pickle
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,10 @@ import torch
 from nybble.errors import ModelError, is_our_mistake
 from nybble.formats.weight import FORMATS
 from nybble.models.annotations import Config, Model, Tokenizer
+from nybble.models.hub import classes, files
+from nybble.models.quantize.report import some_of
 
+LOG = logging.getLogger("nybble")  # its warnings go to stderr, unless the program says otherwise
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _LONGEST_CAUSE = 400  # characters; a cause may quote a whole file
 
@@ -26,13 +30,13 @@ def require_transformers(quiet: bool = False) -> None:
     """`quiet` turns off its advice, and its progress bars unless they go to a terminal."""
     try:
         import accelerate  # noqa: F401 (transformers needs it to load onto a device)
-        from transformers import logging
+        import transformers
     except ImportError as error:
         raise ModelError(f"loading models needs nybble's `hf` extra: {error}") from error
     if quiet:
-        logging.set_verbosity_error()
+        transformers.logging.set_verbosity_error()
         if not sys.stderr.isatty():
-            logging.disable_progress_bar()
+            transformers.logging.disable_progress_bar()
 
 
 def first_line(error: Exception) -> str:
@@ -42,7 +46,7 @@ def first_line(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def explained(action: str) -> Iterator[None]:
+def explained(action: str, find_cause: Callable[[], str | None] = lambda: None) -> Iterator[None]:
     """The hub, safetensors, tokenizers and transformers each have exceptions of their own."""
     try:
         yield
@@ -54,6 +58,8 @@ def explained(action: str) -> Iterator[None]:
         cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it needs code of its own, which runs only with --trust-remote-code"
+        elif found := find_cause():
+            cause = found
         elif isinstance(error, pickle.UnpicklingError):
             cause = "a file of its weights is damaged, or holds objects other than tensors"
         elif type(error) is KeyError and " " not in cause.strip("' "):
@@ -67,20 +73,51 @@ class Source:
 
     name: str
     trust_remote_code: bool = False
+    drop_unused: bool = False  # leave out the stored tensors that the model has no place for
+    # Another class than the stored one. Whole parts, such as a head, may then be dropped or new.
+    model_class: Any = None
+    num_labels: int | None = None
+    supplied: tuple[str, ...] | None = None  # the only modules that may be new: an adapter's
+    noun: str = "model"
 
-    def reading(self) -> contextlib.AbstractContextManager[None]:
-        return explained(f"load model {self.name!r}")
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.name)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        def damage() -> str | None:
+            return files.damage_in(folder) if (folder := self.folder()) else None
+
+        with explained(f"load {self.noun} {self.name!r}", damage):
+            yield
+
+    def folder(self) -> Path | None:
+        """Return where the files are; for a model on the Hub, those that were downloaded."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.is_folder:
+            return Path(self.name)
+        with contextlib.suppress(ValueError):  # it is no name for the Hub
+            for name in ("config.json", "adapter_config.json"):
+                if isinstance(file := try_to_load_from_cache(self.name, name), str):
+                    return Path(file).parent
+        return None
 
     def config(self) -> Config:
         from transformers import AutoConfig
 
-        if os.path.isdir(self.name):
-            if not os.path.isfile(os.path.join(self.name, "config.json")):
-                raise ModelError(f"{self.name} is not a model folder: it has no config.json")
-        elif is_path(self.name):
+        if is_path(self.name) and not self.is_folder:
             raise ModelError(f"there is no model folder {self.name}")
+        if self.is_folder and not self.file("config.json"):
+            if self.file("adapter_config.json"):
+                raise ModelError(f"{self.name} is an adapter; `nybble merge` makes a model of it")
+            raise ModelError(f"{self.name} is not a model folder: it has no config.json")
         with self.reading():
-            return AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        if self.num_labels not in (None, config.num_labels):
+            config.num_labels = self.num_labels
+        return config
 
     def unquantized_config(self) -> Config:
         if quantization_of(config := self.config()):
@@ -99,22 +136,39 @@ class Source:
             raise ModelError(f"{self.name} has no tokenizer")
         return found
 
+    def tokenizer_for(self, model: Model) -> Tokenizer | None:
+        """A model of images or sound need not have one."""
+        has_one = any(map(self.file, ("tokenizer_config.json", "tokenizer.json")))
+        return self.tokenizer() if has_one or classes.takes_text(model) else None
+
     def skeleton(self, config: Config) -> Model:
         """Return the model on the meta device, with its weights tied."""
-        import transformers
-
-        has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-        if not has_own_class and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ModelError(f"{self.name} is a {config.model_type}, not a causal language model")
         with self.reading(), torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), trust_remote_code=self.trust_remote_code
-            )
+            chosen = self.model_class or classes.stored_class(config, self.trust_remote_code)
+            return classes.build(chosen, config, self.trust_remote_code)
+
+    def as_causal(self) -> "Source":
+        """Return a source whose model predicts the next token, or raise."""
+        from transformers import AutoModelForCausalLM
+
+        if classes.is_causal(stored := self.skeleton(config := self.config())):
+            return self
+        # A model that was saved without its head may have one that is tied to its embeddings.
+        is_decoder = getattr(config, "is_decoder", True) and not config.is_encoder_decoder
+        if (
+            is_decoder
+            and stored.base_model is stored
+            and classes.serves(AutoModelForCausalLM, config)
+        ):
+            return dataclasses.replace(self, model_class=AutoModelForCausalLM, supplied=())
+        raise ModelError(f"{self.name} is a {type(stored).__name__}, not a causal language model")
 
     def model(
         self, skeleton: Model, tensors: dict[str, torch.Tensor] | None = None, **options: Any
     ) -> Model:
         """Load the stored weights, or else `tensors`, into a model like `skeleton`."""
+        if tensors is None and self.is_folder:
+            self.weight_files()  # names one that is missing
         with self.reading():
             loaded: Any = type(skeleton).from_pretrained(
                 self.name if tensors is None else None,
@@ -125,37 +179,64 @@ class Source:
                 ignore_mismatched_sizes=True,  # to report them better
                 **options,
             )
-        self._check_loaded(loaded[1])
+        self._check_loaded(*loaded)
         return loaded[0].eval()
 
-    def _check_loaded(self, info: dict[str, Any]) -> None:
+    def _check_loaded(self, model: Model, info: dict[str, Any]) -> None:
+        mismatched = {key: shapes for key, *shapes in info["mismatched_keys"]}
+        absent, unused = {*info["missing_keys"], *mismatched}, sorted(info["unexpected_keys"])
         entries = tuple(f".{cls.entry_names[0]}" for cls in FORMATS.values())
-        if any(key.endswith(entries) for key in info["unexpected_keys"]):
+        if any(key.endswith(entries) for key in unused):
             raise ModelError(f"{self.name} holds quantized weights; give the unquantized model")
-        if missing := sorted(info["missing_keys"]):
+        if self.model_class is not None:
+            part_of = functools.partial(classes.part_of, model=model)
+            loaded = {part_of(key) for key in model.state_dict().keys() - absent}
+            unused = [key for key in unused if part_of(key) in loaded]
+            if self.supplied is not None:
+                absent = {key for key in absent if key.rpartition(".")[0] not in self.supplied}
+            elif loaded:
+                new = {key for key in absent if part_of(key) not in loaded}
+                new |= {
+                    key for key, (_, shape) in mismatched.items() if shape[0] == self.num_labels
+                }
+                absent -= new
+                if new:
+                    LOG.warning(
+                        f"nybble: new weights, which must be trained: {some_of(sorted(new))}"
+                    )
+        for key in sorted(absent & mismatched.keys()):
+            raise ModelError(shape_mismatch(key, *mismatched[key]))
+        if absent:
+            names = some_of(sorted(absent))
+            raise ModelError(f"the checkpoint of {self.name} lacks {len(absent)} weights: {names}")
+        if unused and not self.drop_unused:
             raise ModelError(
-                f"the checkpoint of {self.name} lacks {len(missing)} weights: {missing[0]}, ..."
+                f"{self.name} holds {len(unused)} tensors that its {type(model).__name__} has no "
+                f"place for: {some_of(unused)}; correct its config.json, or pass --drop-unused "
+                "(drop_unused=True) to leave them out"
             )
-        for key, stored, expected in sorted(info["mismatched_keys"]):
-            raise ModelError(shape_mismatch(key, stored, expected))
 
     def file(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
-        if os.path.isdir(self.name):
+        if self.is_folder:
             return path if (path := Path(self.name, filename)).is_file() else None
         with self.reading(), contextlib.suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(self.name, filename))
         return None
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, required: bool = True) -> list[Path]:
         for filename in _WEIGHT_FILES:
             if found := self.file(filename):
                 return [found]
             if index := self.file(f"{filename}.index.json"):
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                return [self.file(shard) or index.parent / shard for shard in shards]
-        raise ModelError(f"cannot load model {self.name!r}: it has no {_WEIGHT_FILES[0]}")
+                with self.reading():
+                    shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return [self.file(shard) or self._lacks(shard) for shard in shards]
+        return [self._lacks(_WEIGHT_FILES[0])] if required else []
+
+    def _lacks(self, filename: str) -> Path:
+        raise ModelError(f"cannot load model {self.name!r}: it has no {filename}")
 
 
 def read_tensors(file: Path) -> dict[str, torch.Tensor]:

@@ -1,11 +1,13 @@
 """The `quantization_config` of a transformers model, which says how its folder is to be read."""
 
+import dataclasses
+import re
 import sys
 from typing import Any, TypeGuard
 
 from torch import nn
 
-from nybble.internals.transformers import keep_own_names, tied_names
+from nybble.internals.transformers import forget_quantization, keep_own_names, tied_names
 from nybble.models.annotations import Model
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import is_linear, kind_of
@@ -15,6 +17,8 @@ from nybble.nn.quantized_layer import QuantizedLayer
 # Stands in place of `quant_method` where only nybble can read the folder. transformers then
 # refuses it, whereas under an unknown method it would take the codes for weights.
 LOADER_KEY = "load_with"
+MERGED_MARK = "merged_adapter"  # in the configuration; such a model is not quantized unasked
+BASE_TAG = "nybble-base:"
 
 
 def is_transformers_model(model: nn.Module) -> TypeGuard[Model]:
@@ -83,8 +87,38 @@ def describe_in_config(model: Model, recipe: Recipe, needs_nybble: bool) -> None
         "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
         "bnb_4bit_quant_storage": str(recipe.quant_storage).removeprefix("torch."),
         "llm_int8_threshold": float(recipe.threshold),
-        "llm_int8_skip_modules": _unquantized_layers(model),
+        "llm_int8_skip_modules": [*_unquantized_layers(model), _all_other_layers(model)],
     }
+
+
+def _all_other_layers(model: Model) -> str:
+    """Return a pattern for all layers but the quantized ones, with or without the base's prefix.
+
+    The class for another task has layers that this model lacks, and they must not be quantized.
+    """
+    prefix = f"{model.base_model_prefix}."
+
+    def spelled(name: str) -> str:
+        return re.escape(name.removeprefix(prefix))
+
+    def numbered(name: str) -> str:
+        return re.sub(r"\b\d+\b", r"\\d+", spelled(name))
+
+    layers = (name for name, x in model.named_modules() if isinstance(x, QuantizedLayer))
+    kinds = sorted(set(map(numbered, layers)))
+    exceptions = [spelled(x) for x in _unquantized_layers(model) if numbered(x) in kinds]
+    unless = f"(?!(?:{'|'.join(exceptions)})$)" if exceptions else ""
+    return f"(?!(?:{re.escape(prefix)})?{unless}(?:{'|'.join(kinds)})$).+"
+
+
+def tag_as_base(model: Model, recipe: Recipe, has_skipped: bool) -> None:
+    """peft writes a model's tags into an adapter's README, where `nybble merge` finds this one."""
+    plain = Recipe(recipe.quant, "absmax")
+    is_plain = not has_skipped and dataclasses.replace(recipe, compute_dtype=None) == plain
+    model.model_tags = [
+        *(model.model_tags or ()),
+        BASE_TAG + (recipe.quant if is_plain else "other"),
+    ]
 
 
 def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
@@ -98,6 +132,12 @@ def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
     else:
         return None
     return Recipe(quant, threshold=settings.get("llm_int8_threshold", 6.0))
+
+
+def forget_in_config(model: nn.Module) -> None:
+    if is_transformers_model(model):
+        model.model_tags = [tag for tag in model.model_tags or () if not tag.startswith(BASE_TAG)]
+        forget_quantization(model)
 
 
 def forget_broken_ties(model: Model) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -54,7 +55,9 @@ def _without_offload_warning() -> Iterator[None]:
     logger = logging.getLogger("accelerate.big_modeling")
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The following device_map keys")  # are parameters
+            yield
     finally:
         logger.disabled = was_disabled
 

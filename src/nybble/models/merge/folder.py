@@ -1,19 +1,24 @@
 """From a stored model and a stored adapter to a merged folder."""
 
+import dataclasses
 import os
-import warnings
 from typing import Any, cast
 
 import torch
 
 from nybble.errors import ModelError
 from nybble.models.annotations import AdaptedModel, Model
-from nybble.models.calibrate.texts import read_documents
+from nybble.models.calibrate.batches import CALIBRATION_TOKENS
+from nybble.models.calibrate.documents import read_documents
+from nybble.models.hub.adapters import Adapter
 from nybble.models.hub.folders import save_model, staged_folder
-from nybble.models.hub.loading import load_model
-from nybble.models.hub.sources import Source, explained, is_path
-from nybble.models.merge.lora import MergeReport, merge_lora
-from nybble.models.quantize.report import some_of
+from nybble.models.hub.loading import load_adapted, parse_device
+from nybble.models.hub.record import write_record
+from nybble.models.hub.sources import Source, explained
+from nybble.models.merge.addition import check_mergeable
+from nybble.models.merge.lora import merge_in_place
+from nybble.models.merge.report import MergeReport
+from nybble.models.quantize.recipe import Recipe
 
 
 def merge_to_folder(
@@ -25,54 +30,36 @@ def merge_to_folder(
     device: str | None = None,
     trust_remote_code: bool = False,
     force: bool = False,
+    drop_unused: bool = False,
     **options: Any,
 ) -> MergeReport:
-    """`base` is by default the model that the adapter names. `options` are `merge_lora`'s."""
-    with explained(f"load adapter {adapter!r}"):
-        import peft
+    """`base` is by default the model that the adapter names. `options` are `merge_lora`'s.
 
-        if is_path(adapter) and not os.path.isfile(os.path.join(adapter, "adapter_config.json")):
-            raise ModelError(f"{adapter} is not an adapter folder: it has no adapter_config.json")
-        named = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-    if not (base := base or named):
-        raise ModelError(f"{adapter} does not name its base model; give MODEL")
-    stored_dtype = Source(base, trust_remote_code).config().dtype
-    options.setdefault("dtype", torch.float16 if stored_dtype == torch.float16 else torch.bfloat16)
-    files = [options[name] for name in ("text", "calibration") if options.get(name)]
-    for file in files:
-        read_documents(file)  # fails before the model is loaded
-    with staged_folder(out, force, [base, adapter, *files]) as folder:
-        model, tokenizer, _ = load_model(
-            base, base_quant, device, trust_remote_code=trust_remote_code
-        )
-        if Source(adapter).file("tokenizer_config.json"):  # it may have a new chat template
-            tokenizer = Source(adapter, trust_remote_code).tokenizer()
-        with explained(f"merge {adapter} into {base}"):
-            merged, report = merge_lora(
-                _with_adapter(model, adapter), tokenizer=tokenizer, **options
+    `base_quant` is a format, or "none" for the base as it is stored; by default the adapter's
+    folder is asked.
+    """
+    place, stored = parse_device(device), Adapter(adapter, trust_remote_code)
+    with explained(f"merge {adapter}"):
+        check_mergeable(stored.config)
+    if stored.config.layer_replication:
+        raise ModelError(f"cannot merge {adapter}: it repeats layers, which no config.json can say")
+    source = Source(base or stored.base_name(), trust_remote_code, drop_unused)
+    is_half = source.config().dtype == torch.float16
+    options.setdefault("dtype", torch.float16 if is_half else torch.bfloat16)
+    inputs = [source.folder(), stored.folder]
+    tokens = options.get("calibration_tokens", CALIBRATION_TOKENS)
+    for name in filter(options.get, ("text", "calibration")):  # fails before the model is loaded
+        inputs.append(options[name])
+        options[name] = read_documents(options[name], options.get("field"), tokens)
+    recipe: Any = {None: "auto", "none": None}.get(base_quant, base_quant)
+    recipe = Recipe(recipe, "absmax") if recipe not in ("auto", None) else recipe
+    with staged_folder(out, force, inputs) as folder:
+        (model, tokenizer, _), base_note = load_adapted(stored, source, recipe, place)
+        with explained(f"merge {adapter} into {source.name}"):
+            merged, report = merge_in_place(
+                cast(AdaptedModel, model), tokenizer=tokenizer, **options
             )
         with explained(f"write {os.fspath(out)}"):
-            save_model(cast(Model, merged), tokenizer, folder)
-    return report
-
-
-def _with_adapter(model: Model, adapter: str) -> AdaptedModel:
-    """peft only warns of weights that are missing, and ignores those left over."""
-    import peft
-
-    tensors = peft.load_peft_weights(adapter, device="cpu")
-    table = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is table)
-    for key, tensor in tensors.items():
-        is_table = key.endswith((f"{name}.weight", f"{name}.base_layer.weight"))
-        if is_table and len(tensor) != table.num_embeddings:  # tokens were added for the tuning
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)
-    config = peft.PeftConfig.from_pretrained(adapter)
-    config.inference_mode = True
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # of settings that it corrects by itself
-        adapted = peft.PeftModel(model, config)
-        result = adapted.load_adapter(adapter, "default", torch_device=str(model.device))
-    if unfit := [*result.missing_keys, *result.unexpected_keys]:
-        raise ModelError(f"the adapter {adapter} does not fit the model: {some_of(unfit)}")
-    return adapted
+            save_model(cast(Model, merged), tokenizer, folder, source, Source(adapter))
+            write_record(folder)
+    return dataclasses.replace(report, notes=(base_note, *report.notes))

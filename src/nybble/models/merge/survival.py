@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from nybble.models.calibrate.batches import ModelInput, evaluating
 
+MEASURED_TOKENS = 2048
+_FLOAT_NOISE = 1e-11  # an effect below this, as a mean square, is float32's rounding
 _KEPT_TOKENS = 64  # a prediction's likeliest ones; all others count as one
+
+
+class NotFinite(ValueError):
+    """No figure can be given for such a model."""
 
 
 class Survival(NamedTuple):
@@ -48,6 +54,8 @@ class OutputProbe:
                     out = getattr(out, "last_hidden_state", None)
                 if out is None:
                     return None
+                if not out.isfinite().all():
+                    raise NotFinite("the model gives NaN or infinite outputs")
                 found.append(out.float().cpu())
         return torch.cat(found)
 
@@ -70,11 +78,14 @@ class OutputProbe:
         def divergence(logs: Tensor) -> float:
             return max(0.0, float((weights * (tuned - logs)).sum(1).mean()))
 
-        share = projection(*map(in_fisher_metric, (base, tuned, merged)))
+        points = [in_fisher_metric(logs) for logs in (base, tuned, merged)]
+        is_noise = (points[1] - points[0]).square().sum(1).mean() < _FLOAT_NOISE
+        share = None if is_noise else projection(*points)
         return Survival(share, divergence(base), divergence(merged))
 
 
 def sketch(weight: Tensor) -> Tensor:
     """Return the outputs of `weight` for a few random inputs, the same at each call."""
+    weight = weight.flatten(1)
     inputs = torch.randn(weight.shape[1], 16, generator=torch.Generator().manual_seed(0))
     return (weight @ inputs.to(weight)).flatten().cpu()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nybble import ops
+from nybble.models.hub.stored_config import forget_in_config
+from nybble.models.quantize.edits import allow_edits
 from nybble.models.quantize.replacement import LayerReplacer
 from nybble.models.quantize.selection import is_conv1d
 from nybble.nn.bnb.foreign import foreign_values, is_quantized_by_bitsandbytes
@@ -50,6 +52,7 @@ def float_layer(layer: Any, weight: nn.Parameter) -> nn.Module:
 
 
 def dequantize_model(model: nn.Module, dtype: torch.dtype) -> None:
+    """Put float layers of `dtype` in the place of all quantized ones."""
     replacer = LayerReplacer(model)
     decoded: dict[Tensor, nn.Parameter] = {}  # ties are kept
     for module in list(model.modules()):
@@ -59,3 +62,5 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype) -> None:
             replacer.replace(module, float_layer(module, decoded[codes]), keeps_marks=False)
         for name in quantized_attributes(module):
             remove_codes(module, name, dtype)
+    forget_in_config(model)
+    allow_edits(model)

@@ -1,22 +1,22 @@
 """From a stored model to a quantized folder."""
 
-import json
+import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from nybble.errors import ModelError
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
+from nybble.models.hub.classes import is_causal
 from nybble.models.hub.folders import save_model, staged_folder
 from nybble.models.hub.loading import parse_device
+from nybble.models.hub.record import write_record
 from nybble.models.hub.sources import Source, explained
+from nybble.models.hub.stored_config import MERGED_MARK
 from nybble.models.hub.streaming import load_and_quantize
 from nybble.models.quantize.plan import plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
 from nybble.models.quantize.selection import select_weights
-
-RECORD = "nybble.json"  # how the folder was made
 
 
 def quantize_to_folder(
@@ -26,6 +26,7 @@ def quantize_to_folder(
     *,
     calibration: Samples | bool | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
+    field: str | None = None,
     skip: Sequence[str] | None = None,
     device: str | None = None,
     force: bool = False,
@@ -33,28 +34,28 @@ def quantize_to_folder(
 ) -> QuantizationReport:
     """What stays unquantized keeps the dtype that it is stored in."""
     place, config = parse_device(device), source.unquantized_config()
-    skeleton, tokenizer = source.skeleton(config), source.tokenizer()
+    if source.file("adapter_config.json"):
+        raise ModelError(f"{source.name} holds an adapter; `nybble merge --quant` quantizes those")
+    skeleton = source.skeleton(config)
+    tokenizer = source.tokenizer_for(skeleton)
     with explained(f"quantize {source.name}"):
         if not select_weights(skeleton, skip, recipe).targets:
-            raise ModelError(f"{source.name} has no layer to quantize outside the skip list")
-        plan = plan_for(skeleton, recipe, calibration, tokenizer, calibration_tokens)
-    inputs = [source.name, calibration if isinstance(calibration, str | os.PathLike) else None]
+            raise ModelError(
+                f"{source.name} has no layer to quantize outside the skip list; "
+                "--convolutions, --embeddings and --head add other kinds"
+            )
+        plan = plan_for(skeleton, recipe, calibration, tokenizer, calibration_tokens, field)
+    if not is_causal(skeleton) and recipe.method is None and calibration is None:
+        plan = dataclasses.replace(plan, is_unasked=True)  # it may need images beside the text
+    inputs = [source.folder(), calibration if isinstance(calibration, str | os.PathLike) else None]
     with staged_folder(out, force, inputs) as folder:
         model, report = load_and_quantize(
             source, skeleton, plan, place, "auto", skip, folder.parent, progress
         )
-        name = os.path.abspath(source.name) if os.path.isdir(source.name) else source.name
-        record = {"source": name, "quant": report.quant, "method": report.method}
         with explained(f"write {os.fspath(out)}"):
-            save_model(model, tokenizer, folder)
-            (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+            save_model(model, tokenizer, folder, source)
+            write_record(folder, source.name, quant=report.quant, method=report.method)
+    if getattr(config, MERGED_MARK, False):
+        note = "rounding may have undone the merged fine-tune; `nybble merge --quant` measures that"
+        return dataclasses.replace(report, notes=(*report.notes, note))
     return report
-
-
-def recorded_source(name: str) -> str | None:
-    """Return the model that `nybble quantize` made the folder `name` from."""
-    try:
-        record = json.loads(Path(name, RECORD).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return str(record["source"]) if isinstance(record, dict) and "source" in record else None

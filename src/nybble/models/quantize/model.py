@@ -19,6 +19,7 @@ from nybble.models.calibrate.calibration import Calibration
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import first_line
 from nybble.models.quantize import methods
+from nybble.models.quantize.edits import refuse_edits
 from nybble.models.quantize.plan import Plan, plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.replacement import LayerReplacer
@@ -47,6 +48,7 @@ def quantize_model(
     quant_storage: torch.dtype = torch.uint8,
     threshold: float = 6.0,
     progress: bool = False,
+    field: str | None = None,
 ) -> QuantizationReport:
     """Quantize the `nn.Linear` and GPT-2 `Conv1D` layers of `model` in place, where they are.
 
@@ -56,7 +58,7 @@ def quantize_model(
         quant: the name of a weight format, such as "nf4", "int4" or "int8".
         method: "absmax", "search" or "gptq". By default gptq if there is calibration, else search;
             for int8, which also rounds its inputs, absmax.
-        calibration: a text or JSON Lines file, a list of texts, or the model's input: a tensor,
+        calibration: a data file, a list of texts or records, or the model's input: a tensor,
             a dict of keyword arguments, or several of either. By default a built-in text, if there
             is a tokenizer. False for none.
         tokenizer: for text; by default the one where a transformers model was loaded from.
@@ -69,6 +71,7 @@ def quantize_model(
         blocksize, compress_statistics, compute_dtype, quant_storage: as for `Linear4bit`.
         threshold: as for `Linear8bitLt`.
         progress: show a progress bar, which needs tqdm.
+        field: the field of the calibration records that holds the text, or several, with commas.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -87,7 +90,7 @@ def quantize_model(
         threshold=threshold,
     )
     selection = select_weights(model, skip, recipe)
-    plan = plan_for(model, recipe, calibration, tokenizer, calibration_tokens)
+    plan = plan_for(model, recipe, calibration, tokenizer, calibration_tokens, field)
     return quantize_selection(model, selection, plan, Weights(), progress)
 
 
@@ -101,9 +104,11 @@ def quantize_selection(
     for group in groups:
         weights.check(group[0])
 
+    if progress and plan.batch is not None and plan.batch.reading:
+        print(plan.batch.reading, file=sys.stderr)  # now, as the rest may take hours
     with _progress_bar(groups, progress) as advance, torch.no_grad():
         calibrated, plan = _calibrate(model, groups, plan, weights, advance)
-        recipe, notes = plan.recipe, list(plan.notes)
+        recipe, notes = plan.recipe, [*plan.calibration_notes(), *plan.notes]
         method = methods.by_absmax if recipe.method == "absmax" else methods.by_search
         while groups:
             first, *_ = group = groups.popleft()
@@ -117,6 +122,8 @@ def quantize_selection(
         obstacles = stored_config.stock_obstacles(model, recipe)
         stored_config.describe_in_config(model, recipe, bool(obstacles))
         notes += [] if obstacles else stored_config.stock_warnings(model)
+        refuse_edits(model)
+        stored_config.tag_as_base(model, recipe, "in the skip list" in selection.skipped.values())
     return QuantizationReport(
         recipe.quant,
         bytes_before,

@@ -2,8 +2,6 @@
 
 import collections
 import fnmatch
-import inspect
-import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from torch import nn
 
 from nybble.formats.scales import FLOAT_DTYPES
 from nybble.internals.transformers import float32_names
+from nybble.models.quantize.direct_reads import read_directly
 from nybble.models.quantize.recipe import Kind, Recipe
 from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
@@ -94,6 +93,7 @@ class _Selector:
         for name, module in model.named_modules(remove_duplicate=False):
             self._names[module].append(name)
         self._excluded = self._find_excluded([skip] if isinstance(skip, str) else skip or ())
+        self._read, self._maybe_read = read_directly(model)
         self._heads = self._matching("lm_head") + [
             module.get_output_embeddings()  # type: ignore[operator]
             for module in self._names
@@ -171,7 +171,7 @@ class _Selector:
         )
         if reason or quant is None:
             return reason or _NOT_ASKED_FOR["head"]
-        if kind in ("head", "embeddings") and self._is_read_directly(module):
+        if is_layer and self._is_read_directly(module, kind):
             return _READ_DIRECTLY
         return None
 
@@ -203,12 +203,11 @@ class _Selector:
                 excluded |= dict.fromkeys(self._matching(pattern), reason)
         return excluded
 
-    def _is_read_directly(self, layer: nn.Module) -> bool:
-        """Many models cast to `lm_head.weight.dtype`, or slice a table of positions."""
-        leaves = "|".join(re.escape(name.rpartition(".")[2]) for name in self._names[layer])
-        use = re.compile(rf"\.({leaves})\.weight\b(?!\.device)")
-        parents = {type(module) for module in self._names if module._modules}
-        return any(use.search(_source_of_forward(parent)) for parent in parents)
+    def _is_read_directly(self, layer: nn.Module, kind: Kind | None) -> bool:
+        if kind == "linear" or layer in self._read:
+            return layer in self._read
+        # Many models cast to `lm_head.weight.dtype`, or slice a table of positions, in some branch.
+        return any(name.rpartition(".")[2] in self._maybe_read for name in self._names[layer])
 
 
 def _weight_attributes(module: nn.Module) -> list[str]:
@@ -226,13 +225,6 @@ def _weight_attributes(module: nn.Module) -> list[str]:
 def _definer_of_forward(module: nn.Module) -> str:
     definer = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     return f"{definer.__module__}.{definer.__name__}"
-
-
-def _source_of_forward(cls: type[nn.Module]) -> str:
-    try:
-        return inspect.getsource(cls.forward)
-    except (OSError, TypeError):
-        return ""
 
 
 def _layer_obstacle(layer: nn.Module) -> str | None:
