@@ -43,6 +43,7 @@ public:
     };
     using Activations = Weights;
     static constexpr int kMinOutputs = 1;
+    static constexpr float kUnit = 1;
 
     explicit PairDot(const float* table) : table_(load(table)) {}
 

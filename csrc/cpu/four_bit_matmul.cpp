@@ -1,5 +1,7 @@
 // out[m, j] = sum over c of x[m, c] * W[j, c] + bias[j], for a packed 4-bit W.
 // Sums are float32, and their order does not depend on the number of threads.
+#include <cmath>
+
 #include "cpu/four_bit_panels.h"
 #include "cpu/four_bit_registers.h"
 
@@ -12,11 +14,23 @@
 namespace nybble {
 namespace {
 
+// Sums in small units overflow before the result does: on AVX2 near 1e30. The other results
+// keep their bits, so that a NaN in one row changes no other.
+template <class Form, class T> void redo_overflows(const PackedProduct& p, const T* x, T* out) {
+    const int64_t count = p.batch * p.outputs, whole = count - count % kLanes;
+    const auto is_finite = [](T value) { return std::isfinite(to_float(value)); };
+    if (std::isfinite(absmax_of(out, whole)) && std::all_of(out + whole, out + count, is_finite))
+        return;
+    T* again = scratch<T, struct Redone>(count);
+    multiply_in_panels<Form>(p, x, again);
+    for (int64_t i = 0; i < count; ++i)
+        if (!is_finite(out[i])) out[i] = again[i];
+}
+
 template <class Form, class T> void multiply_as(const PackedProduct& p, const T* x, T* out) {
-    if (suits_registers<Form>(p))
-        multiply_in_registers<typename Form::Dot>(p, x, out);
-    else
-        multiply_in_panels<Form>(p, x, out);
+    if (!suits_registers<Form>(p)) return multiply_in_panels<Form>(p, x, out);
+    multiply_in_registers<typename Form::Dot>(p, x, out);
+    if constexpr (Form::Dot::kUnit < 1) redo_overflows<Form>(p, x, out);
 }
 
 template <class T> void multiply(const PackedProduct& p, const T* x, T* out) {

@@ -153,7 +153,7 @@ private:
             }
         }
         for (int r = 0; r < kRows; ++r)
-            for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]);
+            for (int m = 0; m < kBatch; ++m) sums[m][r] = reduce_add(acc[r][m]) * Dot::kUnit;
     }
 
     const PackedProduct& p_;

@@ -10,7 +10,7 @@
 //   lookup_bytes     entries of a table of 256 floats, where there is a faster way than `gather`
 //   NibbleDecoder    32 packed codes to floats, in order and exact
 //   NibbleDot        sums of 64 packed codes times 64 activations, decoded in registers; the codes
-//                    have one scale, or one for each half
+//                    have one scale, or one for each half. A sum counts in `kUnit`s
 //   ByteDot          exact sums of int8 weights times int8 activations
 #pragma once
 

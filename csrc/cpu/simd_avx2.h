@@ -127,6 +127,8 @@ public:
     static constexpr int kMaxBatch = 16;
     // A lone output may be a near cancellation, which fixed point would get wrong by more.
     static constexpr int kMinOutputs = 16;
+    // What one of a sum is worth. In the scales, this factor would make small ones subnormal.
+    static constexpr float kUnit = 1.0f / kActivationUnit / kWeightUnit;
 
     explicit NibbleDot(const float* table) {
         uint8_t planes[2][16];
@@ -158,7 +160,7 @@ public:
             const Float* pair = values[s % 2] + s / 2;
             prepared.steps[s] = __m256i((fixed(pair[0]) & 0xffff) | fixed(pair[2]) << 16);
         }
-        prepared.scale = Float(largest) * (1.0f / kActivationUnit / kWeightUnit);
+        prepared.scale = Float(largest);
         return prepared;
     }
 

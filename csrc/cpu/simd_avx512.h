@@ -115,6 +115,7 @@ public:
     };
     using Activations = Weights;
     static constexpr int kMaxBatch = 24, kMinOutputs = 1;
+    static constexpr float kUnit = 1;
 
     explicit NibbleDot(const float* table) : table_(load_as<Float>(table)) {}
 

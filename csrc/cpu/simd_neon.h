@@ -94,6 +94,7 @@ public:
     };
     using Activations = Weights;
     static constexpr int kMaxBatch = 3, kMinOutputs = 1;
+    static constexpr float kUnit = 1;
 
     explicit NibbleDot(const float* table) : decoder_(table) {}
 

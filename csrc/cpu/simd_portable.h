@@ -95,6 +95,7 @@ public:
         float scales[2];  // of each half
     };
     static constexpr int kMaxBatch = 3, kMinOutputs = 1;
+    static constexpr float kUnit = 1;
 
     explicit NibbleDot(const float* table) : decoder_(table) {}
 
