@@ -156,6 +156,30 @@ def test_strided_parameters_and_gradients_step_like_dense_ones(device):
     assert torch.equal(flat(strided), flat(dense))
 
 
+@pytest.mark.parametrize("negated", ["gradient", "parameter", "state"])
+def test_a_negative_view_counts_with_its_sign(device, negated):
+    def seen_through_a_view(tensor):
+        view = torch.complex(tensor, -tensor).conj().imag
+        assert view.is_neg()
+        assert view.is_contiguous()  # for it has one element
+        return view
+
+    param = torch.nn.Parameter(torch.ones(1, device=device))
+    optimizer = optim.SGD([param], lr=1, momentum=0.5)
+    param.grad = torch.full_like(param, 2)
+    for _ in range(3):  # until steps reuse their checks
+        optimizer.step()
+    state = optimizer.state[param]
+    if negated == "gradient":
+        param.grad = seen_through_a_view(param.grad)
+    elif negated == "parameter":
+        param.data = seen_through_a_view(param.data)
+    else:
+        state["state1"] = seen_through_a_view(state["state1"])
+    optimizer.step()
+    assert (param.item(), state["state1"].item()) == (1 - 2 - 3 - 3.5 - 3.75, 3.75)
+
+
 def test_a_batch_steps_like_its_tensors_alone(device):
     shapes = [(0, 768), (4100,), (3,), (0,), (20000,), (5000,), (4096,), (0,)]
     together, alone = make_params(device, shapes=shapes), make_params(device, shapes=shapes)

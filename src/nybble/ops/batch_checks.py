@@ -138,7 +138,8 @@ def _check_column(
 
 
 def _check_strides(batch: Batch, name: str, tensors: list[Tensor]) -> None:
-    if not all(map(Tensor.is_contiguous, tensors)):
+    # A negative view holds the opposites of its values, so it too must be copied for the kernels.
+    if not all(map(Tensor.is_contiguous, tensors)) or any(map(Tensor.is_neg, tensors)):
         batch.is_dense = False
         for tensor in tensors if tensors is not batch.grads else ():
             if any(

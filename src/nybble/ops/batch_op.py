@@ -97,12 +97,15 @@ class BatchOp(RegisteredOp):
         self, batch: Batch, part: slice, coefficients: Coefficients, controls: Tensor | None
     ) -> Any:
         strided = batch.with_columns([column[part] for column in batch.columns], [])
-        copies = [[item.detach().contiguous() for item in column] for column in strided.columns]
+        copies = [
+            [item.detach().resolve_neg().contiguous() for item in column]
+            for column in strided.columns
+        ]
         dense = batch.with_columns(copies, batch.streams[part])
         result = self._run(dense, coefficients, None if controls is None else controls[:, part])
         if self._writes:
             for original, copy in zip(strided.written(), dense.written(), strict=True):
-                if not original.is_contiguous():
+                if _is_copied(original):
                     original.detach().copy_(copy)
         return result
 
@@ -142,11 +145,15 @@ def _unflatten(
     return batch, Coefficients(*coefficients), controls
 
 
+def _is_copied(tensor: Tensor) -> bool:
+    return tensor.is_neg() or not tensor.is_contiguous()
+
+
 def _parts(batch: Batch) -> Iterator[slice]:
     start = copied = 0
     for index in range(len(batch.params)):
         tensors = [column[index] for column in batch.columns if column]
-        copied += sum(item.nbytes for item in tensors if not item.is_contiguous())
+        copied += sum(item.nbytes for item in tensors if _is_copied(item))
         if copied >= _COPY_BUDGET or index + 1 == len(batch.params):
             yield slice(start, index + 1)
             start, copied = index + 1, 0
