@@ -25,7 +25,7 @@ SYCL_TESTS := $(addprefix tests/,backends formats functional nn ops optim)
 # The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
 CMAKE := PATH="$(abspath $(BIN)):$$PATH" cmake
 CONFIGURE_APART = $(CMAKE) -S . -B build/$@ -G Ninja --log-level=WARNING
-KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties) \
+KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties extremes) \
 	functional/test_int8_legacy
 TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/csrc/cpu \
 	$(KERNEL_TESTS:%=tests/%.py)

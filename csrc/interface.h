@@ -9,6 +9,10 @@
 
 namespace nybble {
 
+// So many products of a quantized input, at most 127, and a weight, at least -128, fit an int32.
+// A wider layer is summed in segments of this length.
+constexpr int64_t kInt8Segment = 1 << 17;
+
 // Calls body(T{}) for the type that `dtype` names.
 template <class Body> auto with_dtype(NybbleDtype dtype, const Body& body) {
     if (dtype == NYBBLE_FLOAT16) return body(Half{});

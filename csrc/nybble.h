@@ -69,6 +69,7 @@ NYBBLE_API int nybble_int8_quantize_rows(int64_t context, const void* values, Ny
                                          int8_t* codes, float* absmax, uint8_t* outlier_columns);
 
 // out[g, batch, outputs] = a[g, batch, inputs] * transposed b[g, outputs, inputs], exactly.
+// `inputs` is below 2^17, so that every sum fits.
 NYBBLE_API int nybble_int8_matmul(int64_t context, const int8_t* a, const int8_t* b,
                                   int64_t matrices, int64_t batch, int64_t inputs, int64_t outputs,
                                   int32_t* out);

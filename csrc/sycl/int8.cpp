@@ -111,6 +111,8 @@ struct QuantizedInput {
 };
 
 // Scales the integer product. The outlier columns are taken out of it, and added in floating point.
+// `product` has a matrix for each segment of the inputs, and a `Sum` holds their total.
+template <class Sum>
 void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInput& x,
                   const int32_t* product, WritableFloats out) {
     // So many rows of the batch share each of the scattered reads of the weight.
@@ -119,7 +121,7 @@ void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInp
     const int64_t outputs = layer.sizes.outputs;
     for_each_cell<768>(queue, ceil_div(batch, kBand), outputs, [=](int64_t band, int64_t output) {
         const int64_t first = band * kBand, listed = x.outlier_list ? x.outlier_list[0] : 0;
-        int32_t in_integers[kBand] = {};
+        Sum in_integers[kBand] = {};
         float in_floats[kBand] = {};
         for (int64_t outlier = 1; outlier <= listed; ++outlier) {
             const int64_t column = x.outlier_list[outlier];
@@ -136,7 +138,11 @@ void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInp
         unroll<kBand>([&](int i) {
             if (first + i >= batch) return;
             const int64_t at = (first + i) * outputs + output;
-            const float inliers = float(product[at] - in_integers[i]) * (x.absmax[first + i] / 127);
+            Sum sum = product[at];
+            if constexpr (sizeof(Sum) > sizeof(int32_t))
+                for (int64_t segment = 1; segment * kInt8Segment < inputs; ++segment)
+                    sum += product[segment * batch * outputs + at];
+            const float inliers = float(sum - in_integers[i]) * (x.absmax[first + i] / 127);
             out.set(at, (inliers + in_floats[i]) * scale + bias);
         });
     });
@@ -147,15 +153,22 @@ void int8_linear(sycl::queue& queue, const T* values, const Int8Layer& layer, fl
                  WritableFloats out) {
     const auto [batch, inputs, outputs] = layer.sizes;
     const bool with_outliers = threshold > 0;
+    const int64_t segments = std::max<int64_t>(ceil_div(inputs, kInt8Segment), 1);
     const auto [codes, absmax, product, marks, list] =
         temporaries<int8_t, float, int32_t, uint8_t, int64_t>(
-            {batch * inputs, batch, batch * outputs, inputs, inputs + 1});
+            {batch * inputs, batch, segments * batch * outputs, inputs, inputs + 1});
     if (with_outliers) clear(queue, marks, inputs);
     scan_rows(queue, values, batch, inputs, Outliers(threshold), codes, absmax, marks);
     if (with_outliers) list_marked(queue, marks, inputs, list);
-    int8_matmul(queue, codes, layer.weight, 1, layer.sizes, product);
+    for (int64_t segment = 0; segment < segments; ++segment) {
+        const int64_t start = segment * kInt8Segment;
+        const ProductSizes sizes{batch, std::min(kInt8Segment, inputs - start), outputs};
+        int8_matmul(queue, codes + start, layer.weight + start, 1, sizes, inputs,
+                    product + segment * batch * outputs);
+    }
     const QuantizedInput x{{values, out.dtype}, codes, absmax, with_outliers ? list : nullptr};
-    finish_layer(queue, layer, x, product, out);
+    const auto finish = segments > 1 ? finish_layer<int64_t> : finish_layer<int32_t>;
+    finish(queue, layer, x, product, out);
 }
 
 void quantize_both_ways(sycl::queue& queue, Floats values, int64_t rows, int64_t columns,

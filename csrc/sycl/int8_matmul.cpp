@@ -36,10 +36,10 @@ void narrow_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, const Pro
 template <int kRows> class PanelShare {
 public:
     // Rows past the last repeat it.
-    PanelShare(const int8_t* matrix, int64_t first_row, int64_t rows, int64_t inputs, int item)
+    PanelShare(const int8_t* matrix, int64_t first_row, int64_t rows, int64_t stride, int item)
         : row_(item / kPiecesInRow), word_(item % kPiecesInRow * 4) {
         unroll<kPieces>([&](int i) {
-            sources_[i] = matrix + std::min(first_row + row_ + i * kRowsAtOnce, rows - 1) * inputs;
+            sources_[i] = matrix + std::min(first_row + row_ + i * kRowsAtOnce, rows - 1) * stride;
         });
     }
 
@@ -83,7 +83,7 @@ private:
 // There are two sets of panels: the next is fetched while the current one is multiplied.
 template <class Unit>
 void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
-                const ProductSizes& sizes, int32_t* out) {
+                const ProductSizes& sizes, int64_t stride, int32_t* out) {
     using Tile = typename Unit::Shape;
     union Memory {
         typename Tile::Panels panels[2];
@@ -91,7 +91,7 @@ void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t ma
     };
     const int64_t batch = sizes.batch, inputs = sizes.inputs, outputs = sizes.outputs;
     const int64_t down = ceil_div(batch, Tile::kRows), across = ceil_div(outputs, Tile::kColumns);
-    const bool aligned = inputs % 16 == 0 && is_aligned<16>(a) && is_aligned<16>(b);
+    const bool aligned = (inputs | stride) % 16 == 0 && is_aligned<16>(a) && is_aligned<16>(b);
 
     const auto body = [=](WorkerOf<kTileItems, Tile::kWidth> worker) {
         Memory& memory = worker.template local<Memory>();
@@ -100,10 +100,10 @@ void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t ma
         const int64_t first_column = index / down % across * Tile::kColumns;
         const int row = worker.local_sub_group() / Tile::kPatchesAcross * Tile::kPatchRows;
         const int column = worker.local_sub_group() % Tile::kPatchesAcross * Tile::kPatchColumns;
-        PanelShare<Tile::kRows> of_a(a + matrix * batch * inputs, first_row, batch, inputs,
+        PanelShare<Tile::kRows> of_a(a + matrix * batch * stride, first_row, batch, stride,
                                      worker.local_index());
-        PanelShare<Tile::kColumns> of_b(b + matrix * outputs * inputs, first_column, outputs,
-                                        inputs, worker.local_index());
+        PanelShare<Tile::kColumns> of_b(b + matrix * outputs * stride, first_column, outputs,
+                                        stride, worker.local_index());
 
         Unit unit(worker.sub_group());
         constexpr int kDepth = 4 * kPanelWords;
@@ -148,13 +148,13 @@ template <class Target> auto tiled_int8_for(const sycl::device& device) {
 }  // namespace
 
 void int8_matmul(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
-                 const ProductSizes& sizes, int32_t* out) {
-    if (matrices == 1 && sizes.is_narrow() && sizes.inputs % kLaneBytes == 0 &&
-        is_aligned<kLaneBytes>(a) && is_aligned<kLaneBytes>(b))
+                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
+    if (matrices == 1 && stride == sizes.inputs && sizes.is_narrow() &&
+        sizes.inputs % kLaneBytes == 0 && is_aligned<kLaneBytes>(a) && is_aligned<kLaneBytes>(b))
         with_batch_tile(sizes.batch,
                         [&](auto rows) { narrow_int8<rows>(queue, a, b, sizes, out); });
     else
-        tiled_int8_for<Shape>(queue.get_device())(queue, a, b, matrices, sizes, out);
+        tiled_int8_for<Shape>(queue.get_device())(queue, a, b, matrices, sizes, stride, out);
 }
 
 }  // namespace nybble
@@ -162,6 +162,6 @@ void int8_matmul(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t m
 int nybble_int8_matmul(int64_t context, const int8_t* a, const int8_t* b, int64_t matrices,
                        int64_t batch, int64_t inputs, int64_t outputs, int32_t* out) {
     return nybble::on_queue(context, [&](sycl::queue& queue) {
-        nybble::int8_matmul(queue, a, b, matrices, {batch, inputs, outputs}, out);
+        nybble::int8_matmul(queue, a, b, matrices, {batch, inputs, outputs}, inputs, out);
     });
 }

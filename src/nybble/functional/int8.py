@@ -10,6 +10,7 @@ from nybble.errors import DtypeError
 from nybble.formats.scales import check_sized
 from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.ops.checks import check_dtype, check_same_device
+from nybble.ops.int8 import MAX_EXACT_DEPTH
 
 
 def int8_vectorwise_quant(
@@ -78,10 +79,28 @@ def int8_double_quant(
 def int8_linear_matmul(
     A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32
 ) -> Tensor:
-    """Return `A @ B.T` exactly, in int32, for int8 `A` [..., K] and `B` [N, K]."""
+    """Return `A @ B.T` exactly, in int32, for int8 `A` [..., K] and `B` [N, K].
+
+    From a `K` of 2**17 on, it waits for the device, and raises OverflowError if a sum does not fit.
+    """
     if dtype != torch.int32:
         raise DtypeError(f"dtype must be torch.int32, got {dtype}")
-    return ops.int8_matmul(A, B, out=None if out is None else (out,))
+    buffers = None if out is None else (out,)
+    if not (A.dim() and B.dim() and A.shape[-1] == B.shape[-1] > MAX_EXACT_DEPTH):
+        return ops.int8_matmul(A, B, out=buffers)
+    # Parts of a length that keeps the kernels' loads aligned.
+    first, *others = zip(A.split(2**16, -1), B.split(2**16, -1), strict=True)
+    product = ops.int8_matmul(*first, out=buffers)
+    total = product.long()
+    for part in others:
+        total += ops.int8_matmul(*part).view_as(total)
+    is_lost = product.copy_(total) != total
+    if not total.is_meta and is_lost.any():
+        raise OverflowError(
+            f"a sum of {A.shape[-1]} int8 products is {total[is_lost][0]}, which does not fit "
+            "int32: multiply fewer columns at a time, and add the results in int64"
+        )
+    return product
 
 
 def int8_mm_dequant(

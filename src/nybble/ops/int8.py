@@ -15,6 +15,8 @@ from nybble.ops.op import Output, define_op
 
 __getattr__ = forward_to("ops.call_forms", "int8_linear")
 
+MAX_EXACT_DEPTH = 2**17 - 1  # so many products of -128 by -128 still fit an int32
+
 
 def check_threshold(threshold: float) -> None:
     if not threshold >= 0:
@@ -71,6 +73,10 @@ def int8_matmul(a: Tensor, b: Tensor) -> tuple[Output, ...]:
     if not (batched or (b.dim() == 2 and a.dim() > 0)) or a.shape[-1] != b.shape[-1]:
         raise ValueError(
             f"cannot multiply A of shape {tuple(a.shape)} by the transpose of {tuple(b.shape)}"
+        )
+    if a.shape[-1] > MAX_EXACT_DEPTH:
+        raise ValueError(
+            f"a sum of {a.shape[-1]} products may not fit int32; use functional.int8_linear_matmul"
         )
     return (((*a.shape[:-1], b.shape[-2]), torch.int32),)
 

@@ -89,7 +89,7 @@ def int8_linear(x: Tensor, packed: Any, bias: Tensor | None, transpose: bool, ou
     inliers, outliers = _split(x, threshold)
     in_float = outliers.any(dim=0)
     absmax = _absmax(inliers, 1)[:, None]
-    product = torch.empty_like(_as_matrix(out), dtype=torch.int32)
+    product = torch.empty_like(_as_matrix(out), dtype=torch.int64)
     int8_matmul(_encode(inliers, absmax).masked_fill(in_float, 0), weight, product)
     sums = product * (absmax / 127)
     if threshold > 0:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nybble import ops
 from nybble.errors import DtypeError
+from nybble.functional.int8 import int8_linear_matmul
 
 
 def _operands(
@@ -55,7 +55,7 @@ def igemm(
     """
     check_matmul(A, B, out, transposed_A, transposed_B)
     left, right = _operands(A, B, out, transposed_A, transposed_B)
-    return ops.int8_matmul(left, right.mT, out=(out,))
+    return int8_linear_matmul(left, right.mT, out)
 
 
 def batched_igemm(

@@ -16,6 +16,7 @@ from nybble import ops
 from nybble.errors import DtypeError
 from nybble.formats.layouts import STRIP, TILINGS, buffer_shape, check_order
 from nybble.formats.scales import check_sized
+from nybble.functional.int8 import int8_linear_matmul
 from nybble.ops.checks import check_indices, check_matrix
 
 State = tuple[Sequence[int], str]
@@ -145,7 +146,7 @@ def _igemmlt(
     if dtype not in (torch.int32, torch.int8):
         raise DtypeError(f"the result must be int32 or int8, got {dtype}")
     left, right = _read_state("SA", SA, ["col32"]), _read_state("SB", SB, _WEIGHT_ORDERS)
-    product = ops.int8_matmul(_row_major(A, *left), _row_major(B, *right))
+    product = int8_linear_matmul(_row_major(A, *left), _row_major(B, *right))
     shape = torch.Size([*left[0][:-1], product.shape[1]])
     if Sout is not None and _matrix_shape(_read_state("Sout", Sout, ["col32"])[0]) != product.shape:
         raise ValueError(f"the product has shape {tuple(shape)}, but Sout has {tuple(Sout[0])}")
