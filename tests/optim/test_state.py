@@ -208,3 +208,56 @@ def test_state_of_another_rule_is_refused():
     train(source, 1)
     with pytest.raises(ValueError, match="state2, for which lion has no use"):
         taking_over(optim.Lion8bit, source)
+
+
+class Projecting(optim.AdamW):
+    """As GaLore does, this lets its base step a smaller tensor in the parameter's place."""
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        (param,) = group["params"]
+        whole, grad = param.data, param.grad
+        param.data = whole[:, :64].clone()
+        param.grad = grad[:, :64]
+        if "state1" not in self.state[param]:
+            self.init_state(group, param, 0, 0)
+        self.update_step(group, param, 0, 0)
+        whole[:, :64] = param.data
+        param.data = whole
+        param.grad = grad
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_a_subclass_resumes_with_state_of_another_shape(layer_device, bits):
+    original = Projecting(make_params(layer_device, shapes=[(70, 200)]), optim_bits=bits)
+    before = train(original, 3)
+    resumed = taking_over(Projecting, original, optim_bits=bits)
+    assert resumed.state[parameters_of(resumed)[0]]["state1"].shape == (70, 64)
+    with pytest.raises(ValueError, match=r"state1 has shape \(70, 64\), not \(70, 200\)"):
+        taking_over(optim.AdamW, original)
+    expected = train(original, 3, 3)
+    assert (expected != before).sum() == 70 * 64
+    assert torch.equal(train(resumed, 3, 3), expected)
+
+
+@pytest.mark.parametrize("change", ["kept", "scaled", "replaced", "cleared", "deleted", "loaded"])
+def test_pytorchlars_keeps_its_momentum_as_sgd_does(change):
+    ours = optim.PytorchLARS(make_params(), 0.1, 0.9, 0.5, max_unorm=0)
+    theirs = torch.optim.SGD(make_params(), 0.1, 0.9, 0.5)
+    found = []
+    for optimizer in (ours, theirs):
+        train(optimizer, 3)
+        state = optimizer.state[parameters_of(optimizer)[0]]
+        if change == "scaled":
+            state["momentum_buffer"].mul_(3)
+        elif change in ("replaced", "cleared"):
+            state["momentum_buffer"] = torch.ones(70, 65) if change == "replaced" else None
+        elif change == "deleted":
+            del state["momentum_buffer"]
+        elif change == "loaded":
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        params = train(optimizer, 2, 3)
+        buffers = flat(state["momentum_buffer"] for state in optimizer.state.values())
+        found.append((params, buffers))
+    torch.testing.assert_close(*found, rtol=0, atol=1e-5)

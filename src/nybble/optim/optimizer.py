@@ -1,5 +1,6 @@
 """The engine behind every optimizer class, under the names that bitsandbytes gives its bases."""
 
+import inspect
 import itertools
 import operator
 from typing import Any
@@ -192,6 +193,9 @@ class RuleOptimizer(Optimizer8bit):
 
     def _imported(self, state: State, param: Tensor, config: Config) -> State:
         settings = self._rule.settings(config)
+        # A step of its own may update something else, as GaLore's does a low-rank projection.
+        if inspect.unwrap(type(self).step) is not inspect.unwrap(Optimizer8bit.step):
+            param = saved_state.shaped_like_state(param, state, self._rule)
         return saved_state.adopted(state, param, self._rule, settings, self._allocator)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -87,6 +87,15 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, numbers.Number) or type(value).__module__ == "numpy"
 
 
+def shaped_like_state(param: Tensor, saved: State, rule: Rule) -> Tensor:
+    """Return `param`, or a stand-in for it if the saved state has another shape."""
+    slot = rule.slots[0]
+    if slot.values_key not in saved:
+        return param
+    shape = stored_tensor(slot.values_key, saved[slot.values_key]).shape[slot.row is not None :]
+    return param if shape == param.shape else torch.empty((), device=param.device).expand(shape)
+
+
 def adopted(
     saved: State, param: Tensor, rule: Rule, settings: Settings, allocator: Allocator
 ) -> State:
