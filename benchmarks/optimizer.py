@@ -18,6 +18,7 @@ WORK = {
         (16, 1 << 24, torch.bfloat16),
         (16, 1 << 24, torch.float32),
         (448, 1 << 16, torch.bfloat16),
+        (448, 3 << 17, torch.bfloat16),  # as rank-64 adapters of an 8B model
     ],
     "cpu": [
         (1, 1 << 24, torch.float32),
@@ -38,6 +39,12 @@ def step_of(factory: Any, grads: list[torch.Tensor]) -> harness.Call:
     return optimizer.step
 
 
+def paged_out(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    optimizer = nybble.optim.PagedAdamW8bit(params)
+    optimizer.page_out()
+    return optimizer
+
+
 def rows(options: argparse.Namespace) -> Iterator[Row]:
     device, bnb = torch.device(options.device), harness.peer()
     factories = {
@@ -46,8 +53,12 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
     }
     if bnb is not None:
         factories["bnb"] = bnb.optim.AdamW8bit
-    if options.paged:
+    if device.type != "cpu":
+        # A paged optimizer would leave room for what earlier benchmarks have allocated.
+        torch.get_device_module(device).reset_peak_memory_stats(device)
         factories["nybble paged"] = nybble.optim.PagedAdamW8bit
+    if options.paged:
+        factories["nybble paged out"] = paged_out
     for tensors, size, dtype in WORK["cpu" if device.type == "cpu" else "cuda"]:
         grads = [torch.randn(size, dtype=dtype, device=device) for _ in range(tensors)]
         steps = {name: step_of(factory, grads) for name, factory in factories.items()}

@@ -154,7 +154,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
     parser.add_argument("--batches", type=int, nargs="+", help="of nf4, int8 and cliffs")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("OUT", "IN"))
-    parser.add_argument("--paged", action="store_true", help="time the paged optimizer too")
+    parser.add_argument("--paged", action="store_true", help="also time state in host memory")
     parser.add_argument(
         "--patience",
         type=float,

@@ -32,6 +32,7 @@ HOMES: dict[str, str] = {
     "backends.triton": "backends.gpu",
     "optim.checkpoint": "optim.checkpoints.saved_state",
     "optim.options": "optim.engine.options",
+    "optim.state": "optim.engine.state optim.engine.placement",
     "optim.torch_state": "optim.checkpoints.torch_state optim.optimizer",
 }
 # Modules that kept their names: the old package, the new one, and the modules.
@@ -44,7 +45,7 @@ for _old, _new, _names in (
     ("models", "models.quantize", "dequantize methods plan recipe replacement report"),
     ("models", "models.quantize", "selection weights"),
     ("optim", "optim.checkpoints", "saved_slot"),
-    ("optim", "optim.engine", "overrides sharding state stepping"),
+    ("optim", "optim.engine", "overrides sharding stepping"),
     ("nn", "nn.bnb", "int8params params4bit"),
 ):
     HOMES |= {f"{_old}.{name}": f"{_new}.{name}" for name in _names.split()}

@@ -17,6 +17,36 @@ pytestmark = pytest.mark.gpu
 LARGE = [(1000, 1001), (300, 1024), (5000,), (7,)]
 
 
+@pytest.fixture
+def paged_out(monkeypatch):
+    monkeypatch.setenv("NYBBLE_PAGE_OUT", "1")
+
+
+@pytest.fixture
+def small_gpu():
+    """PyTorch may allocate 1 GiB more than it holds now. `fill` takes a share of all that."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allowed = torch.cuda.memory_reserved() + (1 << 30)
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+
+    def fill(share, beside):
+        values = [value for state in beside.state.values() for value in state.values()]
+        held = sum(item.nbytes for item in values if torch.is_tensor(item) and item.is_cuda)
+        size = int(share * allowed) - (torch.cuda.memory_allocated() - held)
+        torch.cuda.empty_cache()
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
+
+    yield fill
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def places(optimizer):
+    return [state["state1"].device.type for state in optimizer.state.values()]
+
+
 def requested(when):
     return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
 
@@ -38,7 +68,9 @@ def test_one_launch_serves_many_tensors():
     "settings",
     [{}, {"is_paged": True}, {"block_wise": False, "percentile_clipping": 5, "max_unorm": 1}],
 )
-def test_a_step_neither_waits_nor_allocates_much(settings):
+@pytest.mark.parametrize("stays_out", "01")
+def test_a_step_neither_waits_nor_allocates_much(monkeypatch, settings, stays_out):
+    monkeypatch.setenv("NYBBLE_PAGE_OUT", stays_out)
     params = make_params("cuda", torch.bfloat16, LARGE)
     optimizer = optim.AdamW8bit(params, **settings)
     train(optimizer, 2)
@@ -59,7 +91,8 @@ def test_a_step_neither_waits_nor_allocates_much(settings):
     ("name", "settings"),
     [("AdamW8bit", {}), ("AdamW32bit", {}), ("AdEMAMix8bit", {"block_wise": False})],
 )
-def test_paged_state_stays_on_the_host_and_gives_the_same_bits(name, settings):
+@pytest.mark.usefixtures("paged_out")
+def test_paged_out_state_stays_on_the_host_and_gives_the_same_bits(name, settings):
     plain = getattr(optim, name)(make_params("cuda", torch.bfloat16, LARGE), **settings)
     expected = train(plain, 6)
     params = make_params("cuda", torch.bfloat16, LARGE)
@@ -79,6 +112,35 @@ def test_paged_state_stays_on_the_host_and_gives_the_same_bits(name, settings):
         assert optimizer.state[optimizer.param_groups[0]["params"][0]]["state1"].is_pinned()
 
 
+def test_paged_state_is_on_the_gpu_until_that_is_nearly_full(small_gpu):
+    expected = train(optim.AdamW8bit(make_params("cuda", shapes=LARGE)), 7)
+    optimizer = optim.PagedAdamW8bit(make_params("cuda", shapes=LARGE))
+    train(optimizer, 3)
+    assert places(optimizer) == ["cuda"] * 4
+    optimizer.page_out()
+    train(optimizer, 1, 3)
+    assert places(optimizer) == ["cpu", "cpu", "cuda", "cuda"]
+    optimizer.page_in()
+    train(optimizer, 1, 4)
+    assert places(optimizer) == ["cuda"] * 4
+    small_gpu(0.85, beside=optimizer)
+    assert torch.equal(train(optimizer, 2, 5), expected)
+    assert places(optimizer) == ["cpu", "cpu", "cuda", "cuda"]
+
+
+def test_a_run_fits_whose_state_would_not(small_gpu):
+    params = make_params("cuda", torch.bfloat16, [(1 << 23,)] * 6)  # with 384 MiB of state
+    set_gradients(params, 0)
+    optimizer = optim.PagedAdamW32bit(params)
+    for step in range(4):
+        small_gpu(0.7, beside=optimizer)
+        optimizer.step()
+        if step == 1:
+            optimizer.load_state_dict(optimizer.state_dict())
+    assert set(places(optimizer)) == {"cuda", "cpu"}
+
+
+@pytest.mark.usefixtures("paged_out")
 def test_a_checkpoint_waits_for_paged_state():
     params = make_params("cuda", torch.bfloat16, LARGE[:1])
     optimizer = optim.PagedAdamW8bit(params)
@@ -90,6 +152,7 @@ def test_a_checkpoint_waits_for_paged_state():
     assert torch.equal(saved["absmax1"], optimizer.state[params[0]]["absmax1"])
 
 
+@pytest.mark.usefixtures("paged_out")
 def test_freed_paged_state_is_not_reused_under_a_running_step():
     optimizer = optim.PagedAdamW8bit(make_params("cuda", torch.bfloat16, LARGE[:1]))
     train(optimizer, 1)
@@ -101,6 +164,7 @@ def test_freed_paged_state_is_not_reused_under_a_running_step():
     assert not any(tensor.any() for tensor in fresh)
 
 
+@pytest.mark.usefixtures("paged_out")
 def test_the_reference_streams_paged_state_too():
     with nybble.use_backend("reference"):
         results = [

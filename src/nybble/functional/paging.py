@@ -18,7 +18,11 @@ def get_paged(
     """Return zeros of `shape` and `dtype`, a CPU tensor that the GPU `device` can reach."""
     device = torch.device(device)
     is_pinned = device.type != "cpu" and torch.accelerator.is_available()
-    tensor = torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
+    return mark_paged(torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=is_pinned), device)
+
+
+def mark_paged(tensor: Tensor, device: torch.device) -> Tensor:
+    """Give `tensor` the attributes by which bitsandbytes' callers know paged state."""
     vars(tensor).update(is_paged=True, page_deviceid=device.index or 0)
     return tensor
 

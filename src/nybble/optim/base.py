@@ -87,21 +87,28 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return zeros of `dtype` in the shape of `p`, paged if its state is."""
-        return self._allocator.zeros(p, p.shape, dtype)
+        return self._allocator.placer.zeros(p, p.shape, dtype)
 
     def to_gpu(self) -> None:
-        """Put each state on its parameter's device, or in pinned memory if it is paged."""
-        for param in self._params():
-            self._place(self.state.get(param, {}), param)
+        """Put each state on its parameter's device; if it is paged, as far as there is room."""
+        self._allocator.placer.place_all(self._params(), self.state)
 
-    def _place(self, state: State, param: Tensor) -> None:
-        for key, value in state.items():
-            if type(value) is Tensor and key != "step":
-                state[key] = self._allocator.placed(param, key, value)
+    def page_out(self) -> None:
+        """Move paged state to pinned host memory, and keep it there until `page_in`."""
+        if not self.is_paged:
+            raise ValueError(f"this {type(self).__name__} was not made with is_paged=True")
+        self._allocator.placer.stays_out = True
+        self.to_gpu()
+
+    def page_in(self) -> None:
+        """Undo `page_out`: paged state returns to the GPU, as far as there is room."""
+        self._allocator.placer.stays_out = False
+        self.to_gpu()
 
     def wait_for_paged_state(self) -> None:
         """Wait for the steps under way, so that the host may read or change paged state."""
-        for device in {param.device for param in self._params() if self._allocator.pages(param)}:
+        paged = filter(self._allocator.placer.pages, self._params())
+        for device in {param.device for param in paged}:
             torch.accelerator.synchronize(device)
 
     def _params(self) -> Iterator[Tensor]:
@@ -131,6 +138,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                 warnings.warn(
                     "paging has no effect on parameters that are on the CPU", stacklevel=1
                 )
+        self._allocator.placer.follow_demand(self.state)
         with torch.no_grad():
             self._update_all()
         return loss
@@ -191,7 +199,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                     subject = f"parameter {index!r}, of shape {tuple(param.shape)}"
                     raise ValueError(f"cannot load the state of {subject}: {error}") from error
                 if move_to_device:
-                    self._place(state, param)
+                    self._allocator.placer.place_loaded(state, param)
                 states[index] = _Sealed(state)
         return saved | {"state": states, "param_groups": groups}
 
