@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from nybble.cli import main
+
 from support import tiny_models
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/qlora.py")
@@ -24,6 +26,8 @@ def test_the_held_out_loss_falls(layer_device, llama_folder, tmp_path, monkeypat
     assert last < middle < first - 0.3
     assert (tmp_path / "out/adapter_model.safetensors").exists()
     assert re.search(r">>> ?w\d+ w\d+", output)
+    assert main(["merge", str(tmp_path / "out"), str(tmp_path / "merged"), "--device", "cpu"]) == 0
+    assert "quantized to nf4, as the adapter's" in capsys.readouterr().out
 
 
 def test_a_short_text_is_named(llama_folder, tmp_path, monkeypatch):
