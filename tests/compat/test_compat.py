@@ -47,8 +47,7 @@ NOT_WANTED = {
         "default_ops",
     ),
     # Steps of its layers' own forward and load.
-    *("fix_4bit_weight_quant_state_from_module", "maybe_rearrange_weight", "set_compute_type"),
-    *("init_8bit_state", "get_hvalue"),
+    *("maybe_rearrange_weight", "get_hvalue"),
 }
 
 

@@ -73,11 +73,13 @@ def test_ranks_with_different_seeds_round_alike(two):
     assert 0.02 < (first != train(None, model, partial(ADAMW, lr=0), 1)[1]).mean() < 0.5
 
 
-@pytest.mark.parametrize("storage", [torch.float32, torch.uint8])
-def test_qlora_shards_the_4bit_weights(two, storage):
+@pytest.mark.parametrize(
+    ("format", "storage"), [("nf4", torch.float32), ("nf4", torch.uint8), ("int8", torch.uint8)]
+)
+def test_qlora_shards_the_quantized_weights(two, format, storage):
     if storage == torch.uint8 and torch.__version__ < "2.13":
         pytest.skip("the FSDP2 of PyTorch 2.11 shards only floats")
-    model = partial(qlora, storage)
+    model = partial(qlora, storage, format=format)
     expected, _, size = train(None, model, ADAMW, 8)
     (losses, _, first), (_, _, second) = two.run(train, "fsdp", model, ADAMW, 8)
     assert expected[-1] < expected[0] - 0.1
@@ -103,6 +105,10 @@ def test_mixed_precision_that_would_cast_the_codes_is_refused(two):
         *(("fsdp", dense, name) for name in OPTIMIZERS),
         ("fsdp", qlora, "adamw"),
         ("ddp", qlora, "adamw"),
+        pytest.param(
+            *("fsdp", partial(qlora, torch.uint8, format="int8"), "adamw"),
+            marks=pytest.mark.needs(torch.__version__ >= "2.13"),
+        ),
     ],
 )
 def test_a_checkpoint_resumes_bit_for_bit(two, tmp_path, engine, model, name):

@@ -23,9 +23,9 @@ def dense(dtype=torch.float32):
     return model, layers[::2], lambda run, rows: (run(x[rows]) - target[rows]).square().mean()
 
 
-def qlora(storage=torch.float32, dtype=torch.float32):
+def qlora(storage=torch.float32, dtype=torch.float32, format="nf4"):
     model = tiny_models.llama().train().to(dtype)
-    nybble.quantize_model(model, "nf4", method="absmax", quant_storage=storage)
+    nybble.quantize_model(model, format, method="absmax", quant_storage=storage)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
     tokens = torch.randint(96, (12, 10), generator=torch.Generator().manual_seed(1))
     return model, model.model.layers, lambda run, rows: run(tokens[rows], labels=tokens[rows]).loss

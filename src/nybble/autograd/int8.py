@@ -45,6 +45,14 @@ class MatmulLtState:
     has_accumulated_gradients: bool = False
     memory_efficient_backward: bool = False
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MatmulLtState):
+            return NotImplemented
+        names = (field.name for field in dataclasses.fields(MatmulLtState))
+        return all(_same(getattr(self, name), getattr(other, name)) for name in names)
+
+    __hash__ = object.__hash__  # as a tensor's, since the fields change
+
     def reset_grads(self) -> None:
         """Forget the quantized weight."""
         self.CB = self.SCB = None
@@ -55,7 +63,8 @@ class MatmulLtState:
         if weight.dtype == torch.int8:
             if scales is None:
                 raise ValueError("an int8 weight needs its row scales in state.SCB")
-            return weight, scales
+            # Programs pass a frozen weight either way round, so only the state knows its shape.
+            return weight if self.has_fp16_weights or codes is None else codes, scales
         # No cache would be safe: fused optimizers and `.data` change a weight unnoticed.
         if self.has_fp16_weights or codes is None or scales is None:
             if torch.compiler.is_compiling():
@@ -64,6 +73,12 @@ class MatmulLtState:
                 codes, scales, _ = ops.int8_quantize_rows(weight, 0.0)
             self.CB, self.SCB = codes, scales
         return codes, scales
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.device == second.device and torch.equal(first, second)
+    return isinstance(first, Tensor) == isinstance(second, Tensor) and first == second
 
 
 def linear_int8(x: Tensor, weight: Tensor, state: MatmulLtState, bias: Tensor | None) -> Tensor:
@@ -134,7 +149,8 @@ def matmul(
 
     Args:
         A: [..., K] in float32, float16 or bfloat16.
-        B: [N, K], in floating point, or int8 with its row scales in `state.SCB`.
+        B: [N, K], in floating point, or int8 with its row scales in `state.SCB`. Without
+            `has_fp16_weights`, `state.CB` is used in its place, if it is set.
         state: keeps the quantized weight between calls.
         threshold: if not 0, it replaces the state's.
 

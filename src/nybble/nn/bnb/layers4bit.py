@@ -1,8 +1,10 @@
 """bitsandbytes' layers for NF4 and FP4."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.types import Device
 
 from nybble.formats.quant_state import QuantState
@@ -35,7 +37,9 @@ class Layer4bit(QuantizedLayer):
 
     def _packed(self, weight: Any) -> PackedWeight | None:
         if isinstance(weight, Params4bit):
-            state = (weight.quant_state or self.quant_state) if weight.bnb_quantized else None
+            state = (
+                (weight.quant_state or self._give_back(weight)) if weight.bnb_quantized else None
+            )
         elif (state := self.quant_state) is not None and weight.dtype != self.quant_storage:
             raise RuntimeError(
                 f"the packed weight of this {type(self).__name__} has been cast from "
@@ -43,6 +47,17 @@ class Layer4bit(QuantizedLayer):
                 "precision, make quant_storage the same as param_dtype"
             )
         return None if state is None else with_state(weight, state)
+
+    def _give_back(self, weight: Params4bit) -> QuantState | None:
+        """Restore the state of a weight that has lost it."""
+        weight.quant_state = self.quant_state
+        return self.quant_state
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        weight = self._parameters.get("weight")
+        if isinstance(weight, Params4bit) and weight.bnb_quantized and weight.quant_state is None:
+            self._give_back(weight)  # so that it moves with the codes
+        return super()._apply(fn, recurse)
 
     def _stored(self) -> PackedWeight | None:
         weight = self.weight
@@ -64,6 +79,18 @@ class Layer4bit(QuantizedLayer):
         return Params4bit.from_packed(weight, storage)
 
 
+def fix_4bit_weight_quant_state_from_module(module: Layer4bit) -> None:
+    """Make `module.weight` a `Params4bit` with its state again, after FSDP has taken either."""
+    weight, state = module.weight, module.quant_state
+    if state is None or getattr(weight, "quant_state", None) is not None:
+        return
+    if isinstance(weight, Params4bit):
+        module._give_back(weight)
+    else:
+        module._packed(weight)  # refuses codes that have been cast
+        module.weight = Params4bit.from_state(weight.data, state)
+
+
 class Linear4bit(Layer4bit, QuantizedLinear):
     """`QuantizedLinear` with its weight in NF4 or FP4.
 
@@ -73,6 +100,9 @@ class Linear4bit(Layer4bit, QuantizedLinear):
         quant_storage: the dtype that the packed bytes are viewed as, for FSDP.
         blocksize: weights that share a scale; 64 by default.
     """
+
+    # Libraries that replace `forward` read this, and call `set_compute_type` if it is false.
+    compute_type_is_set = False
 
     def __init__(
         self,
@@ -88,6 +118,7 @@ class Linear4bit(Layer4bit, QuantizedLinear):
         blocksize: int | None = None,
     ) -> None:
         super().__init__(input_features, output_features, FP4(), bias, compute_dtype, device)
+        self.compute_type_is_set = compute_dtype is not None
         self._hold_weight(
             blocksize=blocksize,
             compress_statistics=compress_statistics,
@@ -98,6 +129,11 @@ class Linear4bit(Layer4bit, QuantizedLinear):
     @classmethod
     def on_meta(cls, weight: PackedWeight, compute_dtype: torch.dtype | None) -> Any:
         return cls(weight.shape[1], weight.shape[0], False, compute_dtype, device="meta")
+
+    def set_compute_type(self, x: Tensor) -> None:
+        """Compute in the dtype of `x` from now on, unless that is float16."""
+        if x.dtype in (torch.float32, torch.bfloat16):
+            self.compute_dtype = x.dtype
 
 
 class LinearFP4(Linear4bit, quant_type="fp4"): ...

@@ -59,10 +59,11 @@ class _LayerState(MatmulLtState):
 
     def bind(self, layer: torch.nn.Module) -> None:
         self._layer = weakref.ref(layer)
+        vars(self).pop("_copied_weight", None)
 
     def _frozen_weight(self) -> Any:
         layer = vars(self).get("_layer", lambda: None)()
-        weight = getattr(layer, "weight", None)
+        weight = getattr(layer, "weight", vars(self).get("_copied_weight"))
         return weight if isinstance(weight, Int8Params) and weight.dtype == torch.int8 else None
 
     def _shared(name: Any) -> Any:
@@ -82,7 +83,8 @@ class _LayerState(MatmulLtState):
     SCB = _shared("SCB")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_layer"}
+        kept = {name: value for name, value in vars(self).items() if name != "_layer"}
+        return kept | {"_copied_weight": self._frozen_weight()}  # for a copy without its layer
 
 
 class Linear8bitLt(Layer8bit, QuantizedLinear):
@@ -131,6 +133,12 @@ class Linear8bitLt(Layer8bit, QuantizedLinear):
             if self.weight is not None and self.weight.dtype != torch.int8:
                 state.reset_grads()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"state": None})  # the weight is not new: keep its codes
+        self.state = state["state"]
+        if isinstance(self.state, _LayerState):
+            self.state.bind(self)
+
     def _row_scales(self, weight: Tensor) -> Tensor | None:
         scales = super()._row_scales(weight)
         return self.state.SCB if scales is None else scales
@@ -140,6 +148,12 @@ class Linear8bitLt(Layer8bit, QuantizedLinear):
 
     def _describe_format(self) -> str:
         return f"threshold={self.state.threshold}"
+
+    def init_8bit_state(self) -> None:
+        """Make `state.CB` and `state.SCB` ready, for a subclass that multiplies by itself."""
+        if isinstance(self.weight, Int8Params) and not self.weight.has_fp16_weights:
+            self.weight.quantize_in_place()
+            self.state.CB, self.state.SCB = self.weight.CB, self._row_scales(self.weight)
 
     def train(self, mode: bool = True) -> Any:
         self.state.is_training = mode

@@ -137,6 +137,20 @@ class Params4bit(QuantizedParameter):
         weight = self.format.quantize(values, f"the {tuple(values.shape)} weight of {owner}")
         return as_storage(weight.codes.view(-1), self.quant_storage), state_of(weight)
 
+    def split(self, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
+        """As for a tensor, but each piece has this parameter's class, settings and whole state."""
+        return self._as_pieces(super().split(split_size, dim))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+        """Like `split`, for a number of pieces."""
+        return self._as_pieces(super().chunk(chunks, dim))
+
+    def _as_pieces(self, pieces: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if self.requires_grad and torch.is_grad_enabled():
+            return pieces  # as parameters they would leave the graph
+        attributes = self._portable_attributes()
+        return tuple(type(self)(piece, self.requires_grad, **attributes) for piece in pieces)
+
     def state_tensors(self) -> list[Tensor]:
         return [] if self.quant_state is None else self.quant_state.tensors()
 
