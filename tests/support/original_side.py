@@ -11,7 +11,7 @@ from support import consumers, tiny_models
 
 def main(folder, device):
     assert "nybble" not in sys.modules
-    assert hasattr(bitsandbytes, "cextension")
+    assert hasattr(bitsandbytes, "cuda_specs")
     logits = {}
     for quant in consumers.QUANTS:
         consumers.load(folder / "float", device, quant).save_pretrained(folder / f"theirs-{quant}")

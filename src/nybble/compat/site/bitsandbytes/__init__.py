@@ -1,9 +1,14 @@
 """nybble, standing in for bitsandbytes. See `nybble.compat`."""
 
 from nybble import *  # noqa: F403
+from nybble.compat import torch_ops as _torch_ops
 from nybble.compat.submodules import alias_submodules as _alias_submodules
+
+from . import backends, cextension  # noqa: F401
 
 # The release whose API nybble has; libraries compare it with the least that they need.
 __version__ = "0.50.2"
 
 _alias_submodules()
+_torch_ops.register()
+vars(functional)["lib"] = cextension.lib  # noqa: F405

@@ -1,0 +1,73 @@
+"""`torch.ops.bitsandbytes`, and the other names that exist only in the stand-in."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import nybble
+import nybble.functional as F
+
+from support import bitsandbytes_ops as shared
+from support.numerics import relative_error
+from support.processes import run_python
+
+NAMES = [name for name, _ in shared.calls("cpu")]
+CASES = pytest.mark.parametrize("case", range(len(NAMES)), ids=NAMES)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, bnb):
+    """The schemas and the results of the original, from a process of its own."""
+    file, site = tmp_path_factory.mktemp("original") / "ops.pt", os.path.dirname(bnb.__path__[0])
+    paths = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if path != site]
+    paths.append(str(Path(shared.__file__).parents[1]))
+    result = run_python("-m", shared.__name__, file, PYTHONPATH=os.pathsep.join(paths))
+    assert result.returncode == 0, result.stderr
+    return torch.load(file)
+
+
+def test_the_schemas_are_those_of_the_original(original):
+    assert shared.schemas() == original[0]
+    assert {text.partition("::")[2].partition("(")[0] for text in original[0]} == set(NAMES)
+
+
+@CASES
+def test_the_results_are_those_of_the_original(original, layer_device, case):
+    name, args = shared.calls(layer_device)[case]
+    found, expected = shared.results(name, args), original[1][case]
+    # The original has no kernel on the CPU for these.
+    if name == "int8_double_quant":
+        expected = F.int8_double_quant(args[0], threshold=args[1])
+    elif name.endswith(".out"):
+        found, expected = found[-1:], original[1][case - 1]
+    elif (
+        name == "optimizer_update_32bit" and args[0] == "lars"
+    ):  # there its `unorm_vec` gets the norm, and not the square
+        found[-1] = found[-1].sqrt()
+    for ours, theirs in zip(found, expected, strict=True):
+        if ours is None or theirs is None:
+            assert ours is theirs
+            continue
+        ours, theirs = ours.cpu(), theirs.cpu()
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if ours.is_floating_point():
+            assert not ours.numel() or relative_error(ours, theirs) < 1e-3
+        else:  # a value on the edge between two codes may get either
+            assert (ours != theirs).float().mean() < 0.02
+
+
+@CASES
+def test_opcheck(bnb, layer_device, case):
+    name, args = shared.calls(layer_device)[case]
+    torch.library.opcheck(shared.op_named(name), args)
+
+
+def test_the_c_library_is_where_libraries_look(bnb):
+    import bitsandbytes.backends
+    from bitsandbytes.cextension import lib
+    from bitsandbytes.functional import get_ptr
+
+    assert lib is bitsandbytes.functional.lib is nybble.compat.c_library.lib
+    assert get_ptr(None) is None
