@@ -43,7 +43,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Idle OpenMP threads would spin on the cores that the other test workers need.
 test suite test-sycl test-neon test-sanitizers: export OMP_WAIT_POLICY ?= passive
 
-.PHONY: demo test suite test-install sycl-tools sycl test-sycl test-neon test-sanitizers
+.PHONY: demo test suite test-tools test-install sycl-tools sycl test-sycl test-neon test-sanitizers
 .PHONY: lint style types format bench clean
 
 demo: $(VENV)/.installed
@@ -56,6 +56,11 @@ test: style
 suite: $(VENV)/.tools
 	$(PYTEST)
 	$(BIN)/nybble run $(PYTEST) tests/dropin
+
+# The tools go into a folder of their own, so that the other tests do not find them.
+test-tools: $(VENV)/.tools
+	$(PIP) --no-deps --upgrade --target build/$@ --requirement tests/tools/requirements.txt
+	PYTHONPATH=$(CURDIR)/build/$@ $(BIN)/nybble run $(PYTEST) tests/tools
 
 test-install: $(VENV)/.tools
 	PYTHON=$(BIN)/python tests/install.sh wheel

@@ -17,7 +17,7 @@ from torch import nn
 import nybble
 
 from support.layers import through_torch_save
-from support.numerics import relative_error
+from support.numerics import FLOATS, relative_error
 
 SEEDS = range(25 * int(os.environ.get("NYBBLE_TEST_EXAMPLES", "1")))
 ROWS, COLUMNS = 24, 128  # the original's CPU kernel would repack a multiple of 32 rows in place
@@ -201,3 +201,76 @@ def test_random_steps_leave_both_layers_alike(bnb, one_thread, kind):
     with torch.compiler.set_stance("force_eager"):
         compared = sum(compare(bnb, kind, seed) for seed in SEEDS)
     assert compared > len(SEEDS)
+
+
+STATE_STEPS = {
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "save": through_torch_save,
+    "move": lambda state: state.to("cpu") and None,
+    "as entries": lambda state: type(state).from_dict(state.as_dict(packed=True), "cpu"),
+    "as settings": lambda state: type(state).from_dict(state.as_dict(), "cpu"),
+    "as bfloat16": lambda state: setattr(state, "dtype", torch.bfloat16),
+}
+
+
+def test_random_steps_leave_both_states_alike(bnb, one_thread):
+    for seed in SEEDS:
+        pick = random.Random(seed).choice
+        values = torch.randn(pick([(8, 256), (2, 4, 256), (512, 256)])).to(pick(FLOATS))
+        options = {
+            "blocksize": pick([64, 128, 256]),
+            "compress_statistics": pick([False, True]),
+            "quant_type": pick(["nf4", "fp4"]),
+            "quant_storage": pick([torch.uint8, torch.bfloat16, torch.float32]),
+        }
+        names, seen = [pick(list(STATE_STEPS)) for _ in range(4)], []
+        for api in (bnb.functional, nybble.functional):
+            with torch.compiler.set_stance("force_eager"):
+                packed, state = api.quantize_4bit(values, **options)
+                for name in names:
+                    state = STATE_STEPS[name](state) or state
+                decoded = api.dequantize_4bit(packed, state)
+            entries = {key: outline(value) for key, value in state.as_dict().items()}
+            entries["nested_offset"] = round(entries.get("nested_offset", 0), 3)
+            seen.append(([*map(outline, (packed, state, decoded)), entries], decoded))
+        (their_looks, theirs), (our_looks, ours) = seen
+        assert our_looks == their_looks, (seed, names)
+        assert relative_error(ours, theirs) < 5e-3, (seed, names)
+
+
+def reloaded(optimizer):
+    fresh = type(optimizer)([{"params": group["params"]} for group in optimizer.param_groups])
+    fresh.load_state_dict(through_torch_save(optimizer.state_dict()))
+    return fresh
+
+
+OPTIMIZER_STEPS = {
+    "nothing": lambda optimizer: None,
+    "reload": reloaded,
+    "halve lr": lambda item: item.param_groups[0].update(lr=item.param_groups[0]["lr"] / 2),
+    "decay": lambda optimizer: optimizer.param_groups[0].update(weight_decay=0.3),
+    "no gradient": lambda optimizer: setattr(optimizer.param_groups[0]["params"][0], "grad", None),
+}
+
+
+@pytest.mark.parametrize("name", ["AdamW32bit", "AdamW8bit", "Lion", "AdEMAMix8bit"])
+def test_random_steps_leave_both_optimizers_alike(bnb, one_thread, name):
+    for seed in SEEDS[::5]:
+        names, seen = random.Random(seed).choices(list(OPTIMIZER_STEPS), k=6), []
+        for api in (bnb, nybble):
+            torch.manual_seed(seed)
+            params = [nn.Parameter(torch.randn(shape)) for shape in ((64, 64), (10,))]
+            start = torch.cat([param.detach().flatten() for param in params])
+            optimizer = getattr(api.optim, name)(params, lr=0.01)
+            for step in names:
+                for param in params:
+                    param.grad = torch.randn_like(param)
+                optimizer = OPTIMIZER_STEPS[step](optimizer) or optimizer
+                optimizer.step()
+            states = [optimizer.state[param] for param in params]
+            outlines = [{key: outline(item) for key, item in state.items()} for state in states]
+            seen.append((outlines, torch.cat([item.detach().flatten() for item in params]) - start))
+        (their_looks, theirs), (our_looks, ours) = seen
+        assert our_looks == their_looks, (seed, names)
+        assert relative_error(ours, theirs) < (0.01 if "8bit" in name else 1e-4), (seed, names)

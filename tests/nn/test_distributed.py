@@ -87,8 +87,11 @@ def test_qlora_shards_the_quantized_weights(two, format, storage):
     assert first == second == size / 2
 
 
-def test_mixed_precision_takes_codes_of_its_own_dtype(two):
-    model = partial(qlora, torch.bfloat16, torch.bfloat16)
+@pytest.mark.parametrize(
+    "format", ["nf4", pytest.param("int8", marks=pytest.mark.needs(torch.__version__ >= "2.13"))]
+)
+def test_mixed_precision_takes_codes_of_its_own_dtype_or_integers(two, format):
+    model = partial(qlora, torch.bfloat16, torch.bfloat16, format)
     (losses, _, _), _ = two.run(train, "fsdp", model, ADAMW, 8, param_dtype=torch.bfloat16)
     assert relative_error(losses, train(None, model, ADAMW, 8)[0]) < 2e-3
     assert losses[-1] < losses[0] - 0.1

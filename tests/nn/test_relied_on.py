@@ -80,6 +80,12 @@ def test_a_copied_int8_state_equals_the_original(layer_device, duplicate, is_tra
     assert layer.state != nybble.MatmulLtState(threshold=6.0, has_fp16_weights=is_trained)
 
 
+def test_a_parameter_quantizes_by_the_originals_private_name():
+    layer = LinearNF4(96, 40)
+    assert layer.weight._quantize("cpu") is layer.weight
+    assert layer.quant_state.shape == (40, 96)
+
+
 def test_a_subclass_can_multiply_by_itself():
     layer, x = Linear8bitLt(96, 40, has_fp16_weights=False), torch.randn(2, 96)
     layer.init_8bit_state()

@@ -43,7 +43,7 @@ class QuantizedParameter(torch.nn.Parameter):
     def _quantizes_on_move(self) -> bool:
         return not self._is_quantized()
 
-    def _quantize(self, values: Tensor) -> None:
+    def _hold_quantized(self, values: Tensor) -> None:
         """Replace this parameter's data and state by those of `values`, or raise and keep them."""
         raise NotImplementedError
 
@@ -85,8 +85,12 @@ class QuantizedParameter(torch.nn.Parameter):
         target = self if in_place else self.with_data(moved)
         # Layers quantize at their first call too, and must stay usable for training after it.
         with torch.inference_mode(False):
-            target._quantize(moved)
+            target._hold_quantized(moved)
         return target
+
+    def _quantize(self: Self, device: Device) -> Self:
+        """bitsandbytes' own step of `to`, which Unsloth calls."""
+        return self.to(device)
 
     def _casts_as_tensor(self, device: torch.device | None) -> bool:
         """Whether a cast is a step of a computation, as opposed to a change of the parameter."""
@@ -170,7 +174,7 @@ class PackedParameter(QuantizedParameter):
     def _is_quantized(self) -> bool:
         return self.state is not None
 
-    def _quantize(self, values: Tensor) -> None:
+    def _hold_quantized(self, values: Tensor) -> None:
         weight = self.format.quantize(values, f"the {tuple(values.shape)} weight")
         self.requires_grad, self.grad = False, None
         self.data = self.from_packed(weight, torch.uint8)

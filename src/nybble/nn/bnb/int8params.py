@@ -67,7 +67,7 @@ class Int8Params(QuantizedParameter):
         # Unlike packed codes, these are numbers.
         return (device is None and self._is_quantized()) or super()._casts_as_tensor(device)
 
-    def _quantize(self, values: Tensor) -> None:
+    def _hold_quantized(self, values: Tensor) -> None:
         codes, self.SCB = Int8().quantize(values, f"the {tuple(values.shape)} int8 weight").tensors
         self.requires_grad, self.grad = False, None
         self.data = codes

@@ -157,7 +157,7 @@ class Params4bit(QuantizedParameter):
     def _is_quantized(self) -> bool:
         return self.bnb_quantized
 
-    def _quantize(self, values: Tensor) -> None:
+    def _hold_quantized(self, values: Tensor) -> None:
         packed, self.quant_state = self.quantized_like(values)
         self.requires_grad, self.grad = False, None
         self.data, self.bnb_quantized = packed, True
