@@ -8,6 +8,7 @@ from nybble import ops
 from nybble.formats.codebooks import CODE_SIZE
 from nybble.formats.scales import Scales, block_count, check_sized
 from nybble.formats.state.codecs import BLOCKSIZE, OLD_BLOCKSIZE, dynamic_map
+from nybble.internals.pytorch import version_of
 
 # Comparing a map waits for its device, so the answer is kept until the map is written to.
 _compared = WeakIdKeyDictionary()
@@ -15,7 +16,7 @@ _compared = WeakIdKeyDictionary()
 
 def is_dynamic_map(name: str, qmap: Tensor, signed: bool) -> bool:
     check_sized(name, qmap, torch.float32, CODE_SIZE, "one for each byte value")
-    question = signed, None if qmap.is_inference() else qmap._version
+    question = signed, version_of(qmap)
     if _compared.get(qmap, (None,))[0] != question:
         answer = torch.allclose(qmap.cpu().flatten(), dynamic_map(signed), rtol=1e-6, atol=0)
         _compared[qmap] = question, answer

@@ -10,6 +10,7 @@ from torch import Tensor
 from nybble.internals import checked, expect
 
 Guards = Callable[..., bool]
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
 
 
 def _private(path: str, public: Any, check: Callable[[Any], object] = callable) -> Any:
@@ -54,6 +55,14 @@ def wraps_data(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` may do more than its class's `forward` does."""
+    held = vars(module)
+    # accelerate's replacement only moves the input to the module's device.
+    is_replaced = "forward" in held and "_hf_hook" not in held
+    return is_replaced or any(held.get(name, True) for name in _HOOK_TABLES)
+
+
 def _compiler_guards(make: Any, tensors: Sequence[Tensor]) -> Guards:
     return make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
@@ -89,6 +98,16 @@ def guards(tensors: Sequence[Tensor]) -> Guards:
         return _compiler_guards(_make_guards, tensors)
     traits = _traits(tensors)
     return lambda *others: _traits(others) == traits
+
+
+_version = _private("Tensor._version", None, lambda field: field.__get__(_sample().zero_()) == 1)
+
+
+def version_of(tensor: Tensor) -> object:
+    """Return what differs after each write to `tensor`. An inference tensor counts no writes."""
+    if _version is None:
+        return object()
+    return None if tensor.is_inference() else _version.__get__(tensor)
 
 
 current_device = _private("_C._accelerator_getDeviceIndex", torch.accelerator.current_device_index)

@@ -21,6 +21,7 @@ from torch.backends import mha
 
 from nybble import ops
 from nybble.formats.weight import PackedWeight
+from nybble.internals.pytorch import version_of
 from nybble.models.calibrate.batches import ModelInput, evaluating
 from nybble.models.calibrate.gptq import InputStatistics, damping_of
 from nybble.models.quantize import methods
@@ -52,7 +53,7 @@ class Calibration:
         self._model, self._layers, self._recipe = model, layers, recipe
         self._weights, self._on_quantized = weights, on_quantized
         self._quantized: dict[str, PackedWeight] = {}
-        self._last: tuple[weakref.ref[Tensor], int, InputStatistics] | None = None
+        self._last: tuple[weakref.ref[Tensor], object, InputStatistics] | None = None
 
     @torch.no_grad()
     def run(self, batch: ModelInput) -> dict[str, PackedWeight]:
@@ -147,9 +148,9 @@ class Calibration:
 
     def _statistics(self, x: Tensor, inputs: Tensor, is_paired: bool) -> InputStatistics:
         """Query, key and value, for example, are called in turn with the same tensor."""
-        if self._last is None or self._last[0]() is not x or self._last[1] != x._version:
+        if self._last is None or self._last[0]() is not x or self._last[1] != version_of(x):
             self._last = None  # freed before the next is made
-            self._last = weakref.ref(x), x._version, InputStatistics(inputs, is_paired)
+            self._last = weakref.ref(x), version_of(x), InputStatistics(inputs, is_paired)
         return self._last[2]
 
 
