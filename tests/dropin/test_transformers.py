@@ -169,7 +169,7 @@ def test_trainer_learns_and_resumes_with_each_optimizer(layer_device, tmp_path, 
     )
     assert table.dtype == torch.float32
     assert linear.dtype == (torch.uint8 if "8bit" in name else torch.float32)
-    assert linear.is_cpu == (layer_device.type == "cpu" or "paged" in name)
+    assert linear.device == layer_device  # paged state too, while there is room
 
     resumed = trainer_for(folder, layer_device, name, tmp_path / "second")
     resumed.train(resume_from_checkpoint=str(tmp_path / "first/checkpoint-3"))
