@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
@@ -213,3 +214,14 @@ def test_a_compiled_function_follows_the_format_of_its_weight(layer_device):
     for layer in layers:
         layer.to(layer_device)
         torch.testing.assert_close(compiled(layer), layer(x), rtol=0, atol=0)
+
+
+def test_symbolic_sizes_are_traced():
+    weight = nybble.functional.quantize_nf4(torch.randn(32, 64))
+
+    def both(x):
+        return nybble.matmul_4bit(x, *weight), ops.int8_quantize_rows(x, 0.0)[0]
+
+    graph = make_fx(both, tracing_mode="symbolic", _allow_non_fake_inputs=True)(torch.randn(3, 64))
+    x = torch.randn(5, 64)
+    torch.testing.assert_close(graph(x), both(x), rtol=0, atol=0)

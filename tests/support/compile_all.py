@@ -9,6 +9,7 @@ import torch
 from nybble.backends.batch import Batch, Coefficients
 from nybble.backends.gpu.blockwise import centered
 from nybble.backends.gpu.blockwise import codec as blockwise
+from nybble.backends.gpu.decoder import attention, between
 from nybble.backends.gpu.four_bit import codec as four_bit
 from nybble.backends.gpu.four_bit import padding
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
@@ -125,10 +126,24 @@ def launch_optimizers():
     )
 
 
+def launch_decoder():
+    for dtype, size, weight in [(torch.bfloat16, 128, None), (torch.float16, 256, empty(256))]:
+        x, queries = empty(1, 4096, dtype=dtype), empty(1, 1, 32, size, dtype=dtype)
+        keys, lengths = empty(1, 8, 4096, size, dtype=dtype), empty(1, dtype=torch.int32)
+        build(between.add_and_norm, x, x[0], 1.0, x, x[0], 1e-6, 0.0, x, x)
+        build(between.gated, x, x, "silu", x)
+        scales = None if weight is None else empty(1, 8, 4096, 2)
+        keys = keys if weight is None else keys.to(torch.int8)
+        cache, norms = (keys, keys, scales, lengths), (weight, weight, 1e-6, 1.0)
+        build(between.rotate_and_store, *[queries] * 3, *cache, empty(4096, 2, 48), *norms, queries)
+        build(attention.attend, queries, *cache, 0.1, 0, 0.0 if weight is None else 50.0, queries)
+
+
 def main(gpu):
     with compiling_for(gpu) as kernels:
         launch_blocks()
         launch_optimizers()
+        launch_decoder()
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
     for kernel in kernels:

@@ -29,7 +29,7 @@ def probes() -> Iterator[Probe]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    for family in (_blockwise, _weights, _int8, _optimizer, _toolkit):
+    for family in (_blockwise, _weights, _int8, _optimizer, _decoder, _toolkit):
         yield from family(randn)
 
 
@@ -93,6 +93,16 @@ def _optimizer(randn: Callable[..., Tensor]) -> Iterator[Probe]:
         # A few 8-bit codes may fall on the other side of a midpoint.
         limit = 1e-5 if codec == FLOAT else 3e-4
         yield ops.optimizer_step, (batch, coefficients, controls), limit
+
+
+def _decoder(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    x, queries, norms = randn(3, 96), randn(2, 1, 4, 32), (randn(32), randn(32), 1e-6, 1.0)
+    cache = randn(2, 2, 80, 32), randn(2, 2, 80, 32), None, x.new_tensor([70, 3], dtype=torch.int32)
+    new = randn(2, 1, 2, 32), randn(2, 1, 2, 32)
+    yield ops.add_and_norm, (x, randn(96), 0.5, randn(3, 96), randn(96), 1e-6, 1.0), 1e-5
+    yield ops.gated, (x, randn(3, 96), "silu"), 1e-5
+    yield ops.rotate_and_store, (queries, *new, *cache, randn(80, 2, 16), *norms), 1e-5
+    yield ops.attend, (queries, *cache, 0.2, 50, 30.0), 1e-5
 
 
 def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:

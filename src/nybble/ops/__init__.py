@@ -8,6 +8,7 @@ from nybble.ops.blockwise import (
     quantize_unscaled,
 )
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
+from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store
 from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
     int8_absmax,
@@ -25,6 +26,8 @@ from nybble.ops.weight import dequantize, linear
 
 __all__ = [
     "OPS",
+    "add_and_norm",
+    "attend",
     "columns_from_layout",
     "dequantize",
     "dequantize_4bit",
@@ -32,6 +35,7 @@ __all__ = [
     "dequantize_unscaled",
     "estimate_quantiles",
     "from_layout",
+    "gated",
     "histogram_2d",
     "int8_absmax",
     "int8_linear",
@@ -47,6 +51,7 @@ __all__ = [
     "quantize_blockwise",
     "quantize_centered",
     "quantize_unscaled",
+    "rotate_and_store",
     "sparse_matmul",
     "to_layout",
 ]

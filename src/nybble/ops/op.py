@@ -9,6 +9,7 @@ import abc
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -85,6 +86,7 @@ class Op(RegisteredOp):
             self._names.index(text.split()[1]) if text in schema else None
             for text in ("PackedWeight weight", "Scales scales")
         )
+        self._written = re.findall(r"!\)\?? (\w+)", schema)
         schema = schema.replace("Scales scales", SCALES_SCHEMA)
         super().__init__(describe, schema.replace("PackedWeight weight", _WEIGHT_SCHEMA))
 
@@ -92,10 +94,10 @@ class Op(RegisteredOp):
         """Run the op. `out` may give a buffer for each result, to be filled and returned."""
         if out is not None and all(buffer is None for buffer in out):
             out = None
-        if not is_compiling():
+        if not is_compiling() and not is_traced():
             if out is None and (result := run_known(*self._take_apart(*args))) is not None:
                 return result
-            if not is_traced() and (dense := self._dense(args)) is not None:
+            if (dense := self._dense(args)) is not None:
                 return self._run(dense, out, is_dispatched=False)
         # Through PyTorch's dispatcher, so that tracers and tensor subclasses see the op.
         result = self.torch_op(*self.flatten(args))
@@ -148,6 +150,8 @@ class Op(RegisteredOp):
                     f"{self.name}: {name} is on {item.device}, "
                     f"but {first_name} is on {first.device}"
                 )
+            if name in self._written and not item.is_contiguous():
+                raise ValueError(f"{self.name} writes to {name}, which must be contiguous")
             if item.numel() and not item.is_meta and not has_memory(item):
                 raise ValueError(f"{self.name}: the storage of {name} has been freed")
         return map_tensors(lambda item: item.resolve_conj().resolve_neg().contiguous(), args)

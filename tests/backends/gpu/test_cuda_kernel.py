@@ -12,6 +12,7 @@ from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.runtime import fallback
 from nybble.backends.gpu.runtime.cuda import compile_source
 from nybble.errors import BackendError, BuildError
+from nybble.formats.weights import NF4
 
 from support.numerics import assert_same_bits
 from support.plans import plan_of, planned, run_plan
@@ -26,7 +27,10 @@ def choosing(x, weight, bias, out):
 
 @pytest.mark.parametrize(
     "case",
-    [(cuda.Tile(1, 1), torch.float16, 256, False), (cuda.Tile(2, 4), torch.bfloat16, 4096, True)],
+    [
+        (cuda.Tile(1, 1), torch.float16, 256, False),
+        (cuda.Tile(2, 4), torch.bfloat16, 4096, True, 3),
+    ],
 )
 def test_it_compiles(case):
     assert cuda.compile_tile(*case).startswith(b"\x7fELF")
@@ -130,3 +134,19 @@ def test_a_kernel_that_cannot_be_built_warns_once(module, name, batch, monkeypat
     product.run(choosing)
     product.run(choosing)
     assert sum("it is missing" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("batch", [1, 11, 16])
+@pytest.mark.parametrize("heights", [(4096, 1024, 1024), (517, 16, 100), (2000, 2000)])
+@pytest.mark.parametrize("nested", [0, 256])
+def test_several_weights_in_one_launch_give_the_same_bits(heights, nested, batch, monkeypatch):
+    x = torch.randn(batch, 1, 1024, device="cuda", dtype=torch.bfloat16)
+    weights = tuple(NF4(64, nested).quantize(x.new_empty(rows, 1024).normal_()) for rows in heights)
+    biases = None, *(torch.randn(rows).to(x) for rows in heights[1:])
+    expected = [ops.linear(x, *pair, True) for pair in zip(weights, biases, strict=True)]
+    monkeypatch.setattr(type(ops.linear), "__call__", None)
+    for _ in range(2):
+        for pair in zip(ops.linear.several(x, weights, biases), expected, strict=True):
+            assert_same_bits(*pair)

@@ -14,8 +14,10 @@ def load() -> Backend:
         raise BackendError(f"Triton cannot be imported ({error})") from error
     from nybble.backends.gpu.blockwise.centered import quantize_centered
     from nybble.backends.gpu.blockwise.codec import dequantize_blockwise, quantize_blockwise
+    from nybble.backends.gpu.decoder.attention import attend
+    from nybble.backends.gpu.decoder.between import add_and_norm, gated, rotate_and_store
     from nybble.backends.gpu.four_bit.codec import dequantize_4bit, quantize_4bit
-    from nybble.backends.gpu.four_bit.product import matmul_4bit
+    from nybble.backends.gpu.four_bit.product import matmul_4bit, matmuls_4bit
     from nybble.backends.gpu.int8.product import int8_linear, int8_matmul, int8_quantize_rows
     from nybble.backends.gpu.optimizer.step import optimizer_measure, optimizer_step
     from nybble.internals.triton import INTERPRETED
@@ -26,8 +28,10 @@ def load() -> Backend:
             *(quantize_4bit, dequantize_4bit, matmul_4bit),
             *(int8_quantize_rows, int8_matmul, int8_linear),
             *(optimizer_step, optimizer_measure),
+            *(add_and_norm, gated, rotate_and_store, attend),
         ]
     )
+    together = {"matmul_4bit": matmuls_4bit}
     if INTERPRETED:
         return Backend(f"Triton {triton.__version__}, interpreted", ("cpu", "cuda"), kernels)
-    return Backend(f"Triton {triton.__version__}", ("cuda", "xpu"), kernels)
+    return Backend(f"Triton {triton.__version__}", ("cuda", "xpu"), kernels, together)

@@ -6,6 +6,7 @@ from nybble.backends import Backend, by_name, dequantized, on_each_batch, one_st
 from nybble.backends.centered import center_and_quantize
 from nybble.backends.reference import (
     blockwise,
+    decoder,
     four_bit,
     int8,
     layout,
@@ -14,8 +15,10 @@ from nybble.backends.reference import (
     statistics,
 )
 
+# These only combine PyTorch's operators. A backend may replace them.
+HELPERS = by_name([*dequantized.HELPERS, *map(one_step, decoder.KERNELS)])
 # PyTorch's own operators already do these at full speed, so the other backends share them.
-SHARED = by_name(dequantized.HELPERS) | by_name(
+SHARED = HELPERS | by_name(
     one_step(kernel)
     for family in (blockwise, int8, layout, sparse, statistics)
     for kernel in family.SHARED_KERNELS

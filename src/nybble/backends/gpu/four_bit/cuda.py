@@ -5,6 +5,7 @@ This is the one kernel that Triton cannot express.
 
 import functools
 import struct
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -48,11 +49,15 @@ TILES = [
 ]
 
 
-def choose_tile(multiprocessors: int, batch: int, rows: int, columns: int) -> Tile | None:
-    """Return the quickest tile, or None if this kernel is not the one for the shape."""
+def choose_tile(
+    multiprocessors: int, batch: int, heights: int | Sequence[int], columns: int
+) -> Tile | None:
+    """Return the quickest tile for weights of so many rows, or None to use another kernel."""
+    heights = [heights] if isinstance(heights, int) else heights
+    rows, fewest = sum(heights), min(heights)
     # One tile serves all batches up to a power of two, so that few are compiled.
     batch = max(1 << (batch - 1).bit_length(), 8)
-    fits = rows >= 16 and 0 < columns <= _MAX_COLUMNS and rows * columns <= _MAX_WEIGHTS
+    fits = fewest >= 16 and 0 < columns <= _MAX_COLUMNS and rows * columns <= _MAX_WEIGHTS
     if not fits or columns % _SLICE:
         return None
     if batch > _ANY_WEIGHT_BATCH and (batch > _MAX_BATCH or batch * rows * columns > _MAX_WORK):
@@ -60,10 +65,10 @@ def choose_tile(multiprocessors: int, batch: int, rows: int, columns: int) -> Ti
 
     def nanoseconds(tile: Tile) -> int:
         a_slice = tile.row_tiles * (55 + 13 * tile.batch_tiles) + 45 * tile.batch_tiles
-        waves = block_count(tile.blocks(batch, rows), multiprocessors)
+        waves = block_count(sum(tile.blocks(batch, each) for each in heights), multiprocessors)
         return waves * (1500 + columns // _SLICE * a_slice)
 
-    return min((tile for tile in TILES if 16 * tile.row_tiles <= rows), key=nanoseconds)
+    return min((tile for tile in TILES if 16 * tile.row_tiles <= fewest), key=nanoseconds)
 
 
 def accepts(x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
@@ -76,11 +81,14 @@ def accepts(x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
     )
 
 
-def compile_tile(tile: Tile, dtype: torch.dtype, columns: int, nested: bool) -> bytes:
+def compile_tile(
+    tile: Tile, dtype: torch.dtype, columns: int, nested: bool, parts: int = 1
+) -> bytes:
     macros = {
         "ELEMENT": f'"{_ELEMENTS[dtype]}"',
         "NESTED": int(nested),
         "COLUMNS": columns,
+        "PARTS": parts,
         "ROW_TILES": tile.row_tiles,
         "BATCH_TILES": tile.batch_tiles,
         "WARPS": _WARPS,
@@ -93,29 +101,33 @@ def compile_tile(tile: Tile, dtype: torch.dtype, columns: int, nested: bool) -> 
 
 
 @functools.cache
-def _kernel(
-    device: torch.device, tile: Tile, dtype: torch.dtype, columns: int, nested: bool
-) -> cuda.Kernel:
-    code = compile_tile(tile, dtype, columns, nested)
+def _kernel(device: torch.device, tile: Tile, *choices: Any) -> cuda.Kernel:
+    code = compile_tile(tile, *choices)
     return cuda.Kernel(device.index, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes)
 
 
-def matmul(
-    plan: Plan, tile: Tile, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
-) -> None:
-    """The address of `x` must be a multiple of 16."""
+def _arguments(x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand) -> list[Any]:
+    """Return the kernel's struct `Arguments`: its pointers, and then the rest as bytes."""
     (rows, columns), scales = weight.shape, Scales.of(weight)
-    batch, is_nested = x.numel() // columns, scales.nested_absmax is not None
     table = torch.tensor(TABLES[weight.format.name], dtype=x.dtype, device="cpu")
-    # The struct `Arguments` of the kernel: its pointers, and then these.
     numbers = struct.pack(
         "4I16H",
-        *(batch, rows, max(scales.nested_blocksize.bit_length() - 1, 0)),
+        *(x.numel() // columns, rows, max(scales.nested_blocksize.bit_length() - 1, 0)),
         bias is not None and bias.dtype == torch.float32,
         *table.view(torch.uint16).tolist(),
     )
-    pointers: Any = x, out, weight.codes, *scales.tensors(), bias
-    blocks = tile.blocks(batch, rows)
-    kernel = _kernel(plan.device, tile, x.dtype, columns, is_nested)
-    run = kernel.launcher(blocks, pointers, numbers)
+    return [x, out, weight.codes, *scales.tensors(), bias, numbers]
+
+
+def matmul(plan: Plan, tile: Tile, x: Operand, *weight_bias_and_out: Any) -> None:
+    matmuls(plan, tile, x, [weight_bias_and_out])
+
+
+def matmuls(plan: Plan, tile: Tile, x: Operand, parts: Sequence[Sequence[Any]]) -> None:
+    """A part is a weight, its bias and its output. The address of `x` must be a multiple of 16."""
+    weights, batch = [weight for weight, _, _ in parts], x.shape[:-1].numel()
+    is_nested = Scales.of(weights[0]).nested_absmax is not None
+    kernel = _kernel(plan.device, tile, x.dtype, x.shape[-1], is_nested, len(parts))
+    blocks = sum(tile.blocks(batch, weight.shape[0]) for weight in weights)
+    run = kernel.launcher(blocks, [field for part in parts for field in _arguments(x, *part)])
     plan.main.append(Step(f"four_bit_matmul in CUDA (grid {blocks})", run))

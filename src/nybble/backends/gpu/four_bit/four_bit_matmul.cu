@@ -6,8 +6,10 @@
 // the tensor cores' left operand by one lookup, in a table that has a copy in every bank. The sums
 // of each 64 weights are scaled in float32, and the warps' totals are added in a fixed order.
 //
-// The host defines ELEMENT ("bf16" or "f16"), NESTED, COLUMNS, ROW_TILES, BATCH_TILES, WARPS, SLOTS
-// and SHARED_BYTES.
+// One launch serves PARTS weights that have the same input, and deals its blocks out to them.
+//
+// The host defines ELEMENT ("bf16" or "f16"), NESTED, COLUMNS, PARTS, ROW_TILES, BATCH_TILES,
+// WARPS, SLOTS and SHARED_BYTES.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -24,6 +26,10 @@ struct Arguments {
     const void* bias;
     u32 batch, rows, group_shift, bias_is_float32;
     u16 values[16];
+};
+
+struct Parts {
+    Arguments each[PARTS];
 };
 
 constexpr u32 kThreads = 32 * WARPS, kRows = 16 * ROW_TILES, kBatch = 8 * BATCH_TILES;
@@ -213,13 +219,18 @@ __device__ float bias_of(const Arguments& a, u32 row) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    four_bit_matmul(const __grid_constant__ Arguments a) {
+    four_bit_matmul(const __grid_constant__ Parts parts) {
     extern __shared__ __align__(128) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // known to be uniform
     const u32 lane = threadIdx.x % 32, quad = lane / 4;
     // Neighbouring blocks share their weights. The last overlaps its neighbour, to need no mask.
-    const u32 groups = (a.batch + kBatch - 1) / kBatch, own_row = blockIdx.x / groups * kRows;
+    const u32 groups = (parts.each[0].batch + kBatch - 1) / kBatch;
+    u32 which = 0, own_row = blockIdx.x / groups * kRows;
+    for (; which + 1 < PARTS && own_row >= parts.each[which].rows; ++which) {
+        own_row -= (parts.each[which].rows + kRows - 1) / kRows * kRows;
+    }
+    const Arguments& a = parts.each[which];
     const u32 first_row = min(own_row, a.rows - kRows), first_input = blockIdx.x % groups * kBatch;
     Feeder feeder(a, first_row, first_input, warp, lane);
 

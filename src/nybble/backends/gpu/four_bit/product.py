@@ -4,6 +4,7 @@ Small and middling batches are bound by memory, and decode as they multiply. Lar
 by arithmetic: the weight is dequantized for the vendor's product.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -49,6 +50,22 @@ def matmul_4bit(
         matrix = plan.temporary([round_up(size, ROW_MULTIPLE) for size in weight.shape], x.dtype)
         dequantize_padded(plan, weight, matrix)
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
+
+
+def matmuls_4bit(
+    plan: Plan, x: Operand, weights: Sequence[PackedWeight], *biases_and_outs: Sequence[Any]
+) -> bool:
+    """Plan the products of one input with several weights as one launch, if that is faster."""
+    target, parts = target_of(plan.device), list(zip(weights, *biases_and_outs, strict=True))
+    is_alike = len({weight.format for weight in weights}) == 1 and x.data_ptr() % 16 == 0
+    if not (target.is_hopper and is_alike and all(cuda.accepts(x, *part[:2]) for part in parts)):
+        return False
+    heights, batch = [weight.shape[0] for weight in weights], x.shape[:-1].numel()
+    tile = cuda.choose_tile(target.multiprocessors, batch, heights, x.shape[-1])
+    # A second wave of blocks cannot fetch its weights early, as a second launch does.
+    if tile is None or sum(tile.blocks(batch, rows) for rows in heights) > target.multiprocessors:
+        return False
+    return attempt("CUDA 4-bit", cuda.matmuls, plan, tile, x, parts)
 
 
 def _decode_while_multiplying(

@@ -93,17 +93,27 @@ class Kernel:
         config.attrs, config.numAttrs = [early_start], 1
         return config
 
-    def launcher(self, blocks: int, pointers: Sequence[Operand | None], rest: bytes) -> Run:
-        """Return what launches on PyTorch's current stream, with `pointers` and then `rest`."""
+    def launcher(self, blocks: int, fields: Sequence[Operand | bytes | None]) -> Run:
+        """Return what launches on PyTorch's current stream. None in `fields` is a null pointer."""
         launch, function, index = _bindings("driver").cuLaunchKernelEx, self._function, self._index
         stream_of = stream_finder(index)
-        pack = struct.Struct("".join("P" if item else "8x" for item in pointers)).pack
-        pick = operator.itemgetter(*(item.slot for item in pointers if item))
+        layout, places, constants = "", [], list[Any]()
+        for field in fields:
+            if isinstance(field, bytes):
+                constants.insert(0, field)
+                layout += f"{len(field)}s"
+                places.append(-len(constants))
+            elif field is None:
+                layout += "8x"
+            else:
+                layout += "P"
+                places.append(field.slot)
+        pack, pick = struct.Struct(layout).pack, operator.itemgetter(*places)
         configuration_for = functools.cache(functools.partial(self._configuration, blocks))
 
         def run(_: list[Any], addresses: list[int]) -> None:
             config = configuration_for(stream_of(index))
-            held = c_char_p(pack(*pick(addresses)) + rest)
+            held = c_char_p(pack(*pick(addresses + constants)))
             if launch(config, function, addressof(held), 0)[0]:
                 ensure_context(index)
                 if status := launch(config, function, addressof(held), 0)[0]:

@@ -1,0 +1,1 @@
+"""The kernels between the products of a transformer that generates text."""

@@ -1,0 +1,140 @@
+"""The work between a transformer's products, in as few passes as it takes.
+
+All compute in float32 and round once. An RMS norm with `weight` is
+`x / sqrt(mean(x**2) + eps) * (weight + offset)`, along the last dimension.
+
+A cache is `keys` and `values`, both contiguous [batch, key heads, capacity, head size], with
+`lengths`, int32 [batch], which counts the places that each row had filled before this step.
+With `scales`, float32 [batch, key heads, capacity, 2], keys and values are int8: each is its codes
+times its scale, which is its largest magnitude over 127.
+"""
+
+import torch
+from torch import Tensor
+
+from nybble.ops.checks import check_dtype, check_float
+from nybble.ops.op import Output, define_op
+
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+
+
+def _check_like(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
+    if tensor is not None:
+        check_dtype(name, tensor, dtype)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def _check_cache(
+    queries: Tensor, keys: Tensor, values: Tensor, scales: Tensor | None, lengths: Tensor
+) -> None:
+    check_float("the queries", queries.dtype)
+    if queries.dim() != 4 or keys.dim() != 4 or 0 in keys.shape[1:]:
+        raise ValueError("queries and keys need four dimensions, and the cache some room")
+    (batch, _, heads, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
+    if heads % key_heads:
+        raise ValueError(f"{heads} heads cannot share {key_heads} key heads equally")
+    dtype = queries.dtype if scales is None else torch.int8
+    _check_like("keys", keys, (batch, key_heads, capacity, size), dtype)
+    _check_like("values", values, keys.shape, dtype)
+    _check_like("scales", scales, (batch, key_heads, capacity, 2), torch.float32)
+    check_dtype("lengths", lengths, torch.int32)
+    if lengths.shape != (batch,):
+        raise ValueError(f"lengths must have shape ({batch},), got {tuple(lengths.shape)}")
+
+
+@define_op(
+    "(Tensor x, Tensor? own_weight, float factor, Tensor? residual, Tensor weight, float eps, "
+    "float offset) -> (Tensor, Tensor)"
+)
+def add_and_norm(
+    x: Tensor,
+    own_weight: Tensor | None,
+    factor: float,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+) -> tuple[Output, ...]:
+    """Return `residual + factor * x`, and its norm. With `own_weight`, `x` is normed first."""
+    check_float("the input", x.dtype)
+    if x.dim() == 0:
+        raise ValueError("the input needs at least one dimension")
+    _check_like("residual", residual, x.shape, x.dtype)
+    _check_like("own_weight", own_weight, x.shape[-1:], x.dtype)
+    _check_like("weight", weight, x.shape[-1:], x.dtype)
+    return (x.shape, x.dtype), (x.shape, x.dtype)
+
+
+@define_op("(Tensor gate, Tensor up, str activation) -> Tensor")
+def gated(gate: Tensor, up: Tensor, activation: str) -> tuple[Output, ...]:
+    """Return `activation(gate) * up`."""
+    check_float("gate", gate.dtype)
+    _check_like("up", up, gate.shape, gate.dtype)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    return ((gate.shape, gate.dtype),)
+
+
+@define_op(
+    "(Tensor queries, Tensor new_keys, Tensor new_values, Tensor(a!) keys, Tensor(b!) values, "
+    "Tensor(c!)? scales, Tensor lengths, Tensor rotations, Tensor? query_weight, "
+    "Tensor? key_weight, float eps, float offset) -> Tensor"
+)
+def rotate_and_store(
+    queries: Tensor,
+    new_keys: Tensor,
+    new_values: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    lengths: Tensor,
+    rotations: Tensor,
+    query_weight: Tensor | None,
+    key_weight: Tensor | None,
+    eps: float,
+    offset: float,
+) -> tuple[Output, ...]:
+    """Cache the new keys and values, and return the queries, all [batch, tokens, heads, size].
+
+    Queries and keys are normed, if they have weights, and then rotated by their places. `rotations`
+    is float32 [capacity, 2, pairs], with cosines and sines. Entry `i` of a head pairs with
+    `i + pairs`, and entries past the pairs stay as they are. The new tokens must fit the cache.
+    """
+    _check_cache(queries, keys, values, scales, lengths)
+    (batch, tokens, _, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
+    _check_like("new_keys", new_keys, (batch, tokens, key_heads, size), queries.dtype)
+    _check_like("new_values", new_values, new_keys.shape, queries.dtype)
+    _check_like("query_weight", query_weight, (size,), queries.dtype)
+    _check_like("key_weight", key_weight, (size,), queries.dtype)
+    check_dtype("rotations", rotations, torch.float32)
+    if rotations.shape[:-1] != (capacity, 2) or not 0 < 2 * rotations.shape[-1] <= size:
+        raise ValueError(f"rotations of shape {tuple(rotations.shape)} do not fit the cache")
+    return ((queries.shape, queries.dtype),)
+
+
+@define_op(
+    "(Tensor queries, Tensor keys, Tensor values, Tensor? scales, Tensor lengths, float scale, "
+    "int window, float softcap) -> Tensor"
+)
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    lengths: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> tuple[Output, ...]:
+    """Let each row's one new token, [batch, 1, heads, size], attend to the cache up to itself.
+
+    With a `window` it sees only so many places. With a `softcap`, a score `s` becomes
+    `softcap * tanh(s / softcap)`. The rest of the cache is never read.
+    """
+    _check_cache(queries, keys, values, scales, lengths)
+    if queries.shape[1] != 1 or window < 0:
+        raise ValueError("attend takes one token for each row, and a window of 0 or more")
+    return ((queries.shape, queries.dtype),)
