@@ -1,6 +1,7 @@
 """Low-bit tensors, layers and optimizers for PyTorch."""
 
 from nybble import autograd, compat, functional, nn, optim, research, utils
+from nybble.acceleration import accelerate
 from nybble.autograd import (
     GlobalOutlierPooler,
     MatMul4Bit,
@@ -12,6 +13,8 @@ from nybble.autograd import (
     matmul_cublas,
     mm_cublas,
 )
+from nybble.generation.answers import generate, stream
+from nybble.generation.cache import Cache
 from nybble.models import MergeReport, QuantizationReport, load_model, merge_lora, quantize_model
 from nybble.nn import modules
 from nybble.ops.selection import use_backend
@@ -23,18 +26,21 @@ features = {"multi_backend"}
 supported_torch_devices = {"cpu", "cuda", "xpu", "hpu", "npu", "mps"}
 
 __all__ = [
+    "Cache",
     "GlobalOutlierPooler",
     "MatMul4Bit",
     "MatMul8bitLt",
     "MatmulLtState",
     "MergeReport",
     "QuantizationReport",
+    "accelerate",
     "adam",
     "autograd",
     "bmm_cublas",
     "compat",
     "features",
     "functional",
+    "generate",
     "load_model",
     "matmul",
     "matmul_4bit",
@@ -46,6 +52,7 @@ __all__ = [
     "optim",
     "quantize_model",
     "research",
+    "stream",
     "supported_torch_devices",
     "use_backend",
     "utils",

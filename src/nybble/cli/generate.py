@@ -2,9 +2,13 @@
 
 import argparse
 import sys
+from typing import Any
 
 from nybble.cli import arguments as shared
-from nybble.models.hub.loading import load, parse_device
+from nybble.errors import ModelError
+from nybble.generation.answers import sampling_options
+from nybble.generation.cache import Cache
+from nybble.models.hub.loading import LoadedModel, load, parse_device
 from nybble.models.quantize.recipe import QUANTS, Recipe
 from nybble.models.quantize.report import format_bytes, model_bytes
 from nybble.ops.selection import backend_for, load_backend
@@ -12,17 +16,14 @@ from nybble.ops.selection import backend_for, load_backend
 _MOSTLY_UNQUANTIZED = 0.75  # a model that keeps this share of its size deserves an explanation
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    """Add what `generate` and `chat` share."""
     parser.add_argument("model", metavar="MODEL", help=f"{shared.MODEL_HELP}; may be an adapter")
-    parser.add_argument(
-        "prompt",
-        metavar="PROMPT",
-        help="the user's message; plain text if there is no chat template",
-    )
+    parser.add_argument("--adapter", help="a peft adapter to put on MODEL, unmerged")
     parser.add_argument(
         "--max-new-tokens",
         type=shared.positive,
-        default=128,
+        default=max_new_tokens,
         metavar="N",
         help="stop after this many; default: %(default)s",
     )
@@ -34,27 +35,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--embeddings", choices=QUANTS, help="quantize the embeddings and the output head too"
     )
-    stepping = parser.add_mutually_exclusive_group()
-    stepping.add_argument(
-        "--no-graph", action="store_true", help="on CUDA, do not replay the step as a graph"
+    parser.add_argument("--int8-cache", action="store_true", help="hold keys and values in 8 bits")
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temperature", type=float, metavar="T", help="0 picks the likeliest token")
+    group.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest share P")
+    group.add_argument(
+        "--min-p", type=float, metavar="P", help="leave out tokens under P times the likeliest"
     )
-    stepping.add_argument(
-        "--compile", action="store_true", help="wait for torch.compile, for faster steps"
+    group.add_argument(
+        "--repetition-penalty", type=float, metavar="R", help="above 1, tokens repeat less"
     )
+    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeat")
     shared.add_loading(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, max_new_tokens=128)
+    parser.add_argument(
+        "prompt",
+        metavar="PROMPT",
+        help="the user's message; plain text if there is no chat template",
+    )
+    stepping = parser.add_mutually_exclusive_group()
+    stepping.add_argument("--no-graph", action="store_true", help="use transformers' own loop")
+    stepping.add_argument(
+        "--compile", action="store_true", help="run the model's own layers through torch.compile"
+    )
+
+
+def sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the checked options, as `nybble.stream` takes them."""
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    options = {name: getattr(arguments, name) for name in names}
+    try:
+        sampling_options(**options)
+    except ValueError as error:
+        raise ModelError(str(error)) from error
+    return options | {"seed": arguments.seed}
+
+
+def load_model(arguments: argparse.Namespace) -> LoadedModel:
     source, device = shared.source_of(arguments.model, arguments), parse_device(arguments.device)
     quant = None if arguments.quant == "none" else arguments.quant or "auto"
-    (model, tokenizer, report), notices = load(source, quant, device, arguments.embeddings, True)
+    loaded, notices = load(source, quant, device, arguments.embeddings, True, arguments.adapter)
+    for notice in notices:
+        shared.notify(notice)
+    report = loaded.report
+    if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
+        print(report, file=sys.stderr)
+    return loaded
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = sampling(arguments)
+    model, tokenizer, report = load_model(arguments)
     assert tokenizer is not None  # as the model takes text
     from nybble.generation.loop import generate  # needs transformers, which is there by now
 
-    for notice in notices:
-        shared.notify(notice)
-    if report is not None and report.bytes_after > _MOSTLY_UNQUANTIZED * report.bytes_before:
-        print(report, file=sys.stderr)
     result = generate(
         model,
         tokenizer,
@@ -64,6 +102,9 @@ def run(arguments: argparse.Namespace) -> int:
         static=False if arguments.no_graph else None,
         compile=arguments.compile,
         on_notice=shared.notify,
+        cache=Cache(arguments.int8_cache),
+        seed=options.pop("seed"),
+        **sampling_options(**options),
     )
     print(flush=True)
 

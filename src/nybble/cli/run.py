@@ -6,12 +6,16 @@ import shutil
 import sys
 
 from nybble import compat
+from nybble.acceleration import accelerating
 
 _NOT_FOUND = 127  # as a shell has it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "nybble run (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.usage = "nybble run [--accelerate] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.add_argument(
+        "--accelerate", action="store_true", help="let transformers' models use nybble's decoder"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as in `python -m`")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="a Python script, or a command such as torchrun"
@@ -33,9 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"nybble: error: there is no script or command {words[0]!r}", file=sys.stderr)
         return _NOT_FOUND
+    environment = compat.environment()
+    if arguments.accelerate:
+        environment = accelerating(environment)
     # The program takes this process's place, so its signals and its exit code need no relaying.
     try:
-        os.execve(command[0], command, compat.environment())
+        os.execve(command[0], command, environment)
     except OSError as error:
         print(f"nybble: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return _NOT_FOUND

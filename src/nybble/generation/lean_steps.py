@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
+from nybble.generation.prompt_attention import PRECOMPILED
 from nybble.internals.transformers import attention_of, repeated_blocks
 from nybble.models.annotations import Model
 
@@ -23,9 +24,7 @@ _Forward = Callable[..., Any]
 
 def precompiled_attention() -> contextlib.AbstractContextManager[None]:
     """Leave out cuDNN's attention, which compiles a kernel for each new length."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    )
+    return sdpa_kernel(PRECOMPILED)
 
 
 @contextlib.contextmanager

@@ -3,17 +3,20 @@
 import time
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import BatchEncoding, TextStreamer
 
 from nybble.errors import ModelError
+from nybble.generation.answers import LEFT_TO_TRANSFORMERS, seeded
+from nybble.generation.cache import Cache, CacheTooLarge
 from nybble.generation.static_decoding import (
     WITHOUT_STATIC_CACHE,
     StaticDecoder,
     obstacle_to_static_cache,
 )
+from nybble.generation.token_loop import TokenLoop, Unserved
 from nybble.models.annotations import Model, Tokenizer
 from nybble.models.calibrate.texts import check_vocabulary
 from nybble.models.hub.sources import explained
@@ -60,21 +63,26 @@ def generate(
     static: bool | None = None,
     compile: bool = False,
     on_notice: Callable[[str], None] = warnings.warn,
+    cache: Cache | None = None,
+    seed: int | None = None,
+    **sampling: Any,
 ) -> Generation:
-    """Decode greedily, up to the end of the answer, `max_new_tokens` or the model's context.
+    """Decode up to the end of the answer, `max_new_tokens` or the model's context.
+
+    By default nybble's decoder does that, and for a model that it does not know, the static step
+    on CUDA and transformers elsewhere.
 
     Args:
-        static: decode over a static cache, and on CUDA as a graph. It is the default there, and
-            with `compile`.
+        static: run the model's own layers, either over a static cache or in transformers' loop.
         compile: run the static step's blocks through `torch.compile`, after the first token.
         on_notice: is told why, if the model does not allow one of these.
+        cache: for the decoder.
+        seed, sampling: options of transformers' `generate`. Without any, decoding is greedy.
     """
     # An adapter's layers are in place within its base; a learned prompt needs peft's wrapper.
     if (adapter := getattr(model, "active_peft_config", None)) and not adapter.is_prompt_learning:
         model = model.get_base_model()  # type: ignore[operator]
-    if static is None:
-        static = compile or model.device.type == "cuda"
-    if compile and not static:
+    if compile and static is False:
         raise ValueError("only the static step can be compiled")
     with explained("encode the prompt"):
         inputs = encode_prompt(tokenizer, prompt.encode().decode())
@@ -88,19 +96,38 @@ def generate(
     check_vocabulary(inputs["input_ids"], model)
 
     streamer = _TimedStreamer(tokenizer, on_text)
-    if static and (obstacle := obstacle_to_static_cache(model)):
-        static = False
-        on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
-    decoder = StaticDecoder(streamer, compile, on_notice)
-    with explained("generate"), torch.inference_mode():
-        model.generate(  # type: ignore[operator]
-            **inputs.to(model.device),
-            max_new_tokens=min(max_new_tokens, context - length),
-            do_sample=False,
-            num_beams=1,
-            streamer=streamer,
-            **{"custom_generate": decoder} if static else {},
-        )
+    options = {**inputs.to(model.device), "do_sample": False, "num_beams": 1, "streamer": streamer}
+    options |= sampling | {"max_new_tokens": min(max_new_tokens, context - length)}
+    with explained("generate"), torch.inference_mode(), seeded(seed, model.device):
+        setup_seconds = _decode(model, options, static, compile, cache, on_notice)
     start, first, *rest = streamer.times
-    rate = len(rest) / (rest[-1] - first - decoder.setup_seconds) if rest else None
-    return Generation(1 + len(rest), first - start, rate, decoder.setup_seconds)
+    rate = len(rest) / (rest[-1] - first - setup_seconds) if rest else None
+    return Generation(1 + len(rest), first - start, rate, setup_seconds)
+
+
+def _decode(
+    model: Any,
+    options: dict[str, Any],
+    static: bool | None,
+    compile: bool,
+    cache: Cache | None,
+    on_notice: Callable[[str], None],
+) -> float:
+    """Return the seconds that it took to prepare the step."""
+    if static is None and not compile:
+        try:
+            (loop := TokenLoop(cache, on_notice)).generate(model, model.generate, **options)
+            return loop.setup_seconds
+        except Unserved as error:
+            if isinstance(error.__cause__, CacheTooLarge):
+                raise
+            on_notice(f"{LEFT_TO_TRANSFORMERS}: {error}")
+    if compile or (model.device.type == "cuda" if static is None else static):
+        obstacle = "it does not sample" if options["do_sample"] else obstacle_to_static_cache(model)
+        if obstacle is None:
+            decoder = StaticDecoder(options["streamer"], compile, on_notice)
+            model.generate(**options, custom_generate=decoder)
+            return decoder.setup_seconds
+        on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
+    model.generate(**options)
+    return 0.0

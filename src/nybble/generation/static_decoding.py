@@ -1,12 +1,14 @@
-"""Greedy decoding over a static cache, with the one-token step replayed as a CUDA graph."""
+"""Greedy decoding over a static cache, with the one-token step replayed as a CUDA graph.
+
+This runs a model's own layers, so it serves architectures that the decoder does not know.
+"""
 
 import collections
 import contextlib
 import functools
 import inspect
 import time
-import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from transformers import (
 from nybble.errors import is_our_mistake
 from nybble.formats.layouts import round_up
 from nybble.generation import lean_steps
+from nybble.generation.graphs import replayable
 from nybble.internals import transformers as internals
 from nybble.models.annotations import Model
 from nybble.models.hub.sources import first_line
@@ -94,53 +97,18 @@ class _Step:
         # It writes to one place of the cache and changes nothing else, so it may be repeated.
         self.rehearse = functools.partial(forward, self.token, self._position, self.cache)
         self._on_notice, self._captures = on_notice, keys.is_cuda
-        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._replay: Callable[[], Tensor] | None = None
 
     def capture(self) -> None:
-        self._graph = None
-        if not self._captures:
-            return
-        try:
-            self._graph = _captured(self.rehearse, self.token.device)
-        except RuntimeError as error:
-            self._captures = False
-            self._on_notice(f"decoding without a CUDA graph: {first_line(error)}")
+        self._replay = None
+        if self._captures:
+            self._replay = replayable(self.rehearse, self.token.device, self._on_notice)
+            self._captures = self._replay is not None
 
     def take(self) -> Tensor:
-        if self._graph is None:
-            logits = self.rehearse()
-        else:
-            graph, logits = self._graph
-            graph.replay()
+        logits = (self._replay or self.rehearse)()
         self._position += 1
         return logits
-
-
-def _captured(call: Callable[[], Tensor], device: torch.device) -> tuple[Any, Tensor]:
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    try:
-        with torch.cuda.stream(stream):
-            call()  # compiles kernels and uploads tables
-            with _refusing_to_wait():  # a capture that fails is hard to recover from
-                call()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream):
-                return graph, call()
-    finally:
-        stream.synchronize()
-
-
-@contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    previous = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(previous)
 
 
 class StaticDecoder:

@@ -93,8 +93,12 @@ def load(
     device: torch.device,
     embeddings: str | None = None,
     causal: bool = False,
+    adapter_name: str | None = None,
 ) -> tuple[LoadedModel, list[str]]:
-    """Also returns what the user should be told. `causal` refuses any other kind of model."""
+    """Also returns what the user should be told. `causal` refuses any other kind of model.
+
+    With `adapter_name`, `source` is that adapter's base.
+    """
     if quant is None and embeddings is not None:
         raise ModelError("the embeddings are quantized only along with the other layers")
     recipe = None
@@ -102,9 +106,9 @@ def load(
         chosen = "nf4" if quant == "auto" else quant
         recipe = Recipe(chosen, "absmax", embeddings=embeddings, head=embeddings)
     is_unasked = quant == "auto" and embeddings is None
-    if (source.is_folder or not is_path(source.name)) and is_adapter(source):
-        adapter = Adapter(source.name, source.trust_remote_code)
-        base = dataclasses.replace(source, name=adapter.base_name())
+    if adapter_name or ((source.is_folder or not is_path(source.name)) and is_adapter(source)):
+        adapter = Adapter(adapter_name or source.name, source.trust_remote_code)
+        base = source if adapter_name else dataclasses.replace(source, name=adapter.base_name())
         loaded, notice = load_adapted(adapter, base, "auto" if is_unasked else recipe, device)
         if causal and not classes.is_causal(loaded.model):
             raise ModelError(f"{source.name} is not an adapter for a causal language model")

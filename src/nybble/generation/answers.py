@@ -1,0 +1,175 @@
+"""Answering prompts: text in, text out."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nybble.errors import ModelError
+from nybble.generation.cache import Cache, CacheTooLarge
+from nybble.generation.pieces import Answer, Piece, Reader
+from nybble.models.annotations import Model, Tokenizer
+from nybble.models.calibrate.texts import check_vocabulary
+from nybble.models.hub.sources import explained
+
+Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole conversation
+LEFT_TO_TRANSFORMERS = "generating with transformers' own layers, which is slower"
+
+
+def generate(
+    model: Model, tokenizer: Tokenizer, prompts: Prompt | Sequence[Prompt], **options: Any
+) -> str | list[str]:
+    """Return a causal language model's answer to a prompt, or a list of answers to several.
+
+    A prompt is a text or a list of messages, and goes into the chat template if there is one. The
+    options are those of `stream`.
+    """
+    answers = [""] * (1 if _is_one(prompts) else len(prompts))
+    for row, text in stream(model, tokenizer, prompts, **options):
+        answers[row] += text
+    return answers[0] if _is_one(prompts) else answers
+
+
+def stream(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    max_new_tokens: int = 128,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    cache: Cache | None = None,
+    on_notice: Callable[[str], None] | None = None,
+) -> Generator[Piece, None, None]:
+    """Yield the answers to `prompts` as they are made. Closing the iterator ends the work.
+
+    An option that is None comes from the model's generation config.
+
+    Args:
+        max_new_tokens: an answer also ends at the model's context.
+        temperature: 0 always picks the likeliest token. Any other turns sampling on, and so do
+            `top_k`, `top_p` and `min_p`, which mean what they do in transformers.
+        seed: makes sampling repeat, and leaves PyTorch's random state as it was.
+        stop: texts that end an answer, and are left out of it.
+        cache: keeps what the model has read for the next call.
+        on_notice: is told why, if the work takes a slower way. By default that is a warning.
+    """
+    if hasattr(model, "active_peft_config") and not model.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+        model = model.get_base_model()  # type: ignore[operator]
+    options = sampling_options(temperature, top_k, top_p, min_p, repetition_penalty)
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be a positive integer, got {max_new_tokens!r}")
+    stop = model.generation_config.stop_strings if stop is None else stop
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if not all(stops):
+        raise ValueError("a text in stop is empty")
+    batch: Any = [prompts] if _is_one(prompts) else prompts
+    rows = [_encoded(tokenizer, prompt) for prompt in batch]
+    if not rows:
+        raise ValueError("there is no prompt")
+    options |= _inputs(model, rows, max_new_tokens)
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    reader = Reader([Answer(tokenizer, ends, stops) for _ in rows])
+    return reader.pieces(
+        lambda: _run(model, reader, options, seed, cache, on_notice or warnings.warn)
+    )
+
+
+def sampling_options(
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    repetition_penalty: float | None = None,
+) -> dict[str, Any]:
+    """Return these as options of transformers' `generate`."""
+    if temperature is not None and not temperature >= 0:
+        raise ValueError(f"temperature must be 0 or more, got {temperature}")
+    for name, share in (("top_p", top_p), ("min_p", min_p)):
+        if share is not None and not 0 <= share <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, got {share}")
+    if top_k is not None and (not isinstance(top_k, int) or top_k < 0):
+        raise ValueError(f"top_k must be a whole number, or 0 for all tokens, got {top_k}")
+    if repetition_penalty is not None and not repetition_penalty > 0:
+        raise ValueError(f"repetition_penalty must be above 0, got {repetition_penalty}")
+    shaping = {"temperature": temperature, "top_p": top_p, "min_p": min_p}
+    options: dict[str, Any] = {key: float(x) for key, x in shaping.items() if x is not None}
+    options |= {} if top_k is None else {"top_k": top_k}
+    if options:
+        options = {"do_sample": False} if temperature == 0 else options | {"do_sample": True}
+    if repetition_penalty is not None:
+        options["repetition_penalty"] = float(repetition_penalty)
+    return options
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, enabled=seed is not None, device_type=device.type):
+        if seed is not None:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            owner = torch.get_device_module(device) if devices else torch
+            owner.set_rng_state(state, *devices)
+        yield
+
+
+def _is_one(prompts: Any) -> bool:
+    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
+
+
+def _encoded(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    with explained("encode the prompt"):
+        if isinstance(prompt, str) and tokenizer.chat_template is None:
+            return tokenizer(prompt)["input_ids"]
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        return encoded["input_ids"]
+
+
+def _inputs(model: Model, rows: list[list[int]], new_tokens: int) -> dict[str, Any]:
+    """Return the prompts, padded on the left, and how many tokens may follow."""
+    length = max(map(len, rows))
+    context = getattr(model.config, "max_position_embeddings", None) or length + new_tokens
+    if not all(rows):
+        raise ModelError("a prompt gives no tokens; is it empty, or the tokenizer missing?")
+    if length >= context:
+        raise ModelError(f"the prompt has {length} tokens, but the model's context is {context}")
+    # A repetition penalty also counts the padding, so that is a token which the row has anyway.
+    ids = torch.tensor([row[:1] * (length - len(row)) + row for row in rows])
+    mask = torch.arange(length) >= length - torch.tensor([*map(len, rows)])[:, None]
+    check_vocabulary(ids, model)
+    tensors = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+    return tensors | {"max_new_tokens": min(new_tokens, context - length)}
+
+
+def _run(
+    model: Any,
+    reader: Reader,
+    options: dict[str, Any],
+    seed: int | None,
+    cache: Cache | None,
+    on_notice: Callable[[str], None],
+) -> None:
+    from transformers import StoppingCriteriaList
+
+    from nybble.generation.token_loop import TokenLoop, Unserved
+
+    options |= {"streamer": reader, "stopping_criteria": StoppingCriteriaList([reader.is_done])}
+    options |= {"stop_strings": None, "num_beams": 1, "num_return_sequences": 1}
+    generate = type(model).generate.__get__(model)  # not what `accelerate` has put in its place
+    with seeded(seed, model.device):
+        try:
+            TokenLoop(cache, on_notice).generate(model, generate, **options)
+        except Unserved as error:
+            if isinstance(error.__cause__, CacheTooLarge):
+                raise error.__cause__ from None
+            on_notice(f"{LEFT_TO_TRANSFORMERS}: {error}")
+            generate(**options)

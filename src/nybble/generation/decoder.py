@@ -1,0 +1,195 @@
+"""A transformer's forward pass for generating, over the tensors of a transformers model.
+
+Each row of a batch has its own length in the cache, so there is no padding and no mask. The prompts
+are read end to end, a chunk at a time, and then all rows take their steps together.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nybble import ops
+from nybble.errors import ModelError
+from nybble.generation.cache import Cache, Layout
+from nybble.generation.prompt_attention import attend_to_prompt
+from nybble.models.families import Family, family_of
+from nybble.nn import QuantizedLinear
+
+# Tokens of prompts that are read at a time. Each chunk on a GPU dequantizes all weights once.
+GPU_CHUNK, SMALL_CHUNK = 4096, 512
+
+
+def _projector(owner: Any, names: Sequence[str], sizes: list[int]) -> Callable[..., Any]:
+    """Return what applies the linear layers `names` to one input. One layer gives all `sizes`."""
+    layers = [getattr(owner, name) for name in names]
+    if len(layers) == 1:
+        return lambda x: layers[0](x).split(sizes, dim=-1)
+
+    def project(x: Tensor) -> Sequence[Tensor]:
+        if x.shape[1] == 1 and all(
+            type(layer).forward is QuantizedLinear.forward
+            and layer.compute_dtype in (None, x.dtype)
+            for layer in layers
+        ):
+            weights = tuple(layer.packed_weight() for layer in layers)
+            if all(weights):
+                return ops.linear.several(x, weights, tuple(layer.bias for layer in layers))
+        return [layer(x) for layer in layers]
+
+    return project
+
+
+class _Span(NamedTuple):
+    """Places of one prompt that are read together."""
+
+    row: int
+    start: int
+    end: int
+
+
+class _Block:
+    def __init__(self, block: Any, family: Family, config: Any, layer_type: str | None) -> None:
+        attention, self.layer_type = block.self_attn, layer_type
+        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        sizes = [count * attention.head_dim for count in heads]
+        self.attention_inputs = _projector(attention, family.attention_inputs, sizes)
+        self.mlp_inputs = _projector(block.mlp, family.mlp_inputs, [config.intermediate_size] * 2)
+        self.attention_output, self.mlp_output = attention.o_proj, block.mlp.down_proj
+        self.norms = [name and getattr(block, name).weight for name in family.norms]
+        self.head_norms = [None, None]
+        if family.norms_heads:
+            self.head_norms = [attention.q_norm.weight, attention.k_norm.weight]
+        owner = {"config": config, "layer": attention, None: None}[family.window_in]
+        window = getattr(owner, "sliding_window", None) or 0
+        softcap = (config.attn_logit_softcapping or 0.0) if family.caps_scores else 0.0
+        self.attending = attention.scaling, window, softcap
+
+
+class Decoder:
+    """For a model that has no `obstacle_to_decoder`. It copies no weight."""
+
+    def __init__(self, model: Any, cache: Cache) -> None:
+        family: Any = family_of(model)
+        self._model, self._family, self._config, self._cache = model, family, model.config, cache
+        layers = model.model.layers[: model.config.num_hidden_layers]
+        kinds = model.config.layer_types if family.rotates_by_layer_type else [None] * len(layers)
+        self._blocks = [
+            _Block(layer, family, model.config, kind)
+            for layer, kind in zip(layers, kinds, strict=True)
+        ]
+        self._head_size = layers[0].self_attn.head_dim
+        self._norming = model.config.rms_norm_eps, family.norm_offset
+
+    def start(self, prompts: Sequence[list[int]], new_tokens: int) -> None:
+        """Allocate all that the prompts and their answers need, or raise `ModelError`."""
+        model, config, longest = self._model, self._config, max(map(len, prompts))
+        limit, length = config.max_position_embeddings, longest + new_tokens
+        if length > limit:
+            raise ModelError(f"{length} tokens do not fit the model's context of {limit}")
+        if config.rope_parameters.get("rope_type") == "longrope":
+            switch = config.rope_parameters["original_max_position_embeddings"]
+            if longest <= switch < length - 1:
+                raise ModelError(f"the model changes its rotations after {switch} tokens")
+            limit = switch if longest <= switch else limit
+        sizes = len(self._blocks), config.num_key_value_heads, self._head_size
+        layout = Layout(weakref.ref(model), *sizes, model.dtype, model.device, limit)
+        self._cache._prepare(layout, prompts, length - 1)  # the last token is never read
+
+        self._prompts, kinds = prompts, {block.layer_type for block in self._blocks}
+        self._rotations = {kind: self._rotations_of(kind) for kind in kinds}
+        self.tokens = torch.zeros(len(prompts), 1, dtype=torch.int64, device=model.device)
+        self.lengths = self.tokens.new_tensor([*map(len, prompts)], dtype=torch.int32)
+
+    def _rotations_of(self, layer_type: str | None) -> Tensor:
+        """The model's own module knows each kind of rope scaling."""
+        places = torch.arange(self._cache.memory.shape[4], device=self._model.device)
+        like, kind = places.new_empty(0, dtype=torch.float32), [layer_type] if layer_type else []
+        cosines, sines = self._model.model.rotary_emb(like, places[None], *kind)
+        return torch.stack([cosines[0], sines[0]], dim=1).chunk(2, dim=-1)[0].contiguous()
+
+    def read_prompts(self) -> Tensor:
+        """Read what the cache lacks of each prompt, and return the logits [rows, vocabulary]."""
+        holds_scores = self._family.caps_scores or self._model.device.type == "cpu"
+        last = []
+        for spans in self._chunks(SMALL_CHUNK if holds_scores else GPU_CHUNK):
+            parts = [self._prompts[span.row][span.start : span.end] for span in spans]
+            tokens = self.tokens.new_tensor([[*itertools.chain(*parts)]])
+            starts = self.lengths.new_tensor([span.start for span in spans]).split(1)
+            hidden = self._hidden(tokens, functools.partial(self._attend_in, spans, starts))
+            for span, part, own in zip(
+                spans, parts, hidden[0].split([*map(len, parts)]), strict=True
+            ):
+                self._cache.tokens[span.row] += part
+                last += [own[-1].clone()] if span.end == len(self._prompts[span.row]) else []
+        return self._logits(torch.stack(last))
+
+    def _chunks(self, size: int) -> list[list[_Span]]:
+        chunks: list[list[_Span]] = []
+        room = 0
+        for row, (prompt, known) in enumerate(zip(self._prompts, self._cache.tokens, strict=True)):
+            start = len(known)
+            while start < len(prompt):
+                if not room:
+                    chunks, room = [*chunks, []], size
+                end = min(start + room, len(prompt))
+                chunks[-1].append(_Span(row, start, end))
+                start, room = end, room - (end - start)
+        return chunks
+
+    def step(self) -> Tensor:
+        """Return the logits after `tokens`, which go to the places `lengths`. It can repeat."""
+        return self._logits(self._hidden(self.tokens, self._attend_once)[:, 0])
+
+    def _store(self, block: _Block, new: Sequence[Tensor], *cache: Any) -> Tensor:
+        rotations, norming = self._rotations[block.layer_type], self._norming
+        return ops.rotate_and_store(*new, *cache, rotations, *block.head_norms, *norming)
+
+    def _attend_once(self, block: _Block, stored: Sequence[Any], new: Sequence[Tensor]) -> Tensor:
+        queries = self._store(block, new, *stored, self.lengths)
+        return ops.attend(queries, *stored, self.lengths, *block.attending)
+
+    def _attend_in(
+        self, spans: list[_Span], starts: Any, block: _Block, stored: Any, new: Sequence[Tensor]
+    ) -> Tensor:
+        sizes, results = [span.end - span.start for span in spans], []
+        for span, start, *own in zip(spans, starts, *(x.split(sizes, 1) for x in new), strict=True):
+            row = [x if x is None else x[span.row, None] for x in stored]
+            queries = self._store(block, own, *row, start)
+            results.append(attend_to_prompt(queries, row, span.start, *block.attending))
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
+
+    def _hidden(self, tokens: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        body, family, config = self._model.model, self._family, self._config
+        activation, norming = getattr(config, family.activation_key), self._norming
+        factor, share = 1.0, 1.0
+        if family.has_multipliers:
+            factor, share = config.embedding_multiplier, config.residual_multiplier
+
+        x, own_norm, residual = body.embed_tokens(tokens), None, None
+        for block, stored in zip(self._blocks, self._cache._of_blocks(), strict=True):
+            before_attention, after_attention, before_mlp, after_mlp = block.norms
+            residual, x = ops.add_and_norm(
+                x, own_norm, factor, residual, before_attention, *norming
+            )
+            new = [part.unflatten(-1, (-1, self._head_size)) for part in block.attention_inputs(x)]
+            x = block.attention_output(attend(block, stored, new).flatten(2))
+
+            residual, x = ops.add_and_norm(
+                x, after_attention, share, residual, before_mlp, *norming
+            )
+            x = block.mlp_output(ops.gated(*block.mlp_inputs(x), activation))
+            own_norm, factor = after_mlp, share
+        return ops.add_and_norm(x, own_norm, factor, residual, body.norm.weight, *norming)[1]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits, config = self._model.lm_head(hidden).float(), self._config
+        if self._family.has_multipliers:
+            logits = logits / config.logits_scaling
+        if self._family.caps_logits and (cap := config.final_logit_softcapping):
+            logits = (logits / cap).tanh() * cap
+        return logits

@@ -1,0 +1,43 @@
+"""Why a model must be left to transformers: what the decoder would compute differently, or miss."""
+
+from typing import Any
+
+import torch
+
+from nybble.internals.pytorch import has_hooks
+from nybble.models.families import family_of
+from nybble.ops.decoder import ACTIVATIONS
+
+
+def obstacle_to_decoder(model: Any) -> str | None:
+    if (family := family_of(model)) is None:
+        return f"the decoder does not know {type(model).__name__}"
+    activation = getattr(model.config, family.activation_key)
+    if activation not in ACTIVATIONS:
+        return f"the decoder does not have the activation {activation}"
+    if getattr(model.config, "use_bidirectional_attention", False):
+        return "the model attends in both directions"
+    if model.training:
+        return "the model is in training mode; call eval() first"
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1 or model.device.type == "meta":
+        return "the model is spread over several devices, or offloaded"
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        return "the model is sharded"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    body = model.model
+    for module in (model, body, body.norm, body.rotary_emb, *body.layers.modules()):
+        if has_hooks(module):
+            return f"a {type(module).__name__} has a hook, or a `forward` of its own"
+    norms = [body.norm]
+    for block in body.layers:
+        norms += [getattr(block, name) for name in family.norms if name]
+        norms += [block.self_attn.q_norm, block.self_attn.k_norm] if family.norms_heads else []
+    parts = [part for block in body.layers for part in (block, block.self_attn, block.mlp)]
+    for module in (*norms, *parts):
+        if type(module).__module__ != type(model).__module__:
+            return f"a part of the model has been replaced by {type(module).__name__}"
+    if {norm.weight.dtype for norm in norms} != {model.dtype} or model.dtype == torch.float64:
+        return "the model's norms are not all in its dtype, of 32 or 16 bits"
+    return None

@@ -1,0 +1,52 @@
+"""How the architectures that nybble can run itself differ from Llama, as transformers has them.
+
+What a config or a module states, such as sizes, biases and scaling, is read from there.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class Family(NamedTuple):
+    # The linear layers of `self_attn` and `mlp` that read a block's input. One may hold all.
+    attention_inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    # A block's norms, before and after the attention and before and after the MLP.
+    norms: tuple[str | None, ...] = ("input_layernorm", None, "post_attention_layernorm", None)
+    norm_offset: float = 0.0  # what a norm adds to its weight
+    norms_heads: bool = False  # with `q_norm` and `k_norm`
+    activation_key: str = "hidden_act"
+    window_in: Literal["config", "layer"] | None = None  # who has `sliding_window`
+    caps_scores: bool = False  # at `attn_logit_softcapping`
+    caps_logits: bool = False  # at `final_logit_softcapping`
+    has_multipliers: bool = False  # of embeddings and residuals, and a divisor of the logits
+    rotates_by_layer_type: bool = False
+
+
+_GEMMA = Family(
+    norms=(
+        *("input_layernorm", "post_attention_layernorm"),
+        *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    ),
+    norm_offset=1.0,
+    activation_key="hidden_activation",
+    window_in="layer",
+    caps_logits=True,
+)
+
+# By the name of transformers' class.
+FAMILIES = {
+    "LlamaForCausalLM": Family(),
+    "MistralForCausalLM": Family(window_in="config"),
+    "Qwen2ForCausalLM": Family(window_in="layer"),
+    "Qwen3ForCausalLM": Family(window_in="layer", norms_heads=True),
+    "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
+    "Gemma3ForCausalLM": _GEMMA._replace(norms_heads=True, rotates_by_layer_type=True),
+    "Phi3ForCausalLM": Family(("qkv_proj",), ("gate_up_proj",), window_in="config"),
+    "GraniteForCausalLM": Family(has_multipliers=True),
+}
+
+
+def family_of(model: object) -> Family | None:
+    """A subclass, or code that came with a model, may compute anything: it has no family."""
+    kind = type(model)
+    return FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.") else None

@@ -1,0 +1,50 @@
+"""Small models of each family that the decoder serves, with what sets each one apart."""
+
+import torch
+import transformers
+
+from support import tiny_models
+
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
+SETTINGS = {
+    "llama": {
+        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16, "rope_theta": 500.0},
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "mistral": {"sliding_window": 6},
+    "qwen2": WINDOWS | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
+    "gemma2": WINDOWS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 24},
+    "phi3": {
+        "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75, "rope_theta": 1e4},
+        "original_max_position_embeddings": 32,
+        "sliding_window": 9,
+    },
+    "granite": {
+        **{"embedding_multiplier": 3.0, "residual_multiplier": 0.4},
+        **{"attention_multiplier": 0.1, "logits_scaling": 2.0},
+    },
+}
+
+
+def model_of(family="llama", device="cpu", **changes):
+    """With large weights, so that each token depends on all that came before."""
+    config = transformers.AutoConfig.for_model(
+        family,
+        **{"vocab_size": len(tiny_models.WORDS), "hidden_size": 64, "intermediate_size": 192}
+        | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        | {"num_hidden_layers": 2, "max_position_embeddings": 128, "initializer_range": 0.2}
+        | {"eos_token_id": None, "pad_token_id": None, "bos_token_id": None}
+        | SETTINGS.get(family, {})
+        | changes,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) / 4)
+    return model.eval().to(device)
