@@ -52,7 +52,9 @@ def smollm_rows(options: argparse.Namespace) -> Iterator[Row]:
     timers, prompt = {}, "Write a long story about a lighthouse keeper."
     for name, (quant, embeddings) in FORMATS.items():
         loaded = nybble.load_model(SMOLLM, quant, options.device, True, embeddings=embeddings)
-        timers[name] = functools.partial(milliseconds, loaded.model, loaded.tokenizer, prompt, 32)
+        timer = functools.partial(milliseconds, loaded.model, loaded.tokenizer, prompt, 32)
+        timers[name] = functools.partial(timer, static=False)
+        timers |= {"nf4, decoder": timer} if name == "nf4" else {}
     for labels in harness.thread_counts(options):
         times, ratios = harness.take_turns(timers, rounds=5), {}
         for name in list(times)[1:]:
@@ -92,7 +94,7 @@ def first_use_rows(options: argparse.Namespace) -> Iterator[Row]:
         model = llama.quantized(dense, nybble)
         yield row("quantizing as it loads", {"seconds": time.monotonic() - start})
         for length in PROMPT_LENGTHS:
-            result = answer(model, tokenizer, "a " * length, 2, static=True)
+            result = answer(model, tokenizer, "a " * length, 2)
             figures = {
                 "seconds": result.first_token_seconds,
                 "then to capture": result.setup_seconds,

@@ -33,6 +33,7 @@ PARTS = {
     "quantize": "blockwise.rows",
     "optimizer": "optimizer.rows",
     "smollm": "generate.smollm_rows",
+    "decoder": "decoder.rows",
     "graph": "generate.graph_rows",
     "compiled": "generate.compiled_rows",
     "first-use": "generate.first_use_rows",
