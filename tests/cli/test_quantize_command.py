@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -255,6 +256,21 @@ def test_tensors_that_the_model_has_no_place_for(here, capsys):
     with pytest.raises(ModelError, match=r"no place for: model\.layers\.1\."):
         nybble.load_model("out")
     assert len(nybble.load_model("out", drop_unused=True).model.model.layers) == 1
+
+
+def test_a_part_that_transformers_skips_is_not_lost_in_silence(here, capsys, monkeypatch):
+    patterns = [r"^mtp\.", "attn.mask", "mlp"]
+    llama = transformers.LlamaForCausalLM
+    monkeypatch.setattr(llama, "_keys_to_ignore_on_load_unexpected", patterns)
+    tensors = safetensors.torch.load_file(file := "model/model.safetensors")
+    more = {"mtp.fc.weight": torch.ones(4, 4), "model.attn.mask": torch.ones(4)}
+    safetensors.torch.save_file({k: x.clone() for k, x in (tensors | more).items()}, file)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    peft.get_peft_model(llama.from_pretrained("model"), lora).save_pretrained("adapter")
+    assert quantize("--method", "absmax") == main(["merge", "adapter", "out"]) == 1
+    assert capsys.readouterr().err.count("no place for: mtp.fc.weight; ") == 2
+    assert quantize("--method", "absmax", "--drop-unused") == 0
+    assert nybble.load_model("model").report is not None
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

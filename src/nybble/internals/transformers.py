@@ -68,6 +68,12 @@ def tied_names(model: "PreTrainedModel") -> dict[str, str]:
     return getattr(model, "all_tied_weights_keys", {})
 
 
+def ignored_on_load(model: "PreTrainedModel") -> tuple[str, ...]:
+    """Return patterns of the stored keys that `from_pretrained` leaves out without a word."""
+    name = "_keys_to_ignore_on_load_unexpected"
+    return tuple(getattr(model, name) or ()) if _has("PreTrainedModel", name) else ()
+
+
 def auto_mapping(auto: Any) -> Container[type]:
     """Return the configuration classes that an Auto class has a model for."""
     return auto._model_mapping if _has("AutoModel", "_model_mapping") else ()

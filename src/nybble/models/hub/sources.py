@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import torch
 
 from nybble.errors import ModelError, is_our_mistake
 from nybble.formats.weight import FORMATS
+from nybble.internals.transformers import ignored_on_load
 from nybble.models.annotations import Config, Model, Tokenizer
 from nybble.models.hub import classes, files
 from nybble.models.quantize.report import some_of
@@ -209,6 +211,24 @@ class Source:
         if absent:
             names = some_of(sorted(absent))
             raise ModelError(f"the checkpoint of {self.name} lacks {len(absent)} weights: {names}")
+        self._refuse_unused(model, unused)
+
+    def check_ignored_parts(self, skeleton: Model) -> None:
+        """Before writing a copy: transformers skips some whole parts, such as a vision tower."""
+        own = skeleton.state_dict().keys()
+        patterns = [
+            x for x in ignored_on_load(skeleton) if not any(re.search(x, key) for key in own)
+        ]
+        if not patterns:
+            return
+        with self.reading():
+            keys = [key for file in self.weight_files() for key in read_tensors(file)]
+        ignored = (key for key in keys if re.search("|".join(patterns), key))
+        # Others are masks and tables of older versions, or a bias that T5 stored and never used.
+        weights = [x for x in ignored if x.endswith("weight") and "EncDecAttention.rel" not in x]
+        self._refuse_unused(skeleton, sorted(weights))
+
+    def _refuse_unused(self, model: Model, unused: list[str]) -> None:
         if unused and not self.drop_unused:
             raise ModelError(
                 f"{self.name} holds {len(unused)} tensors that its {type(model).__name__} has no "

@@ -45,6 +45,7 @@ def merge_to_folder(
         raise ModelError(f"cannot merge {adapter}: it repeats layers, which no config.json can say")
     source = Source(base or stored.base_name(), trust_remote_code, drop_unused)
     is_half = source.config().dtype == torch.float16
+    source.check_ignored_parts(source.skeleton(source.config()))
     options.setdefault("dtype", torch.float16 if is_half else torch.bfloat16)
     inputs = [source.folder(), stored.folder]
     tokens = options.get("calibration_tokens", CALIBRATION_TOKENS)

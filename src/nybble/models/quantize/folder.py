@@ -37,6 +37,7 @@ def quantize_to_folder(
     if source.file("adapter_config.json"):
         raise ModelError(f"{source.name} holds an adapter; `nybble merge --quant` quantizes those")
     skeleton = source.skeleton(config)
+    source.check_ignored_parts(skeleton)
     tokenizer = source.tokenizer_for(skeleton)
     with explained(f"quantize {source.name}"):
         if not select_weights(skeleton, skip, recipe).targets:
