@@ -9,24 +9,24 @@ from typing import Any
 
 from torch import nn
 
-from nybble.generation.answers import LEFT_TO_TRANSFORMERS
+from nybble.generation.answers import LEFT_TO_TRANSFORMERS, own_generate
 from nybble.generation.obstacles import obstacle_to_decoder
+from nybble.models.annotations import Model
 from nybble.models.families import family_of
 
 
 class _Generate:
     """Stands in a model for its method `generate`. Unlike a closure, it follows a copy of it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        generate = type(self._model).generate.__get__(self._model)
-        return generate_with_decoder(self._model, generate, args, kwargs)
+        return generate_with_decoder(self._model, own_generate(self._model), args, kwargs)
 
 
 def generate_with_decoder(
-    model: Any, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Model, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Call transformers' `generate` of `model`, with the decoder if that can do the call."""
     from nybble.generation.token_loop import TokenLoop, Unserved

@@ -89,6 +89,8 @@ def load_model(arguments: argparse.Namespace) -> LoadedModel:
 
 def run(arguments: argparse.Namespace) -> int:
     options = sampling(arguments)
+    if arguments.int8_cache and (arguments.no_graph or arguments.compile):
+        raise ModelError("--int8-cache needs nybble's decoder, so not --no-graph or --compile")
     model, tokenizer, report = load_model(arguments)
     assert tokenizer is not None  # as the model takes text
     from nybble.generation.loop import generate  # needs transformers, which is there by now

@@ -1,6 +1,7 @@
 """Answering prompts: text in, text out."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -121,6 +122,12 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
+def own_generate(model: Model) -> Callable[..., Any]:
+    """Return the `generate` of the model's class, whatever `accelerate` has put in its place."""
+    kind: Any = type(model)
+    return functools.partial(kind.generate, model)
+
+
 def _is_one(prompts: Any) -> bool:
     return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
 
@@ -151,7 +158,7 @@ def _inputs(model: Model, rows: list[list[int]], new_tokens: int) -> dict[str, A
 
 
 def _run(
-    model: Any,
+    model: Model,
     reader: Reader,
     options: dict[str, Any],
     seed: int | None,
@@ -164,7 +171,7 @@ def _run(
 
     options |= {"streamer": reader, "stopping_criteria": StoppingCriteriaList([reader.is_done])}
     options |= {"stop_strings": None, "num_beams": 1, "num_return_sequences": 1}
-    generate = type(model).generate.__get__(model)  # not what `accelerate` has put in its place
+    generate = own_generate(model)
     with seeded(seed, model.device):
         try:
             TokenLoop(cache, on_notice).generate(model, generate, **options)

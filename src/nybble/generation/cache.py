@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class CacheTooLarge(ModelError):
 class Layout(NamedTuple):
     """All that a cache's contents depend on, beside the tokens and the model's weights."""
 
-    model: Any  # a weak reference
+    model: weakref.ref[torch.nn.Module]
     blocks: int
     key_heads: int
     head_size: int

@@ -17,6 +17,7 @@ from nybble import ops
 from nybble.errors import ModelError
 from nybble.generation.cache import Cache, Layout
 from nybble.generation.prompt_attention import attend_to_prompt
+from nybble.models.annotations import Model
 from nybble.models.families import Family, family_of
 from nybble.nn import QuantizedLinear
 
@@ -73,10 +74,12 @@ class _Block:
 class Decoder:
     """For a model that has no `obstacle_to_decoder`. It copies no weight."""
 
-    def __init__(self, model: Any, cache: Cache) -> None:
+    def __init__(self, model: Model, cache: Cache) -> None:
         family: Any = family_of(model)
         self._model, self._family, self._config, self._cache = model, family, model.config, cache
-        layers = model.model.layers[: model.config.num_hidden_layers]
+        self._body: Any = model.model
+        self._head: Any = model.lm_head
+        layers = self._body.layers[: model.config.num_hidden_layers]
         kinds = model.config.layer_types if family.rotates_by_layer_type else [None] * len(layers)
         self._blocks = [
             _Block(layer, family, model.config, kind)
@@ -109,7 +112,7 @@ class Decoder:
         """The model's own module knows each kind of rope scaling."""
         places = torch.arange(self._cache.memory.shape[4], device=self._model.device)
         like, kind = places.new_empty(0, dtype=torch.float32), [layer_type] if layer_type else []
-        cosines, sines = self._model.model.rotary_emb(like, places[None], *kind)
+        cosines, sines = self._body.rotary_emb(like, places[None], *kind)
         return torch.stack([cosines[0], sines[0]], dim=1).chunk(2, dim=-1)[0].contiguous()
 
     def read_prompts(self) -> Tensor:
@@ -164,7 +167,7 @@ class Decoder:
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     def _hidden(self, tokens: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        body, family, config = self._model.model, self._family, self._config
+        body, family, config = self._body, self._family, self._config
         activation, norming = getattr(config, family.activation_key), self._norming
         factor, share = 1.0, 1.0
         if family.has_multipliers:
@@ -187,7 +190,7 @@ class Decoder:
         return ops.add_and_norm(x, own_norm, factor, residual, body.norm.weight, *norming)[1]
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits, config = self._model.lm_head(hidden).float(), self._config
+        logits, config = self._head(hidden).float(), self._config
         if self._family.has_multipliers:
             logits = logits / config.logits_scaling
         if self._family.caps_logits and (cap := config.final_logit_softcapping):

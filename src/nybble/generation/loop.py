@@ -106,7 +106,7 @@ def generate(
 
 
 def _decode(
-    model: Any,
+    model: Model,
     options: dict[str, Any],
     static: bool | None,
     compile: bool,
@@ -114,9 +114,10 @@ def _decode(
     on_notice: Callable[[str], None],
 ) -> float:
     """Return the seconds that it took to prepare the step."""
+    run: Any = model.generate
     if static is None and not compile:
         try:
-            (loop := TokenLoop(cache, on_notice)).generate(model, model.generate, **options)
+            (loop := TokenLoop(cache, on_notice)).generate(model, run, **options)
             return loop.setup_seconds
         except Unserved as error:
             if isinstance(error.__cause__, CacheTooLarge):
@@ -126,8 +127,8 @@ def _decode(
         obstacle = "it does not sample" if options["do_sample"] else obstacle_to_static_cache(model)
         if obstacle is None:
             decoder = StaticDecoder(options["streamer"], compile, on_notice)
-            model.generate(**options, custom_generate=decoder)
+            run(**options, custom_generate=decoder)
             return decoder.setup_seconds
         on_notice(f"{WITHOUT_STATIC_CACHE}: {obstacle}")
-    model.generate(**options)
+    run(**options)
     return 0.0

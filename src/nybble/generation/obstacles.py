@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from nybble.internals.pytorch import has_hooks
+from nybble.models.annotations import Model
 from nybble.models.families import family_of
 from nybble.ops.decoder import ACTIVATIONS
 
 
-def obstacle_to_decoder(model: Any) -> str | None:
+def obstacle_to_decoder(model: Model) -> str | None:
     if (family := family_of(model)) is None:
         return f"the decoder does not know {type(model).__name__}"
     activation = getattr(model.config, family.activation_key)
@@ -26,7 +27,7 @@ def obstacle_to_decoder(model: Any) -> str | None:
         return "the model is sharded"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    body = model.model
+    body: Any = model.model
     for module in (model, body, body.norm, body.rotary_emb, *body.layers.modules()):
         if has_hooks(module):
             return f"a {type(module).__name__} has a hook, or a `forward` of its own"

@@ -17,6 +17,7 @@ from nybble.generation.cache import Cache
 from nybble.generation.decoder import Decoder
 from nybble.generation.graphs import replayable
 from nybble.generation.obstacles import obstacle_to_decoder
+from nybble.models.annotations import Model
 
 _ARGUMENTS = {
     *("inputs", "input_ids", "attention_mask", "generation_config", "logits_processor"),
@@ -36,7 +37,7 @@ class TokenLoop:
         self._cache, self._on_notice = cache or Cache(), on_notice
         self.setup_seconds = 0.0  # of compiling the step and capturing it
 
-    def generate(self, model: Any, generate: Callable[..., Any], **arguments: Any) -> Tensor:
+    def generate(self, model: Model, generate: Callable[..., Any], **arguments: Any) -> Tensor:
         """Run transformers' `generate` of `model` with this loop, or raise `Unserved`."""
         if obstacle := obstacle_to_decoder(model):
             raise Unserved(obstacle)
@@ -55,7 +56,7 @@ class TokenLoop:
 
     def __call__(
         self,
-        model: Any,
+        model: Model,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
