@@ -23,7 +23,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist wo
 SYCL_TESTS := $(addprefix tests/,backends formats functional nn ops optim)
 
 # The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
-CMAKE := PATH="$(abspath $(BIN)):$$PATH" cmake
+# Ninja cannot use the job slots of make before 4.4, and would complain.
+CMAKE := MAKEFLAGS= PATH="$(abspath $(BIN)):$$PATH" cmake
 CONFIGURE_APART = $(CMAKE) -S . -B build/$@ -G Ninja --log-level=WARNING
 KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties extremes) \
 	functional/test_int8_legacy

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from nybble.generation.answers import LEFT_TO_TRANSFORMERS, own_generate
-from nybble.generation.obstacles import obstacle_to_decoder
+from nybble.generation.obstacles import obstacle_to_decoder, reason_for_no_gain
 from nybble.models.annotations import Model
 from nybble.models.families import family_of
 
@@ -33,6 +33,8 @@ def generate_with_decoder(
 
     if kwargs.get("custom_generate") is None:
         try:
+            if reason := reason_for_no_gain(model):
+                raise Unserved(reason)
             if len(args) > 2:
                 raise Unserved("the decoder takes the options of generate only by name")
             named = dict(zip(("inputs", "generation_config"), args, strict=False))
@@ -83,6 +85,8 @@ def accelerate(model: nn.Module) -> Acceleration:
     base: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     if family_of(base) is None:
         return Acceleration(base, (), {"generate": str(obstacle_to_decoder(base))})
+    if reason := reason_for_no_gain(base):
+        return Acceleration(base, (), {"generate": reason})
     if not isinstance(vars(base).setdefault("generate", _Generate(base)), _Generate):
         return Acceleration(base, (), {"generate": "the model has a `generate` of its own"})
     return Acceleration(base, ("generate",), {})

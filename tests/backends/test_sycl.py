@@ -55,7 +55,9 @@ def test_every_op_has_a_kernel_of_its_own():
     reference = selection.load_backend("reference").kernels
     assert set(kernels) == set(reference)
     shared = {name for name in kernels if kernels[name] is reference[name]}
-    assert shared == {"dequantize", "matmul_dequantized"}  # helpers for formats without kernels
+    # The helpers for formats without kernels, and for the decoder.
+    helpers = "dequantize matmul_dequantized add_and_norm gated rotate_and_store attend"
+    assert shared == set(helpers.split())
 
 
 def test_layers_run_on_it(layer_device):

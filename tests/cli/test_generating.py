@@ -43,6 +43,11 @@ def test_sampling_flags_and_an_adapter(stored, tmp_path, capsys):
     assert capsys.readouterr().out == f"{expected}\n"
     with adapted.disable_adapter():
         assert nybble.generate(adapted, tokenizer, "w1", **options) != expected
+    assert main(["generate", folder, "w1", *OPTIONS, "--int8-cache"]) == 0
+    with adapted.disable_adapter():
+        cache = nybble.Cache(int8=True)
+        expected = nybble.generate(adapted, tokenizer, "w1", max_new_tokens=6, cache=cache)
+    assert capsys.readouterr().out == f"{expected}\n"
     assert main(["generate", folder, "w1", "--top-p", "90"]) == 1
     assert "top_p must be from 0 to 1" in capsys.readouterr().err
 
@@ -73,7 +78,8 @@ assert "torch" not in sys.modules and os.environ["CUSTOMIZED"]
 import transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 type(model.model).forward = None  # the decoder alone does not need it
-import torch
+import nybble.generation.obstacles, torch
+nybble.generation.obstacles.FAST_BACKENDS = ("cpu",)
 print(model.generate(torch.tensor([[4, 5]]), max_new_tokens=5).tolist())
 """
 

@@ -12,6 +12,7 @@ import transformers
 
 import nybble
 from nybble.errors import ModelError
+from nybble.generation import obstacles
 from nybble.generation.decoder import Decoder
 from nybble.generation.pieces import Answer
 
@@ -20,6 +21,18 @@ from support.families import model_of
 
 PROMPTS = ["w1 w2 w3 w4 w5 w6 w7", "w9", "w20 w21 w22"]
 TOKENIZER = tiny_models.tokenizer()
+
+
+@pytest.fixture(autouse=True)
+def _accelerating_on_the_cpu_too(monkeypatch):
+    monkeypatch.setattr(obstacles, "FAST_BACKENDS", ("triton", "cpu"))
+
+
+def test_a_model_is_left_alone_where_the_decoder_is_no_faster(monkeypatch):
+    monkeypatch.setattr(obstacles, "FAST_BACKENDS", ("triton",))
+    report = nybble.accelerate(model := model_of())
+    assert str(report) == "generate is unchanged: the decoder is no faster on the cpu backend"
+    assert "generate" not in vars(model)
 
 
 def byte_tokenizer():

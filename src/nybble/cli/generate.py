@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
         static=False if arguments.no_graph else None,
         compile=arguments.compile,
         on_notice=shared.notify,
-        cache=Cache(arguments.int8_cache),
+        cache=Cache(int8=True) if arguments.int8_cache else None,
         seed=options.pop("seed"),
         **sampling_options(**options),
     )

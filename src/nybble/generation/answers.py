@@ -16,7 +16,7 @@ from nybble.models.calibrate.texts import check_vocabulary
 from nybble.models.hub.sources import explained
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole conversation
-LEFT_TO_TRANSFORMERS = "generating with transformers' own layers, which is slower"
+LEFT_TO_TRANSFORMERS = "generating with transformers' own layers"
 
 
 def generate(

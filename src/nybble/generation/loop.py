@@ -11,6 +11,7 @@ from transformers import BatchEncoding, TextStreamer
 from nybble.errors import ModelError
 from nybble.generation.answers import LEFT_TO_TRANSFORMERS, seeded
 from nybble.generation.cache import Cache, CacheTooLarge
+from nybble.generation.obstacles import reason_for_no_gain
 from nybble.generation.static_decoding import (
     WITHOUT_STATIC_CACHE,
     StaticDecoder,
@@ -69,14 +70,14 @@ def generate(
 ) -> Generation:
     """Decode up to the end of the answer, `max_new_tokens` or the model's context.
 
-    By default nybble's decoder does that, and for a model that it does not know, the static step
-    on CUDA and transformers elsewhere.
+    By default nybble's decoder does that where it is the faster one. Otherwise the static step
+    does it on CUDA, and transformers elsewhere.
 
     Args:
         static: run the model's own layers, either over a static cache or in transformers' loop.
         compile: run the static step's blocks through `torch.compile`, after the first token.
         on_notice: is told why, if the model does not allow one of these.
-        cache: for the decoder.
+        cache: for the decoder, which then runs on any device.
         seed, sampling: options of transformers' `generate`. Without any, decoding is greedy.
     """
     # An adapter's layers are in place within its base; a learned prompt needs peft's wrapper.
@@ -115,7 +116,7 @@ def _decode(
 ) -> float:
     """Return the seconds that it took to prepare the step."""
     run: Any = model.generate
-    if static is None and not compile:
+    if static is None and not compile and (cache or not reason_for_no_gain(model)):
         try:
             (loop := TokenLoop(cache, on_notice)).generate(model, run, **options)
             return loop.setup_seconds

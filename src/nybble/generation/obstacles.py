@@ -8,6 +8,18 @@ from nybble.internals.pytorch import has_hooks
 from nybble.models.annotations import Model
 from nybble.models.families import family_of
 from nybble.ops.decoder import ACTIVATIONS
+from nybble.ops.selection import backend_for
+
+# On the others the work between the products runs on PyTorch's operators, more slowly than in
+# transformers.
+FAST_BACKENDS = ("triton",)
+
+
+def reason_for_no_gain(model: Model) -> str | None:
+    """Say why the decoder would be no faster than transformers, if it would not."""
+    if (backend := backend_for("attend", model.device.type)) in FAST_BACKENDS:
+        return None
+    return f"the decoder is no faster on the {backend} backend"
 
 
 def obstacle_to_decoder(model: Model) -> str | None:
