@@ -20,6 +20,7 @@ class Family(NamedTuple):
     caps_logits: bool = False  # at `final_logit_softcapping`
     has_multipliers: bool = False  # of embeddings and residuals, and a divisor of the logits
     rotates_by_layer_type: bool = False
+    has_experts: bool = False  # the MLP is a router and experts, with no `mlp_inputs`
 
 
 _GEMMA = Family(
