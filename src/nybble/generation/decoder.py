@@ -45,7 +45,7 @@ def _projector(owner: Any, names: Sequence[str], sizes: list[int]) -> Callable[.
     return project
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """Places of one prompt that are read together."""
 
     row: int
@@ -122,17 +122,19 @@ class Decoder:
         for spans in self._chunks(SMALL_CHUNK if holds_scores else GPU_CHUNK):
             parts = [self._prompts[span.row][span.start : span.end] for span in spans]
             tokens = self.tokens.new_tensor([[*itertools.chain(*parts)]])
-            starts = self.lengths.new_tensor([span.start for span in spans]).split(1)
-            hidden = self._hidden(tokens, functools.partial(self._attend_in, spans, starts))
-            for span, part, own in zip(
-                spans, parts, hidden[0].split([*map(len, parts)]), strict=True
-            ):
+            for span, part, hidden in zip(spans, parts, self._read(spans, tokens), strict=True):
                 self._cache.tokens[span.row] += part
-                last += [own[-1].clone()] if span.end == len(self._prompts[span.row]) else []
+                last += [hidden] if span.end == len(self._prompts[span.row]) else []
         return self._logits(torch.stack(last))
 
-    def _chunks(self, size: int) -> list[list[_Span]]:
-        chunks: list[list[_Span]] = []
+    def _read(self, spans: list[Span], tokens: Tensor) -> Sequence[Tensor]:
+        """Return the last hidden state of each span."""
+        starts = self.lengths.new_tensor([span.start for span in spans]).split(1)
+        hidden = self._hidden(tokens, functools.partial(self._attend_in, spans, starts))
+        return [own[-1].clone() for own in hidden[0].split([x.end - x.start for x in spans])]
+
+    def _chunks(self, size: int) -> list[list[Span]]:
+        chunks: list[list[Span]] = []
         room = 0
         for row, (prompt, known) in enumerate(zip(self._prompts, self._cache.tokens, strict=True)):
             start = len(known)
@@ -140,7 +142,7 @@ class Decoder:
                 if not room:
                     chunks, room = [*chunks, []], size
                 end = min(start + room, len(prompt))
-                chunks[-1].append(_Span(row, start, end))
+                chunks[-1].append(Span(row, start, end))
                 start, room = end, room - (end - start)
         return chunks
 
@@ -157,7 +159,7 @@ class Decoder:
         return ops.attend(queries, *stored, self.lengths, *block.attending)
 
     def _attend_in(
-        self, spans: list[_Span], starts: Any, block: _Block, stored: Any, new: Sequence[Tensor]
+        self, spans: list[Span], starts: Any, block: _Block, stored: Any, new: Sequence[Tensor]
     ) -> Tensor:
         sizes, results = [span.end - span.start for span in spans], []
         for span, start, *own in zip(spans, starts, *(x.split(sizes, 1) for x in new), strict=True):
