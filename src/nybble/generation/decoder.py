@@ -4,6 +4,7 @@ Each row of a batch has its own length in the cache, so there is no padding and 
 are read end to end, a chunk at a time, and then all rows take their steps together.
 """
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -87,6 +88,10 @@ class Decoder:
         ]
         self._head_size = layers[0].self_attn.head_dim
         self._norming = model.config.rms_norm_eps, family.norm_offset
+
+    def threads(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which to use the decoder, and to work between its steps."""
+        return contextlib.nullcontext()
 
     def start(self, prompts: Sequence[list[int]], new_tokens: int) -> None:
         """Allocate all that the prompts and their answers need, or raise `ModelError`."""
@@ -191,8 +196,11 @@ class Decoder:
             own_norm, factor = after_mlp, share
         return ops.add_and_norm(x, own_norm, factor, residual, body.norm.weight, *norming)[1]
 
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits, config = self._head(hidden).float(), self._config
+        logits, config = self._apply_head(hidden).float(), self._config
         if self._family.has_multipliers:
             logits = logits / config.logits_scaling
         if self._family.caps_logits and (cap := config.final_logit_softcapping):
