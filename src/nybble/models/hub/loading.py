@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from nybble.errors import ModelError
+from nybble.formats.scales import FLOAT_DTYPES, check_float
 from nybble.models.annotations import Model, Tokenizer
 from nybble.models.hub import classes
 from nybble.models.hub.adapters import Adapter, is_adapter
@@ -58,10 +59,9 @@ def load_model(
     drop_unused: bool = False,
     model_class: type | None = None,
     num_labels: int | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
 ) -> LoadedModel:
     """Load a transformers model of any kind, quantized or not, and its tokenizer.
-
-    What is not quantized is float32 on the CPU and 16 bits elsewhere.
 
     Args:
         name: a Hugging Face Hub name or a folder. It may be in bitsandbytes' format or nybble's,
@@ -77,11 +77,15 @@ def load_model(
         drop_unused: leave out stored tensors that the model has no place for, instead of raising.
         model_class: the class for another task, such as `AutoModelForSequenceClassification`.
         num_labels: for the new head of `model_class`.
+        dtype: of what is not quantized. "auto" is the one in the model's config. By default it is
+            float32 on the CPU and 16 bits elsewhere.
     """
+    if dtype not in (None, "auto"):
+        check_float("dtype", dtype)  # type: ignore[arg-type]
     place = parse_device(device)
     require_transformers(quiet)
     source = Source(os.fspath(name), trust_remote_code, drop_unused, model_class, num_labels)
-    loaded, notices = load(source, quant, place, embeddings)
+    loaded, notices = load(dataclasses.replace(source, dtype=dtype), quant, place, embeddings)
     for notice in () if quiet else notices:
         LOG.warning(f"nybble: {notice}")
     return loaded
@@ -147,7 +151,8 @@ def _load_stored(
     source: Source, recipe: Recipe | None, device: torch.device, skip: Iterable[str] = ()
 ) -> LoadedModel:
     config = source.config() if recipe is None else source.unquantized_config()
-    dtype, report = _dtype_for(device), None
+    dtype, report = config.dtype if source.dtype == "auto" else source.dtype, None
+    dtype = dtype if dtype in FLOAT_DTYPES else _dtype_for(device)
     if quantization_of(config):
         model = load_prequantized(source, config, device, dtype)
         return LoadedModel(model, source.tokenizer_for(model), None)

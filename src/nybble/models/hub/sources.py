@@ -81,6 +81,7 @@ class Source:
     num_labels: int | None = None
     supplied: tuple[str, ...] | None = None  # the only modules that may be new: an adapter's
     noun: str = "model"
+    dtype: Any = None  # for what is not quantized; "auto" is the stored one
 
     @property
     def is_folder(self) -> bool:
