@@ -57,6 +57,7 @@ def test_every_op_has_a_kernel_of_its_own():
     shared = {name for name in kernels if kernels[name] is reference[name]}
     # The helpers for formats without kernels, and for the decoder.
     helpers = "dequantize matmul_dequantized add_and_norm gated rotate_and_store attend"
+    helpers += " rms_norm rms_norm_backward gated_backward rotate cross_entropy"  # for training
     assert shared == set(helpers.split())
 
 

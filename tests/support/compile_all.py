@@ -18,6 +18,8 @@ from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.optimizer import step as optimizer
+from nybble.backends.gpu.training import between as training
+from nybble.backends.gpu.training import loss
 from nybble.backends.plan import Plan
 from nybble.formats.scales import Scales
 from nybble.formats.state.codecs import CODECS
@@ -139,11 +141,28 @@ def launch_decoder():
         build(attention.attend, queries, *cache, 0.1, 0, 0.0 if weight is None else 50.0, queries)
 
 
+def launch_training(kernels):
+    def launch(tokens):
+        x, wide = empty(tokens, 4096, dtype=torch.bfloat16), empty(tokens, 4096)
+        heads, angles = x.view(1, tokens, 32, 128), empty(1, tokens, 128)
+        scores, targets = x.new_empty(tokens, 128256), empty(tokens, dtype=torch.int64)
+        first = len(kernels)
+        build(training.rms_norm, wide, x[0], 1e-6, 0.0, x.dtype, x)
+        build(training.rms_norm_backward, wide, x[0], 1e-6, 0.0, x, wide, x)
+        build(training.gated_backward, x, x, "silu", x, x, x, x)
+        build(training.rotate, heads, heads, angles, angles, True, heads, heads)
+        build(loss.cross_entropy, scores, targets, -100, 0.5, 30.0, empty(1), empty(tokens))
+        return [kernel.hash for kernel in kernels[first:]]
+
+    assert launch(2048) == launch(777) == launch(1), "a new length must not compile anything"
+
+
 def main(gpu):
     with compiling_for(gpu) as kernels:
         launch_blocks()
         launch_optimizers()
         launch_decoder()
+        launch_training(kernels)
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
     for kernel in kernels:

@@ -29,7 +29,7 @@ def probes() -> Iterator[Probe]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    for family in (_blockwise, _weights, _int8, _optimizer, _decoder, _toolkit):
+    for family in (_blockwise, _weights, _int8, _optimizer, _decoder, _training, _toolkit):
         yield from family(randn)
 
 
@@ -103,6 +103,16 @@ def _decoder(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.gated, (x, randn(3, 96), "silu"), 1e-5
     yield ops.rotate_and_store, (queries, *new, *cache, randn(80, 2, 16), *norms), 1e-5
     yield ops.attend, (queries, *cache, 0.2, 50, 30.0), 1e-5
+
+
+def _training(randn: Callable[..., Tensor]) -> Iterator[Probe]:
+    x, norm, angles = randn(3, 96), (randn(96), 1e-6, 1.0), (randn(1, 3, 24), randn(1, 3, 24))
+    yield ops.rms_norm, (x, *norm, torch.float32), 1e-5
+    yield ops.rms_norm_backward, (x, *norm, randn(3, 96)), 1e-5
+    yield ops.gated_backward, (x, randn(3, 96), "silu", randn(3, 96)), 1e-5
+    yield ops.rotate, (randn(2, 3, 4, 32), randn(2, 3, 2, 32), *angles, False), 1e-5
+    targets = x.new_tensor([5, -100, 95], dtype=torch.int64)
+    yield ops.cross_entropy, (randn(3, 96), targets, -100, 0.5, 3.0, randn(1)), 1e-5
 
 
 def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:

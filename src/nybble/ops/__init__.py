@@ -22,6 +22,7 @@ from nybble.ops.op import OPS
 from nybble.ops.optimizer import optimizer_measure, optimizer_step
 from nybble.ops.sparse import sparse_matmul
 from nybble.ops.statistics import estimate_quantiles, histogram_2d
+from nybble.ops.training import cross_entropy, gated_backward, rms_norm, rms_norm_backward, rotate
 from nybble.ops.weight import dequantize, linear
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "add_and_norm",
     "attend",
     "columns_from_layout",
+    "cross_entropy",
     "dequantize",
     "dequantize_4bit",
     "dequantize_blockwise",
@@ -36,6 +38,7 @@ __all__ = [
     "estimate_quantiles",
     "from_layout",
     "gated",
+    "gated_backward",
     "histogram_2d",
     "int8_absmax",
     "int8_linear",
@@ -51,6 +54,9 @@ __all__ = [
     "quantize_blockwise",
     "quantize_centered",
     "quantize_unscaled",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotate",
     "rotate_and_store",
     "sparse_matmul",
     "to_layout",

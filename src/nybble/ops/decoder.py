@@ -18,13 +18,20 @@ from nybble.ops.op import Output, define_op
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
 
-def _check_like(
+def check_like(
     name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
 ) -> None:
     if tensor is not None:
         check_dtype(name, tensor, dtype)
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def check_gate(gate: Tensor, up: Tensor, activation: str) -> None:
+    check_float("gate", gate.dtype)
+    check_like("up", up, gate.shape, gate.dtype)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
 
 
 def _check_cache(
@@ -37,9 +44,9 @@ def _check_cache(
     if heads % key_heads:
         raise ValueError(f"{heads} heads cannot share {key_heads} key heads equally")
     dtype = queries.dtype if scales is None else torch.int8
-    _check_like("keys", keys, (batch, key_heads, capacity, size), dtype)
-    _check_like("values", values, keys.shape, dtype)
-    _check_like("scales", scales, (batch, key_heads, capacity, 2), torch.float32)
+    check_like("keys", keys, (batch, key_heads, capacity, size), dtype)
+    check_like("values", values, keys.shape, dtype)
+    check_like("scales", scales, (batch, key_heads, capacity, 2), torch.float32)
     check_dtype("lengths", lengths, torch.int32)
     if lengths.shape != (batch,):
         raise ValueError(f"lengths must have shape ({batch},), got {tuple(lengths.shape)}")
@@ -62,19 +69,16 @@ def add_and_norm(
     check_float("the input", x.dtype)
     if x.dim() == 0:
         raise ValueError("the input needs at least one dimension")
-    _check_like("residual", residual, x.shape, x.dtype)
-    _check_like("own_weight", own_weight, x.shape[-1:], x.dtype)
-    _check_like("weight", weight, x.shape[-1:], x.dtype)
+    check_like("residual", residual, x.shape, x.dtype)
+    check_like("own_weight", own_weight, x.shape[-1:], x.dtype)
+    check_like("weight", weight, x.shape[-1:], x.dtype)
     return (x.shape, x.dtype), (x.shape, x.dtype)
 
 
 @define_op("(Tensor gate, Tensor up, str activation) -> Tensor")
 def gated(gate: Tensor, up: Tensor, activation: str) -> tuple[Output, ...]:
     """Return `activation(gate) * up`."""
-    check_float("gate", gate.dtype)
-    _check_like("up", up, gate.shape, gate.dtype)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    check_gate(gate, up, activation)
     return ((gate.shape, gate.dtype),)
 
 
@@ -105,10 +109,10 @@ def rotate_and_store(
     """
     _check_cache(queries, keys, values, scales, lengths)
     (batch, tokens, _, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
-    _check_like("new_keys", new_keys, (batch, tokens, key_heads, size), queries.dtype)
-    _check_like("new_values", new_values, new_keys.shape, queries.dtype)
-    _check_like("query_weight", query_weight, (size,), queries.dtype)
-    _check_like("key_weight", key_weight, (size,), queries.dtype)
+    check_like("new_keys", new_keys, (batch, tokens, key_heads, size), queries.dtype)
+    check_like("new_values", new_values, new_keys.shape, queries.dtype)
+    check_like("query_weight", query_weight, (size,), queries.dtype)
+    check_like("key_weight", key_weight, (size,), queries.dtype)
     check_dtype("rotations", rotations, torch.float32)
     if rotations.shape[:-1] != (capacity, 2) or not 0 < 2 * rotations.shape[-1] <= size:
         raise ValueError(f"rotations of shape {tuple(rotations.shape)} do not fit the cache")

@@ -13,10 +13,12 @@ from nybble.backends.reference import (
     optimizer,
     sparse,
     statistics,
+    training,
 )
 
 # These only combine PyTorch's operators. A backend may replace them.
 HELPERS = by_name([*dequantized.HELPERS, *map(one_step, decoder.KERNELS)])
+HELPERS |= by_name(map(one_step, training.KERNELS))
 # PyTorch's own operators already do these at full speed, so the other backends share them.
 SHARED = HELPERS | by_name(
     one_step(kernel)

@@ -1,0 +1,1 @@
+"""Kernels for training. None is compiled anew for another number of tokens."""
