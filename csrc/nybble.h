@@ -13,7 +13,7 @@
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 2 };
+enum { NYBBLE_ABI_VERSION = 3 };
 
 typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 
@@ -61,6 +61,16 @@ NYBBLE_API int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dt
                                   int64_t nested_blocksize, const NybbleTable4* table,
                                   int64_t transpose, const void* bias, NybbleDtype bias_dtype,
                                   void* out);
+
+// Of the CPU libraries only: that product for each of `rows` rows, by the matrix and the bias that
+// `choices` names among `experts`, or zeros if it names none. So many rows in turn as
+// `rows_for_input` read one row of x. A matrix is a whole number of blocks.
+NYBBLE_API int nybble_grouped_matmul_4bit(
+    int64_t context, const void* x, NybbleDtype dtype, const int64_t* choices, int64_t rows,
+    int64_t rows_for_input, int64_t experts, int64_t inputs, int64_t outputs, const uint8_t* packed,
+    const void* absmax, int64_t blocksize, const float* nested_absmax, const float* nested_code,
+    const float* nested_offset, int64_t nested_blocksize, const NybbleTable4* table,
+    int64_t transpose, const void* bias, NybbleDtype bias_dtype, void* out);
 
 // Codes against each row's absmax. With a positive `threshold`, an entry whose magnitude reaches
 // it gets the code 0, and sets its column in `outlier_columns`; the other columns are cleared.

@@ -58,6 +58,7 @@ def test_every_op_has_a_kernel_of_its_own():
     # The helpers for formats without kernels, and for the decoder.
     helpers = "dequantize matmul_dequantized add_and_norm gated rotate_and_store attend"
     helpers += " rms_norm rms_norm_backward gated_backward rotate cross_entropy"  # for training
+    helpers += " grouped_linear"  # which loops over the plain product
     assert shared == set(helpers.split())
 
 

@@ -9,10 +9,8 @@ import transformers
 from torch import nn
 
 import nybble
-from nybble.formats.weight import FORMATS
 from nybble.models.quantize.dequantize import dequantize_model
 from nybble.models.quantize.report import model_bytes
-from nybble.nn.experts import QuantizedExperts
 
 from support import tiny_models
 from support.numerics import assert_same_bits, relative_error
@@ -162,26 +160,6 @@ def test_a_language_model_with_convolutions_saves_and_loads(tmp_path):
 def test_experts_are_reported_unless_asked_for():
     report = nybble.quantize_model(tiny_models.experts())
     assert "only on request" in report.skipped["model.layers.0.mlp.experts.gate_up_proj"]
-
-
-@pytest.mark.parametrize("quant", ["nf4", "int8"])
-@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])
-def test_only_the_experts_in_use_are_read(layer_device, monkeypatch, architecture, quant):
-    model, read = tiny_models.experts(architecture).to(layer_device), []
-    nybble.quantize_model(model, experts=quant, calibration=tiny_models.tokens())
-
-    def watched(method):
-        def call(*args):
-            read.append((method.__name__, len(args[-2 if len(args) > 1 else 0].shape)))
-            return method(*args)
-
-        return call
-
-    for cls, name in (FORMATS[quant], "select"), (QuantizedExperts, "materialize"):
-        monkeypatch.setattr(cls, name, watched(getattr(cls, name)))
-    model.generate(tiny_models.tokens(layer_device)[:1, :1], max_new_tokens=1)
-    assert read.count(("select", 3)) == 2 * 2 * 2  # layers, experts a token, weights an expert
-    assert ("materialize", 3) not in read
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from nybble.backends.batch import Batch
 from nybble.backends.native.declarations import functions
 from nybble.errors import BackendError
 
-_WORDS, _ALIGNMENT = 20, 64
+_WORDS, _ALIGNMENT = 24, 64
 _FUNCTIONS = functions()
 _in_progress = threading.local()
 

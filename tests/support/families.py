@@ -29,6 +29,22 @@ SETTINGS = {
         **{"attention_multiplier": 0.1, "logits_scaling": 2.0},
     },
 }
+_ROUTING = {"num_local_experts": 6, "num_experts_per_tok": 2}
+MIXTURES = {
+    "qwen3_moe": _ROUTING
+    | {"moe_intermediate_size": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "mixtral": _ROUTING | {"sliding_window": 6},
+    "granitemoe": _ROUTING | SETTINGS["granite"] | {"tie_word_embeddings": True},
+    # Its second stack is square, as in the real model.
+    "gpt_oss": _ROUTING | WINDOWS | {"intermediate_size": 64, "swiglu_limit": 2.0},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32},
+    "deepseek_v3": {
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
+        **{"moe_intermediate_size": 32, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+        **{"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16},
+        **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
+    },
+}
 
 
 def model_of(family="llama", device="cpu", **changes):
@@ -39,12 +55,12 @@ def model_of(family="llama", device="cpu", **changes):
         | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
         | {"num_hidden_layers": 2, "max_position_embeddings": 128, "initializer_range": 0.2}
         | {"eos_token_id": None, "pad_token_id": None, "bos_token_id": None}
-        | SETTINGS.get(family, {})
+        | (SETTINGS | MIXTURES).get(family, {})
         | changes,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter.add_(torch.randn_like(parameter) / 4)
     return model.eval().to(device)

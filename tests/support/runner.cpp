@@ -16,7 +16,7 @@ constexpr size_t kMemorySize = size_t{1} << 32;
 struct Request {
     char name[32];
     size_t size;
-    int64_t words[20];
+    int64_t words[24];
 };
 
 template <class... Args> int call(int (*function)(Args...), const int64_t* words) {
@@ -47,6 +47,7 @@ int main(int, char** arguments) {
         CALL_IF_ASKED(quantize_4bit);
         CALL_IF_ASKED(dequantize_4bit);
         CALL_IF_ASKED(matmul_4bit);
+        CALL_IF_ASKED(grouped_matmul_4bit);
         CALL_IF_ASKED(int8_quantize_rows);
         CALL_IF_ASKED(int8_matmul);
         CALL_IF_ASKED(int8_linear);

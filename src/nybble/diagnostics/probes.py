@@ -55,6 +55,9 @@ def _weights(randn: Callable[..., Tensor]) -> Iterator[Probe]:
             x = (randn(batch, 192) * 2).to(dtype)  # so that some entries are outliers for int8
             yield ops.linear, (x, weight, randn(70), True), limit
         yield ops.linear, (randn(3, 70).to(dtype), weight, None, False), limit
+        stack = weight.format.reshape(weight._replace(format=weight.format.exact()), (5, 14, 192))
+        routed = randn(3, 1, 192).to(dtype), stack, randn(5, 14), randn(3, 5).topk(2).indices
+        yield ops.grouped_linear, (*routed, True), limit
 
 
 def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:

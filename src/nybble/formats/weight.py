@@ -128,6 +128,13 @@ class WeightFormat(abc.ABC):
         part = stack.map(lambda tensor: tensor.unflatten(0, (stack.shape[0], -1))[index])
         return self.reshape(part, stack.shape[1:])
 
+    def join(self, parts: Sequence[PackedWeight]) -> PackedWeight | None:
+        """Undo `select`: stack matrices whose scales are not nested. None if that cannot be."""
+        (rows, columns), dtype = parts[0].shape, parts[0].dtype
+        tensors = tuple(map(torch.cat, zip(*(part.tensors for part in parts), strict=True)))
+        matrix = PackedWeight(self, (len(parts) * rows, columns), dtype, tensors)
+        return self.reshape(matrix, (len(parts), rows, columns))
+
     def entry_key(self, key: str, name: str, in_layer: bool) -> str:
         """Return the key of an entry of the weight `key`, in a quantized layer or another one."""
         return f"{key}.{name}"

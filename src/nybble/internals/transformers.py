@@ -6,13 +6,14 @@ Each is checked at its first use, so importing this module does not import trans
 import functools
 import operator
 import pkgutil
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.internals import checked, expect
+from nybble.internals.imports import after_import
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -30,7 +31,8 @@ _MARKS_OF_QUANTIZATION = (
 @functools.cache
 def _has(owner: str, *names: str) -> bool:
     def look_up() -> bool:
-        operator.attrgetter(*names)(pkgutil.resolve_name(f"transformers:{owner}"))
+        path = f"transformers.{owner}" if "." in owner else f"transformers:{owner}"
+        operator.attrgetter(*names)(pkgutil.resolve_name(path))
         return True
 
     return checked(f"transformers' {owner}.{names[0]}", look_up, False)
@@ -79,11 +81,47 @@ def auto_mapping(auto: Any) -> Container[type]:
     return auto._model_mapping if _has("AutoModel", "_model_mapping") else ()
 
 
-def call_experts_one_by_one(config: "PreTrainedConfig") -> None:
-    """transformers' other implementations hand all the experts to one kernel."""
-    if not _has("PreTrainedConfig", "_experts_implementation"):
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether these are fused experts whose `forward` is what their config names."""
+    return {"config", "has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+
+
+def register_experts(name: str, forward: Callable[..., Tensor]) -> None:
+    def register(moe: Any) -> None:
+        moe.ExpertsInterface.register(name, forward)
+
+    after_import("transformers.integrations.moe", register)
+
+
+def experts_implementation(config: "PreTrainedConfig") -> str:
+    if not (
+        _has("PreTrainedConfig", "_experts_implementation")
+        and _has("integrations.moe", "_default_apply_gate", "_grouped_mm")
+    ):
         raise ModelError("nybble cannot quantize experts with this version of transformers")
-    config._experts_implementation = "eager"
+    return config._experts_implementation
+
+
+def use_experts(config: "PreTrainedConfig", name: str) -> None:
+    config._experts_implementation = name
+
+
+def activate_experts(module: Any, rows: Tensor) -> Tensor:
+    """Do what lies between an expert's two products."""
+    return module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+
+
+def finish_experts(module: Any, rows: Tensor, experts: Tensor) -> Tensor:
+    """Do what follows an expert's second product."""
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return module._apply_post_expert_norm(rows, experts) if has_norm else rows
+
+
+def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """PyTorch's grouped product, or a loop on the devices and dtypes that it does not serve."""
+    from transformers.integrations.moe import _grouped_mm
+
+    return _grouped_mm(rows, matrices, ends)
 
 
 def knows_static_steps() -> bool:

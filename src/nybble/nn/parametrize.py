@@ -44,6 +44,9 @@ class Decoder(nn.Module):
         """Return the weight that `codes` stand for."""
         return self.state.with_codes(codes)
 
+    def values(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        return ops.dequantize(self.packed(codes), dtype)
+
     def forward(self, quantized_param: Tensor) -> Tensor:
         decode = QuantizedExperts if self.lazy and HAS_LAZY_TENSORS else ops.dequantize
         return decode(self.packed(quantized_param), self.dtype)
@@ -164,7 +167,7 @@ def register_codes(module: nn.Module, name: str, codes: Tensor, decoder: Decoder
 def remove_codes(module: Any, name: str, dtype: torch.dtype) -> None:
     """Undo `register_codes`: `name` becomes a frozen parameter that holds the decoded values."""
     held = module.parametrizations[name]
-    values = ops.dequantize(held[0].packed(held.original), dtype)
+    values = held[0].values(held.original, dtype)
     # PyTorch changes the class that it made up for this module, which deep copies share.
     shared = type(module)
     module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))

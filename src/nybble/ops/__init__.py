@@ -9,6 +9,7 @@ from nybble.ops.blockwise import (
 )
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
 from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store
+from nybble.ops.experts import grouped_linear
 from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
     int8_absmax,
@@ -39,6 +40,7 @@ __all__ = [
     "from_layout",
     "gated",
     "gated_backward",
+    "grouped_linear",
     "histogram_2d",
     "int8_absmax",
     "int8_linear",

@@ -2,10 +2,11 @@
 
 from nybble.backends import Backend, native
 from nybble.backends.cpu.builds import active_isa, library
+from nybble.backends.cpu.experts import grouped_linear
 from nybble.backends.reference import SHARED
 
 
 def load() -> Backend:
     threads = "" if library().symbols.nybble_has_threads() else ", one thread (no OpenMP)"
-    kernels = native.bind(lambda _: library()) | SHARED
+    kernels = SHARED | native.bind(lambda _: library(), [grouped_linear])
     return Backend(f"C++, {active_isa()}{threads}", ("cpu",), kernels)

@@ -31,7 +31,7 @@ def typed(floats: Operand | None) -> tuple[Operand | None, int]:
     return floats, 0 if floats is None else DTYPES[floats.dtype]
 
 
-def _four_bit(weight: PackedWeight) -> tuple[Any, ...]:
+def four_bit_arguments(weight: PackedWeight) -> tuple[Any, ...]:
     return *Scales.of(weight), table_argument(weight.format.name)
 
 
@@ -62,13 +62,13 @@ def quantize_4bit(call: Calls, values: Operand, quant_type: str, *rest: Any) -> 
 
 
 def dequantize_4bit(call: Calls, weight: PackedWeight, dtype: torch.dtype, out: Operand) -> None:
-    call("dequantize_4bit", weight.codes, out.numel(), *_four_bit(weight), *typed(out))
+    call("dequantize_4bit", weight.codes, out.numel(), *four_bit_arguments(weight), *typed(out))
 
 
 def matmul_4bit(
     call: Calls, x: Operand, weight: PackedWeight, bias: Any, transpose: bool, out: Operand
 ) -> None:
-    matrix = weight.codes, *_four_bit(weight), transpose
+    matrix = weight.codes, *four_bit_arguments(weight), transpose
     call("matmul_4bit", *typed(x), *_sizes(x, out), *matrix, *typed(bias), out)
 
 

@@ -107,6 +107,13 @@ class FourBit(WeightFormat):
         tensors = stack.codes.view(count, -1)[index], Scales.of(stack).decode(own)
         return PackedWeight(self.of(self.blocksize, 0), tuple(shape), stack.dtype, tensors)
 
+    def join(self, parts: Sequence[PackedWeight]) -> PackedWeight | None:
+        if math.prod(parts[0].shape) % self.blocksize:
+            return None
+        codes, absmax = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
+        shape = torch.Size([len(parts), *parts[0].shape])
+        return PackedWeight(self, shape, parts[0].dtype, (codes, *self.nest(absmax)))
+
     def entries(self, weight: PackedWeight) -> dict[str, Tensor]:
         return state_of(weight).as_dict(packed=True)
 

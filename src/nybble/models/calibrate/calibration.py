@@ -1,4 +1,4 @@
-"""Quantizing linear layers as sample inputs reach them.
+"""Quantizing linear layers and experts as sample inputs reach them.
 
 The model runs once, in float32, through its own `forward`, so this needs to know nothing of its
 architecture. Each layer is quantized at its first call, from the input of that call, and only one
@@ -22,8 +22,11 @@ from torch.backends import mha
 from nybble import ops
 from nybble.formats.weight import PackedWeight
 from nybble.internals.pytorch import version_of
+from nybble.internals.transformers import has_experts_interface
 from nybble.models.calibrate.batches import ModelInput, evaluating
-from nybble.models.calibrate.gptq import InputStatistics, damping_of
+from nybble.models.calibrate.experts import ExpertCalibration
+from nybble.models.calibrate.gptq import InputStatistics, importance_of
+from nybble.models.experts.mixing import projection_names
 from nybble.models.quantize import methods
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, kind_of
@@ -37,6 +40,11 @@ _DRIFT_SAMPLE = 250  # tokens
 
 class _Finished(BaseException):
     """Ends the pass before the logits, which would be its largest tensor."""
+
+
+def can_calibrate(target: Target) -> bool:
+    is_known = target.kind == "experts" and has_experts_interface(target.module)
+    return is_known or target.kind in ("linear", "head")
 
 
 class Calibration:
@@ -54,6 +62,7 @@ class Calibration:
         self._weights, self._on_quantized = weights, on_quantized
         self._quantized: dict[str, PackedWeight] = {}
         self._last: tuple[weakref.ref[Tensor], object, InputStatistics] | None = None
+        self.rare_experts = 0
 
     @torch.no_grad()
     def run(self, batch: ModelInput) -> dict[str, PackedWeight]:
@@ -74,7 +83,8 @@ class Calibration:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         self._head = getattr(self._model, "get_output_embeddings", lambda: None)()
-        layers = {target.module: target for target in self._layers}
+        layers = {target.module: target for target in self._layers if target.kind != "experts"}
+        stacks = {(target.module, target.attribute): target for target in self._layers}
         for module in self._model.modules():
             forward: Any = None
             if module in layers:
@@ -85,6 +95,9 @@ class Calibration:
                 stack.enter_context(module.register_forward_hook(_widen_output))
             elif any(kind_of(module, name) == "experts" for name in module._parameters):
                 forward = functools.partial(self._in_float32, module, module.forward)
+                names = projection_names(module) if has_experts_interface(module) else ()
+                if len(own := [stacks[module, x] for x in names if (module, x) in stacks]) == 2:
+                    forward = functools.partial(self._experts, own, forward)
             else:
                 stack.enter_context(self._float32_tensors(module))
             if forward is not None:
@@ -106,6 +119,28 @@ class Calibration:
         with self._float32_tensors(module):
             return forward(*args, **kwargs)
 
+    def _experts(
+        self,
+        targets: list[Target],
+        in_floats: Callable[..., Tensor],
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+    ) -> Tensor:
+        routed = hidden_states, top_k_index, top_k_weights
+        if not len(hidden_states) or any(target.name in self._quantized for target in targets):
+            return in_floats(*routed)
+        is_paired = self._recipe.method == "gptq" and self._is_paired(hidden_states, hidden_states)
+        block = ExpertCalibration(targets, self._recipe, self._weights)
+        out = block.run(*routed, halves=1 + is_paired)
+        self._quantized |= block.results()
+        self.rare_experts += block.rare
+        for target in targets:
+            self._on_quantized(target)
+        if len(self._quantized) == len(self._layers):
+            raise _Finished
+        return out
+
     def _linear(self, target: Target, x: Tensor) -> Tensor:
         values = self._weights.values_of(target)
         weight, inputs = values.float(), x.float().reshape(-1, x.shape[-1])
@@ -125,7 +160,7 @@ class Calibration:
                     wanted = statistics.refit(weight, _correlation(weight, exact, drifted, out))
                 found = methods.by_gptq(values, target, self._recipe, statistics, wanted)
             else:
-                found = methods.by_search(values, target, self._recipe, _importance(inputs))
+                found = methods.by_search(values, target, self._recipe, importance_of(inputs))
             self._quantized[target.name] = found
             self._on_quantized(target)
         if out is None or len(self._quantized) == len(self._layers):
@@ -159,11 +194,6 @@ def _correlation(weight: Tensor, exact: Tensor, drifted: Tensor, out: Tensor | N
     if out is not None and weight.shape[0] <= weight.shape[1]:
         return out[: len(exact)].T @ drifted
     return weight @ (exact.T @ drifted)
-
-
-def _importance(inputs: Tensor) -> Tensor:
-    squares = torch.linalg.vector_norm(inputs, dim=0).square()
-    return squares + damping_of(squares)
 
 
 def _widened(tensor: Tensor) -> Tensor:

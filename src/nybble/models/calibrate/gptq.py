@@ -29,6 +29,12 @@ def damping_of(diagonal: Tensor, share_of_mean: float = _ROUNDING_SHARE) -> Tens
     return _OWN_SHARE * diagonal + (share_of_mean * float(diagonal.mean()) or 1.0)
 
 
+def importance_of(inputs: Tensor) -> Tensor:
+    """Return what an error in each column costs, if no other column makes up for it."""
+    squares = torch.linalg.vector_norm(inputs, dim=0).square()
+    return squares + damping_of(squares)
+
+
 def gram(inputs: Tensor) -> Tensor:
     """Return X'X for the inputs X [tokens, columns], multiplying one triangle only."""
     size = inputs.shape[1]

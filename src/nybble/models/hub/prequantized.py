@@ -17,6 +17,7 @@ from nybble.formats.untrusted import stored_tensor
 from nybble.formats.weight import FORMATS, PackedWeight
 from nybble.internals.transformers import keep_own_names
 from nybble.models.annotations import Config, Model
+from nybble.models.experts.stack import TRANSPOSED, swapped
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import Source, quantization_of, read_tensors
 from nybble.models.quantize.edits import refuse_edits
@@ -28,6 +29,7 @@ from nybble.models.quantize.selection import Target, is_conv1d, kind_of, name_of
 class _Stored(NamedTuple):
     weight: PackedWeight
     storage: torch.dtype  # of the codes in the checkpoint
+    transposed: bool = False  # a stack of experts
 
 
 def load_prequantized(
@@ -80,9 +82,11 @@ def _replace_by_stand_ins(
                 raise
             raise ValueError(f"{key}: {error}") from error
         shape = weight.shape[:: -1 if key.endswith(transposed) else 1]
+        if is_swapped := tensors.pop(f"{key}.{TRANSPOSED}", None) is not None:
+            shape = swapped(shape)
         # NaN equals nothing, so transformers ties no two that the checkpoint keeps apart.
         tensors[key] = torch.full((), torch.nan, dtype=dtype).expand(shape)
-        stored[tensors[key].data_ptr()] = _Stored(weight, codes.dtype)
+        stored[tensors[key].data_ptr()] = _Stored(weight, codes.dtype, is_swapped)
     for key, tensor in tensors.items():
         if tensor.dtype in (torch.int8, torch.uint8) and tensor.dim() > 1 and "weight" in key:
             raise ValueError(f"{key} holds codes, but the checkpoint lacks their scales")
@@ -106,7 +110,7 @@ def _install(model: nn.Module, stored: dict[int, _Stored], recipe: Recipe) -> No
                 )
     replacer = LayerReplacer(model)
     for address, group in holders.items():
-        weight, storage = stored[address]
+        weight, storage, transposed = stored[address]
         if group[0].kind == "experts" and (first := weight.format.select(weight, 0)):
             first.format.check(first)
-        replacer.install(group, weight, recipe, storage)
+        replacer.install(group, weight, recipe, storage, transposed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble import ops
+from nybble.models.experts.installing import restore_implementation
 from nybble.models.hub.stored_config import forget_in_config
 from nybble.models.quantize.edits import allow_edits
 from nybble.models.quantize.replacement import LayerReplacer
@@ -62,5 +63,6 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype) -> None:
             replacer.replace(module, float_layer(module, decoded[codes]), keeps_marks=False)
         for name in quantized_attributes(module):
             remove_codes(module, name, dtype)
+        restore_implementation(module)
     forget_in_config(model)
     allow_edits(model)

@@ -15,7 +15,7 @@ from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.formats.weight import PackedWeight
 from nybble.models.annotations import Tokenizer
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
-from nybble.models.calibrate.calibration import Calibration
+from nybble.models.calibrate.calibration import Calibration, can_calibrate
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import first_line
 from nybble.models.quantize import methods
@@ -113,9 +113,9 @@ def quantize_selection(
         while groups:
             first, *_ = group = groups.popleft()
             if (weight := calibrated.pop(first.name, None)) is None:
-                weight = method(weights.values_of(first), first, recipe)
+                weight = method(first.oriented(weights.values_of(first)), first, recipe)
                 advance(first)
-            replacer.install(group, weight, recipe)
+            replacer.install(group, weight, recipe, transposed=first.is_transposed)
 
     obstacles: tuple[str, ...] = ()
     if names and stored_config.is_transformers_model(model):
@@ -153,13 +153,14 @@ def _calibrate(
     advance: Callable[[Target], None],
 ) -> tuple[dict[str, PackedWeight], Plan]:
     """Return the weights that calibration made, and the plan as it turned out."""
-    layers = [first for first, *rest in groups if first.kind in ("linear", "head") and not rest]
+    layers = [first for first, *rest in groups if can_calibrate(first) and not rest]
     if plan.batch is None:
         return {}, plan
     if not layers:
         return {}, plan.uncalibrated()
+    calibration = Calibration(model, layers, plan.recipe, weights, advance)
     try:
-        calibrated = Calibration(model, layers, plan.recipe, weights, advance).run(plan.batch)
+        calibrated = calibration.run(plan.batch)
     except Exception as error:
         if not plan.is_unasked or is_our_mistake(error):
             raise
@@ -167,10 +168,12 @@ def _calibrate(
         note = f"not calibrated, as the model failed on the built-in text: {first_line(error)}"
         warnings.warn(note, RuntimeWarning, stacklevel=2)
         return {}, plan.uncalibrated(note)
+    notes = list(plan.notes)
     if missed := [layer.name for layer in layers if layer.name not in calibrated]:
-        note = f"calibration did not reach {some_of(missed)}: quantized by search"
-        plan = dataclasses.replace(plan, notes=(*plan.notes, note))
-    return calibrated, plan
+        notes.append(f"calibration did not reach {some_of(missed)}: quantized by search")
+    if rare := calibration.rare_experts:
+        notes.append(f"{rare} experts were rarely chosen, and were fitted to other tokens too")
+    return calibrated, dataclasses.replace(plan, notes=tuple(notes))
 
 
 @contextlib.contextmanager

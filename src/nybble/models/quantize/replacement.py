@@ -1,12 +1,11 @@
 """Putting quantized weights into a model."""
 
-import copy
 from typing import Any
 
 from torch import Tensor, nn
 
 from nybble.formats.weight import PackedWeight
-from nybble.internals.transformers import call_experts_one_by_one
+from nybble.models.experts.installing import install_stack
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, is_scaled_embedding
 from nybble.nn import parametrize
@@ -41,9 +40,17 @@ class LayerReplacer:
                 self._places.setdefault(id(child), []).append((parent, name))
 
     def install(
-        self, holders: list[Target], weight: PackedWeight, recipe: Recipe, storage: Any = None
+        self,
+        holders: list[Target],
+        weight: PackedWeight,
+        recipe: Recipe,
+        storage: Any = None,
+        transposed: bool = False,
     ) -> None:
-        """Give `weight` to all that held one float parameter. `storage` overrides the recipe's."""
+        """Give `weight` to all that held one float parameter. `storage` overrides the recipe's.
+
+        If `transposed`, `weight` is a stack of experts with its last two sizes swapped.
+        """
         holders = sorted(holders, key=lambda target: target.kind != "embeddings")
         classes = classes_for(weight.format)
         parameter = classes.parameter.from_packed(weight, storage or recipe.quant_storage)
@@ -61,19 +68,15 @@ class LayerReplacer:
                 linear = classes.tied_linear if is_tied else classes.linear
                 new = linear.on_meta(weight, recipe.compute_dtype)
                 new.bias, new.source_cls = old.bias, type(old)  # as transformers records it
+            elif target.kind == "experts":
+                install_stack(old, target.attribute, weight, transposed, recipe.compute_dtype)
+                continue
             else:
-                self._parametrize(target, weight)
+                decoder = parametrize.Decoder(weight, target.weight.dtype)
+                parametrize.register_codes(old, target.attribute, weight.codes, decoder)
                 continue
             new.weight = parameter
             self.replace(old, new)
-
-    def _parametrize(self, target: Target, weight: PackedWeight) -> None:
-        module, lazy = target.module, target.kind == "experts"
-        decoder = parametrize.Decoder(weight, target.weight.dtype, lazy)
-        parametrize.register_codes(module, target.attribute, weight.codes, decoder)
-        if lazy and hasattr(getattr(module, "config", None), "get_text_config"):  # transformers'
-            module.config = copy.deepcopy(module.config)
-            call_experts_one_by_one(module.config)
 
     def replace(self, old: nn.Module, new: Any, keeps_marks: bool = True) -> None:
         marks = {name: value for name, value in vars(old).items() if not hasattr(new, name)}

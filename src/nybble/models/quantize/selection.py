@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from nybble.formats.scales import FLOAT_DTYPES
-from nybble.internals.transformers import float32_names
+from nybble.internals.transformers import float32_names, has_experts_interface
 from nybble.models.quantize.direct_reads import read_directly
 from nybble.models.quantize.recipe import Kind, Recipe
 from nybble.nn.parametrize import quantized_attributes
@@ -43,6 +43,15 @@ class Target(NamedTuple):
     def weight(self) -> nn.Parameter:
         return self.module._parameters[self.attribute]
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether these are experts that the module holds as [experts, in, out]."""
+        is_known = self.kind == "experts" and has_experts_interface(self.module)
+        return is_known and self.module.is_transposed
+
+    def oriented(self, values: Tensor) -> Tensor:
+        return values.mT if self.is_transposed else values
+
 
 class Selection(NamedTuple):
     targets: dict[str, Target]  # a layer that stands in several places appears once
@@ -75,7 +84,8 @@ def kind_of(module: nn.Module, attribute: str) -> Kind | None:
         if isinstance(module, nn.modules.conv._ConvNd):
             return "convolutions"
     is_stack = getattr(module._parameters.get(attribute), "ndim", 0) == 3
-    return "experts" if is_stack and "expert" in type(module).__name__.lower() else None
+    is_experts = "expert" in type(module).__name__.lower() or has_experts_interface(module)
+    return "experts" if is_stack and is_experts else None
 
 
 def name_of(module_name: str, attribute: str) -> str:

@@ -1,0 +1,1 @@
+"""Mixtures of experts whose fused weights are packed, in transformers and peft."""
