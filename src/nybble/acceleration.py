@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from nybble.generation.answers import LEFT_TO_TRANSFORMERS, own_generate
 from nybble.generation.obstacles import obstacle_to_decoder, reason_for_no_gain
 from nybble.models.annotations import Model
 from nybble.models.families import family_of
+from nybble.training import switch
 
 
 class _Generate:
@@ -63,26 +65,43 @@ class Acceleration:
     changed: tuple[str, ...]
     unchanged: dict[str, str]
 
+    @property
+    def training(self) -> switch.TrainingReport:
+        """What a training step would fuse, with the adapters that the model has now."""
+        return switch.survey(self.model)
+
     def __str__(self) -> str:
         lines = [f"{name} uses nybble's decoder" for name in self.changed]
         lines += [f"{name} is unchanged: {reason}" for name, reason in self.unchanged.items()]
-        return "\n".join(lines)
+        return "\n".join([*lines, str(self.training)])
 
     def undo(self) -> None:
-        """Give the model transformers' own `generate` back."""
+        """Give the model its own `generate` back, and each module its own `forward`."""
         if isinstance(vars(self.model).get("generate"), _Generate):
             del vars(self.model)["generate"]
+        switch.switch_off(self.model)
 
 
-def accelerate(model: nn.Module) -> Acceleration:
-    """Let `model.generate`, and so pipelines, use nybble's decoder wherever the options allow it.
+def accelerate(
+    model: nn.Module, *, compute: str | None = None, offload: bool = False
+) -> Acceleration:
+    """Make `model` train faster in less memory, and let its `generate` use nybble's decoder.
 
-    `model` is a transformers model, quantized or not, or a peft model around one. A call that the
-    decoder cannot do goes to transformers, with a warning that says why.
+    `model` is a transformers model, quantized or not, or a peft model. Adapters may be added
+    before or after. A call that the decoder cannot do goes to transformers, with a warning that
+    says why.
+
+    Args:
+        compute: "fp8" or "int8" multiplies quantized weights by 256 or more tokens in 8 bits,
+            which changes the results a little. Where there is no FP8, int8 is used.
+        offload: keep the inputs of checkpointed blocks in host memory.
     """
-    if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
-        raise TypeError(f"accelerate takes a model that has `generate`, got {type(model).__name__}")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate takes a model, got {type(model).__name__}")
     base: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    switch.switch_on(base, compute, offload)
+    if not hasattr(base, "generate"):
+        return Acceleration(base, (), {})
     if family_of(base) is None:
         return Acceleration(base, (), {"generate": str(obstacle_to_decoder(base))})
     if reason := reason_for_no_gain(base):
@@ -90,3 +109,10 @@ def accelerate(model: nn.Module) -> Acceleration:
     if not isinstance(vars(base).setdefault("generate", _Generate(base)), _Generate):
         return Acceleration(base, (), {"generate": "the model has a `generate` of its own"})
     return Acceleration(base, ("generate",), {})
+
+
+def accelerate_training(model: Model) -> None:
+    """For `nybble run --accelerate`, when a model is first about to be trained."""
+    if not switch.is_on(model):
+        switch.switch_on(model)
+        print(f"nybble: {type(model).__name__}: {switch.survey(model)}", file=sys.stderr)

@@ -75,8 +75,11 @@ def test_a_chat_remembers_its_turns_and_ctrl_c_ends_only_an_answer(stored, monke
 UNCHANGED_PROGRAM = """
 import os, sys
 assert "torch" not in sys.modules and os.environ["CUSTOMIZED"]
-import transformers
+import torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+assert "nybble" not in sys.modules
+tokens = torch.tensor([[4, 5, 6]])
+assert type(model(tokens, labels=tokens).logits).__name__ == "DeferredLogits"
 type(model.model).forward = None  # the decoder alone does not need it
 import nybble.generation.obstacles, torch
 nybble.generation.obstacles.FAST_BACKENDS = ("cpu",)
@@ -94,3 +97,4 @@ def test_run_accelerates_an_unchanged_program(stored, tmp_path):
     result = run_python("-c", command, "run", "--accelerate", program, folder, PYTHONPATH=path)
     expected = model.generate(torch.tensor([[4, 5]]), max_new_tokens=5).tolist()
     assert result.stdout == f"{expected}\n", result.stderr
+    assert "nybble: Qwen3ForCausalLM: training fuses: blocks (2)" in result.stderr

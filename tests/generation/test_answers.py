@@ -31,7 +31,7 @@ def _accelerating_on_the_cpu_too(monkeypatch):
 def test_a_model_is_left_alone_where_the_decoder_is_no_faster(monkeypatch):
     monkeypatch.setattr(obstacles, "FAST_BACKENDS", ("triton",))
     report = nybble.accelerate(model := model_of())
-    assert str(report) == "generate is unchanged: the decoder is no faster on the cpu backend"
+    assert "generate is unchanged: the decoder is no faster on the cpu backend" in str(report)
     assert "generate" not in vars(model)
 
 

@@ -8,7 +8,7 @@ import torch
 from nybble import optim
 
 from support import numerics
-from support.parallel_training import dense, qlora, train
+from support.parallel_training import accelerated, dense, outputs_under_ddp, qlora, train
 from support.ranks import Ranks
 
 ADAMW = partial(optim.AdamW8bit, lr=2e-3, min_8bit_size=100)
@@ -95,6 +95,24 @@ def test_mixed_precision_takes_codes_of_its_own_dtype_or_integers(two, format):
     (losses, _, _), _ = two.run(train, "fsdp", model, ADAMW, 8, param_dtype=torch.bfloat16)
     assert relative_error(losses, train(None, model, ADAMW, 8)[0]) < 2e-3
     assert losses[-1] < losses[0] - 0.1
+
+
+@pytest.mark.parametrize("engine", ["ddp", "ddp-searching", "fsdp"])
+@pytest.mark.parametrize("options", [{}, {"checkpointed": True, "reads_logits": True}], ids=len)
+def test_an_accelerated_model_trains_alike_on_two_ranks(two, engine, options):
+    expected, _, _ = train(None, qlora, ADAMW, 3)
+    model = partial(accelerated, qlora, **options)
+    (losses, first, _), (_, second, _) = two.run(train, engine, model, ADAMW, 3)
+    assert relative_error(losses[0] - losses, expected[0] - expected) < 2e-3
+    assert (first == second).all()
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8", "int4"])
+def test_ddp_copies_the_scales_with_the_codes(two, format):
+    (expected, first), (other, second) = two.run(outputs_under_ddp, format)
+    assert (first == expected).all()
+    assert (second == expected).all()
+    assert (other != expected).any()
 
 
 def test_mixed_precision_that_would_cast_the_codes_is_refused(two):

@@ -19,7 +19,7 @@ from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.optimizer import step as optimizer
 from nybble.backends.gpu.training import between as training
-from nybble.backends.gpu.training import loss
+from nybble.backends.gpu.training import eight_bit, loss
 from nybble.backends.plan import Plan
 from nybble.formats.scales import Scales
 from nybble.formats.state.codecs import CODECS
@@ -152,9 +152,13 @@ def launch_training(kernels):
         build(training.gated_backward, x, x, "silu", x, x, x, x)
         build(training.rotate, heads, heads, angles, angles, True, heads, heads)
         build(loss.cross_entropy, scores, targets, -100, 0.5, 30.0, empty(1), empty(tokens))
+        build(eight_bit.fp8_linear, x, CODES.view(SHAPE), wide[0], True, x)
         return [kernel.hash for kernel in kernels[first:]]
 
     assert launch(2048) == launch(777) == launch(1), "a new length must not compile anything"
+    for to_fp8 in (False, True):
+        outs = empty(*SHAPE, dtype=torch.int8), empty(4096)
+        build(eight_bit.recode_4bit, packed(NF4, NESTED), to_fp8, to_fp8, *outs)
 
 
 def main(gpu):

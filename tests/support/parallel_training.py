@@ -1,5 +1,7 @@
 """One training run, for a single process or for each rank of DDP or FSDP2."""
 
+from types import SimpleNamespace
+
 import peft
 import torch
 import torch.distributed as dist
@@ -7,6 +9,8 @@ import torch.distributed.checkpoint as checkpoints
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 import nybble
 
@@ -31,6 +35,32 @@ def qlora(storage=torch.float32, dtype=torch.float32, format="nf4"):
     return model, model.model.layers, lambda run, rows: run(tokens[rows], labels=tokens[rows]).loss
 
 
+def accelerated(build, checkpointed=False, reads_logits=False):
+    model, blocks, loss_of = build()
+    nybble.accelerate(model)
+    for module in (model.model, *blocks):
+        module.gradient_checkpointing = checkpointed
+
+    def from_logits(run, rows):
+        def call(tokens, labels):
+            logits = run(tokens, labels=labels).logits[:, :-1].flatten(0, 1).float()
+            return SimpleNamespace(loss=functional.cross_entropy(logits, labels[:, 1:].flatten()))
+
+        return loss_of(call, rows)
+
+    return model, blocks, from_logits if reads_logits else loss_of
+
+
+def outputs_under_ddp(format):
+    """Each rank quantizes weights of its own, as it does for a layer that no checkpoint has."""
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(2)))
+    nybble.nn.parametrize.replace_parameter_4bit(model[1], "weight")
+    nybble.quantize_model(model, format, method="absmax")
+    before = model(x := torch.ones(1, 128))
+    return before.detach().numpy(), DistributedDataParallel(model)(x).detach().numpy()
+
+
 def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
@@ -46,7 +76,9 @@ def train(
         mesh, policy = init_device_mesh("cpu", (size,)), MixedPrecisionPolicy(param_dtype)
         for part in (*blocks, model):
             fully_shard(part, mesh=mesh, mp_policy=policy)
-    wrapped = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else model
+    wrapped = model
+    if engine in ("ddp", "ddp-searching"):
+        wrapped = DistributedDataParallel(model, find_unused_parameters=engine != "ddp")
     torch.manual_seed(seed + rank)  # as training scripts do
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = optimizer(trained)

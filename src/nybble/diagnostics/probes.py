@@ -116,6 +116,10 @@ def _training(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.rotate, (randn(2, 3, 4, 32), randn(2, 3, 2, 32), *angles, False), 1e-5
     targets = x.new_tensor([5, -100, 95], dtype=torch.int64)
     yield ops.cross_entropy, (randn(3, 96), targets, -100, 0.5, 3.0, randn(1)), 1e-5
+    # A few codes may fall on the other side of a midpoint.
+    weight = FORMATS["nf4"].from_options(32, False, 0.0).quantize(randn(48, 96))
+    yield ops.recode_4bit, (weight, False, True), 2e-3
+    yield ops.fp8_linear, (x, *ops.recode_4bit(weight, True, False), False), 1e-2
 
 
 def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:

@@ -15,6 +15,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from nybble.generation.prompt_attention import PRECOMPILED
+from nybble.internals.forwards import forward_slot, has_own_forward
 from nybble.internals.transformers import attention_of, repeated_blocks
 from nybble.models.annotations import Model
 
@@ -69,14 +70,19 @@ def _attend(
 @contextlib.contextmanager
 def _replaced(forwards: dict[nn.Module, _Forward]) -> Iterator[None]:
     # A `forward` of the module's own is somebody's hook.
-    free = [module for module in forwards if "forward" not in vars(module)]
+    free = {
+        module: vars(module).get("forward")
+        for module in forwards
+        if not has_own_forward(module) and forward_slot(module) == "forward"
+    }
     for module in free:
         vars(module)["forward"] = forwards[module]
     try:
         yield
     finally:
-        for module in free:
+        for module, patch in free.items():
             del vars(module)["forward"]
+            vars(module).update({"forward": patch} if patch else {})
 
 
 def fused_norms(model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from nybble.internals import checked, expect
+from nybble.internals.forwards import has_own_forward
 
 Guards = Callable[..., bool]
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
+_BACKWARD_HOOK_TABLES = "_backward_hooks", "_backward_pre_hooks"
 
 
 def _private(path: str, public: Any, check: Callable[[Any], object] = callable) -> Any:
@@ -57,10 +59,24 @@ def wraps_data(tensor: Tensor) -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` may do more than its class's `forward` does."""
+    return has_own_forward(module) or any(vars(module).get(name, True) for name in _HOOK_TABLES)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Return the hooks of the forward and backward passes, with None for a table that is gone."""
     held = vars(module)
-    # accelerate's replacement only moves the input to the module's device.
-    is_replaced = "forward" in held and "_hf_hook" not in held
-    return is_replaced or any(held.get(name, True) for name in _HOOK_TABLES)
+    tables = [held.get(name, {0: None}) for name in (*_HOOK_TABLES, *_BACKWARD_HOOK_TABLES)]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Whether FSDP may free the memory of this module's parameters after the call."""
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def replace_in(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply `function` to each instance of `kind` in nested tuples, lists and dicts."""
+    return torch.utils._pytree.tree_map_only(kind, function, nested)
 
 
 def _compiler_guards(make: Any, tensors: Sequence[Tensor]) -> Guards:
@@ -199,7 +215,7 @@ class LazyTensor(Tensor):
         written = func._schema.arguments[0].alias_info
         if written is not None and written.is_write and isinstance(args[0], cls):
             raise RuntimeError(f"a quantized weight is frozen, and {func} would change it")
-        args, kwargs = torch.utils._pytree.tree_map_only(cls, cls.materialize, (args, kwargs or {}))
+        args, kwargs = replace_in(cls, cls.materialize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

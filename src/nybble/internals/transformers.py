@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
@@ -139,6 +140,26 @@ def has_static_shapes(model: "PreTrainedModel") -> bool:
 
 def attention_of(model: "PreTrainedModel") -> str:
     return model.config._attn_implementation
+
+
+def attention_function(attention: Any, eager: Any) -> Any:
+    """Return the function that an attention module calls for its queries, keys and values."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_of(attention), eager)
+
+
+def checkpointer_of(block: Any) -> Any:
+    """Return the function that checkpoints this call of a block, or None if nothing should."""
+    if not (block.gradient_checkpointing and block.training and torch.is_grad_enabled()):
+        return None
+    public = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    return getattr(block, "_gradient_checkpointing_func", public)
+
+
+def records_outputs(hook: object) -> bool:
+    """Whether `hook` is the one for `output_attentions` and its like, which stays once set."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def repeated_blocks(model: "PreTrainedModel") -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """Quantized layers and parameters, for any format and under the names of `bitsandbytes.nn`."""
 
 from nybble.moved import old_submodules
-from nybble.nn import encoder_layers, parametrize  # noqa: F401
+from nybble.nn import encoder_layers, parametrize, replicas  # noqa: F401
 from nybble.nn.bnb.int8params import Int8Params
 from nybble.nn.bnb.layers4bit import (
     Embedding4bit,

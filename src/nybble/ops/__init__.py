@@ -9,6 +9,7 @@ from nybble.ops.blockwise import (
 )
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
 from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store
+from nybble.ops.eight_bit import fp8_linear, recode_4bit
 from nybble.ops.experts import grouped_linear
 from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
@@ -37,6 +38,7 @@ __all__ = [
     "dequantize_blockwise",
     "dequantize_unscaled",
     "estimate_quantiles",
+    "fp8_linear",
     "from_layout",
     "gated",
     "gated_backward",
@@ -56,6 +58,7 @@ __all__ = [
     "quantize_blockwise",
     "quantize_centered",
     "quantize_unscaled",
+    "recode_4bit",
     "rms_norm",
     "rms_norm_backward",
     "rotate",

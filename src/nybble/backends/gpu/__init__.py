@@ -20,7 +20,7 @@ def load() -> Backend:
     from nybble.backends.gpu.four_bit.product import matmul_4bit, matmuls_4bit
     from nybble.backends.gpu.int8.product import int8_linear, int8_matmul, int8_quantize_rows
     from nybble.backends.gpu.optimizer.step import optimizer_measure, optimizer_step
-    from nybble.backends.gpu.training import between, loss
+    from nybble.backends.gpu.training import between, eight_bit, loss
     from nybble.internals.triton import INTERPRETED
 
     kernels = SHARED | by_name(
@@ -30,7 +30,7 @@ def load() -> Backend:
             *(int8_quantize_rows, int8_matmul, int8_linear),
             *(optimizer_step, optimizer_measure),
             *(add_and_norm, gated, rotate_and_store, attend),
-            *(*between.PLANNERS, loss.cross_entropy),
+            *(*between.PLANNERS, *eight_bit.PLANNERS, loss.cross_entropy),
         ]
     )
     together = {"matmul_4bit": matmuls_4bit}

@@ -7,6 +7,7 @@ from nybble.backends.centered import center_and_quantize
 from nybble.backends.reference import (
     blockwise,
     decoder,
+    eight_bit,
     experts,
     four_bit,
     int8,
@@ -19,7 +20,7 @@ from nybble.backends.reference import (
 
 # These only combine PyTorch's operators. A backend may replace them.
 HELPERS = by_name([*dequantized.HELPERS, *map(one_step, decoder.KERNELS)])
-HELPERS |= by_name(map(one_step, (*training.KERNELS, *experts.KERNELS)))
+HELPERS |= by_name(map(one_step, (*training.KERNELS, *eight_bit.KERNELS, *experts.KERNELS)))
 # PyTorch's own operators already do these at full speed, so the other backends share them.
 SHARED = HELPERS | by_name(
     one_step(kernel)

@@ -1,6 +1,6 @@
 """Python imports this as it starts, under `nybble run --accelerate`.
 
-It imports nothing large. Only a program that calls transformers' `generate` loads nybble.
+It imports nothing large. Only a program that generates with a model, or trains one, loads nybble.
 """
 
 import functools
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 
-def _accelerate(mixin: Any) -> None:
+def _accelerate_generating(module: Any) -> None:
+    mixin = module.GenerationMixin
     original = mixin.generate
 
     @functools.wraps(original)
@@ -24,16 +25,39 @@ def _accelerate(mixin: Any) -> None:
     mixin.generate = generate
 
 
+def _accelerate_training(module: Any) -> None:
+    import torch
+
+    model = module.PreTrainedModel
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_new = torch.is_grad_enabled() and "_nybble_training" not in vars(self)
+        is_learning = self.training or kwargs.get("labels") is not None
+        if is_new and is_learning and not torch.compiler.is_compiling():
+            from nybble.acceleration import accelerate_training
+
+            accelerate_training(self)
+        return super(model, self).__call__(*args, **kwargs)
+
+    model.__call__ = call
+
+
+_CHANGES = {
+    "transformers.generation.utils": _accelerate_generating,
+    "transformers.modeling_utils": _accelerate_training,
+}
+
+
 class _AfterImport(importlib.abc.MetaPathFinder):
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname != "transformers.generation.utils":
+        if fullname not in _CHANGES:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(fullname, path)
         execute = spec.loader.exec_module
 
         def exec_module(module: Any) -> None:
             execute(module)
-            _accelerate(module.GenerationMixin)
+            _CHANGES[fullname](module)
 
         spec.loader.exec_module = exec_module
         return spec

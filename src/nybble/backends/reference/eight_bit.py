@@ -1,0 +1,63 @@
+"""Large products on the 8-bit tensor cores."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.backends.reference.four_bit import dequantize_4bit
+from nybble.formats.scales import Scales
+from nybble.formats.weight import PackedWeight
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+TINY = 2.0**-100  # stands for a smaller scale, whose reciprocal could overflow
+
+
+@functools.cache
+def has_fp8(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _codes(values: Tensor, scales: Tensor, to_fp8: bool) -> Tensor:
+    scaled = values * ((FP8_MAX if to_fp8 else 127) / scales.clamp(min=TINY))[:, None]
+    return scaled.to(FP8).view(torch.int8) if to_fp8 else scaled.add_(0.5).floor_().to(torch.int8)
+
+
+def fp8_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = values.abs().amax(1)
+    return _codes(values, scales, True), scales
+
+
+def recode_4bit(
+    weight: PackedWeight, to_fp8: bool, transpose: bool, codes: Tensor, scales: Tensor
+) -> None:
+    values, stored = scales.new_empty(weight.shape), Scales.of(weight)
+    dequantize_4bit(weight, values.dtype, values)
+    blocks = torch.arange(stored.absmax.numel(), device=values.device)
+    torch.amax(stored.decode(blocks).abs().view(len(scales), -1), 1, out=scales)
+    (codes.T if transpose else codes).copy_(_codes(values, scales, to_fp8))
+
+
+def fp8_product(
+    x: Tensor, steps: Tensor, codes: Tensor, scales: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Return `steps[:, None] * (x @ codes.T) * scales`, for two matrices of FP8 codes."""
+    a, b = x.view(FP8), codes.view(FP8).T
+    scales = steps.new_ones(len(codes)) if scales is None else scales
+    if has_fp8(x.device) and (b.shape[0] | b.shape[1]) % 16 == 0:
+        rowwise = functional.ScalingType.RowWise
+        return functional.scaled_mm(a, b, steps[:, None], rowwise, scales[None], rowwise).to(dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        return (a.float() @ b.float()).mul_(steps[:, None]).mul_(scales).to(dtype)
+
+
+def fp8_linear(x: Tensor, codes: Tensor, scales: Tensor, by_column: bool, out: Tensor) -> None:
+    x = x.detach().float()
+    rounded, largest = fp8_rows(x * scales if by_column else x)
+    others = None if by_column else scales
+    out.copy_(fp8_product(rounded, largest / FP8_MAX**2, codes, others, out.dtype))
+
+
+KERNELS = (recode_4bit, fp8_linear)

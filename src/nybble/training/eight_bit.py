@@ -1,0 +1,42 @@
+"""Large products with a packed weight, in 8 bits.
+
+The weight is decoded to 8 bits with a scale for each of its rows, and each row of the input gets a
+scale too. In the backward product the weight's scales lie along the sum, so they go into the input.
+"""
+
+import torch
+from torch import Tensor
+
+from nybble import ops
+from nybble.backends.reference.eight_bit import has_fp8
+from nybble.formats.weight import PackedWeight
+from nybble.formats.weights.int8 import Int8, with_scales
+from nybble.ops.eight_bit import recode
+
+COMPUTES = "fp8", "int8"
+MIN_ROWS = 256  # smaller products are bound by memory, and gain nothing
+_OUTLIER = 6.0  # columns of an input that reach this stay in floating point, as in LLM.int8
+_FP8_MULTIPLE = 16  # of the sizes that the vendor's product takes
+
+
+def available(compute: str, weight: PackedWeight) -> str:
+    """Return `compute`, or int8 if this weight cannot have FP8 on its device."""
+    fits = (weight.shape[0] | weight.shape[1]) % _FP8_MULTIPLE == 0
+    return compute if fits and has_fp8(weight.codes.device) else "int8"
+
+
+def product(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, transpose: bool, compute: str
+) -> Tensor:
+    """Like `ops.linear`, for a matrix `x`."""
+    is_fp8 = available(compute, weight) == "fp8"
+    codes, scales = recode(weight, is_fp8, not transpose)
+    if is_fp8:
+        out = ops.fp8_linear(x, codes, scales, not transpose)
+        return out if bias is None else out.add_(bias)
+    if transpose:
+        return ops.linear(x, with_scales(codes, scales, Int8.of(_OUTLIER, True)), bias, True)
+    largest = scales.max().clamp(min=torch.finfo(torch.float32).tiny)
+    shares = (scales / largest).to(x.dtype)  # the scales themselves could underflow float16
+    matrix = with_scales(codes, largest.repeat(len(codes)), Int8.of(0.0, True))
+    return ops.linear(x * shares, matrix, bias, True)
