@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(nybble LANGUAGES NONE)
 
 # Python reads the libraries' declarations from these.
-install(FILES csrc/nybble.h csrc/nybble_sycl.h DESTINATION nybble/lib)
+install(FILES csrc/nybble.h csrc/nybble_decoder.h csrc/nybble_sycl.h DESTINATION nybble/lib)
 
 option(NYBBLE_SYCL "Build the SYCL backend" OFF)
 set(SYCL_TARGET INTEL CACHE STRING "INTEL, NVIDIA or CPU; or several, with commas between them")

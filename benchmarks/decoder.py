@@ -32,7 +32,7 @@ def tokenizer_for(model: Any) -> Any:
 
 def copy_bandwidth(device: str) -> float:
     """Return the bytes read and written in a second."""
-    source = torch.zeros(1 << (24 if device == "cpu" else 30), dtype=torch.uint8, device=device)
+    source = torch.zeros(1 << (28 if device == "cpu" else 30), dtype=torch.uint8, device=device)
     target, wait = torch.empty_like(source), torch.get_device_module(device).synchronize
 
     def once() -> float:

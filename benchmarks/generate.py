@@ -42,10 +42,6 @@ def milliseconds(*arguments: Any, **options: Any) -> float:
     return 1e3 / answer(*arguments, **options).tokens_per_second
 
 
-def with_decoder(timer: Any) -> float:
-    return timer(cache=nybble.Cache())
-
-
 def one_word_tokenizer() -> Any:
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -58,11 +54,7 @@ def smollm_rows(options: argparse.Namespace) -> Iterator[Row]:
         loaded = nybble.load_model(SMOLLM, quant, options.device, True, embeddings=embeddings)
         timer = functools.partial(milliseconds, loaded.model, loaded.tokenizer, prompt, 32)
         timers[name] = functools.partial(timer, static=False)
-        timers |= (
-            {"nf4, decoder": functools.partial(with_decoder, timer)}
-            if name == "nf4" and hasattr(nybble, "Cache")
-            else {}
-        )
+        timers |= {"nf4, decoder": timer} if name == "nf4" else {}
     for labels in harness.thread_counts(options):
         times, ratios = harness.take_turns(timers, rounds=5), {}
         for name in list(times)[1:]:

@@ -1,5 +1,6 @@
 # One library for each instruction set, so that the linker cannot mix their inline functions.
 find_package(OpenMP COMPONENTS CXX)
+find_package(Threads REQUIRED)
 
 function(compile_for isa target)
   string(TOUPPER ${isa} upper_isa)
@@ -24,13 +25,14 @@ endfunction()
 # Further arguments are flags for the 4-bit product alone. Libraries share what they can of the rest.
 function(add_cpu_library name isa int8_flag)
   add_shared_objects(${isa}_kernels ${isa} "" runtime.cpp blockwise.cpp four_bit.cpp int8.cpp
-                     optimizer.cpp experts.cpp)
-  add_shared_objects(${isa}_int8${int8_flag} ${isa} "${int8_flag}" int8_matmul.cpp)
+                     optimizer.cpp experts.cpp decoder/ops.cpp)
+  add_shared_objects(${isa}_int8${int8_flag} ${isa} "${int8_flag}" int8_matmul.cpp decoder/blocks.cpp)
   set(target nybble_cpu_${name})
   add_library(${target} MODULE four_bit_matmul.cpp $<TARGET_OBJECTS:${isa}_kernels>
               $<TARGET_OBJECTS:${isa}_int8${int8_flag}>)
   compile_for(${isa} ${target})
   target_compile_options(${target} PRIVATE ${int8_flag} ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} LIBRARY DESTINATION nybble/lib)
 endfunction()
 

@@ -81,8 +81,7 @@ assert "nybble" not in sys.modules
 tokens = torch.tensor([[4, 5, 6]])
 assert type(model(tokens, labels=tokens).logits).__name__ == "DeferredLogits"
 type(model.model).forward = None  # the decoder alone does not need it
-import nybble.generation.obstacles, torch
-nybble.generation.obstacles.FAST_BACKENDS = ("cpu",)
+import torch
 print(model.generate(torch.tensor([[4, 5]]), max_new_tokens=5).tolist())
 """
 

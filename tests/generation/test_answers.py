@@ -12,8 +12,7 @@ import transformers
 
 import nybble
 from nybble.errors import ModelError
-from nybble.generation import obstacles
-from nybble.generation.decoder import Decoder
+from nybble.generation.native_decoder import NativeDecoder
 from nybble.generation.pieces import Answer
 
 from support import tiny_models
@@ -23,15 +22,10 @@ PROMPTS = ["w1 w2 w3 w4 w5 w6 w7", "w9", "w20 w21 w22"]
 TOKENIZER = tiny_models.tokenizer()
 
 
-@pytest.fixture(autouse=True)
-def _accelerating_on_the_cpu_too(monkeypatch):
-    monkeypatch.setattr(obstacles, "FAST_BACKENDS", ("triton", "cpu"))
-
-
-def test_a_model_is_left_alone_where_the_decoder_is_no_faster(monkeypatch):
-    monkeypatch.setattr(obstacles, "FAST_BACKENDS", ("triton",))
-    report = nybble.accelerate(model := model_of())
-    assert "generate is unchanged: the decoder is no faster on the cpu backend" in str(report)
+def test_a_model_is_left_alone_where_the_decoder_is_no_faster():
+    with nybble.use_backend("reference"):
+        report = nybble.accelerate(model := model_of())
+    assert "the decoder is no faster on the reference backend" in str(report)
     assert "generate" not in vars(model)
 
 
@@ -96,7 +90,8 @@ def test_pipelines_adapters_and_copies_use_the_decoder_until_it_is_undone():
     pipeline = transformers.pipeline("text-generation", model, tokenizer=TOKENIZER, device="cpu")
     options = {"max_new_tokens": 5, "do_sample": False}
     expected, report = pipeline("w1 w2", **options), nybble.accelerate(model)
-    with mock.patch.object(Decoder, "step", autospec=True, side_effect=Decoder.step) as step:
+    real = NativeDecoder.step
+    with mock.patch.object(NativeDecoder, "step", autospec=True, side_effect=real) as step:
         assert pipeline("w1 w2", **options) == expected
         assert step.call_count == 4
         twin = copy.deepcopy(model)

@@ -8,9 +8,11 @@ import nybble
 from nybble.errors import ModelError
 from nybble.formats.weight import FORMATS
 from nybble.generation import decoder
+from nybble.generation.native_decoder import decoder_for
 from nybble.generation.obstacles import obstacle_to_decoder
 from nybble.models.families import FAMILIES
 
+from support import families
 from support.families import SETTINGS, model_of
 
 
@@ -20,21 +22,8 @@ def _small_chunks(monkeypatch):
     monkeypatch.setattr(decoder, "SMALL_CHUNK", 8)
 
 
-@torch.no_grad()
-def assert_same_logits(model, lengths=(20, 1, 9), limit=1e-3, cache=None, rows=None, steps=4):
-    """Read a prompt of each length and take some steps. `limit` is relative to the logits."""
-    assert obstacle_to_decoder(model) is None
-    rows = rows or [torch.randint(96, (length + steps,)).tolist() for length in lengths]
-    ours = decoder.Decoder(model, cache or nybble.Cache())
-    ours.start([row[:-steps] for row in rows], steps + 1)
-    found = [ours.read_prompts()]
-    for step in range(-steps, 0):
-        ours.tokens.copy_(torch.tensor([[row[step]] for row in rows]))
-        found.append(ours.step())
-        ours.lengths += 1
-    for row, logits in zip(rows, torch.stack(found, dim=1), strict=True):
-        expected = model(torch.tensor([row], device=model.device)).logits[0, -steps - 1 :].float()
-        torch.testing.assert_close(logits, expected, rtol=0, atol=limit * expected.std().item())
+def assert_same_logits(model, *args, **options):
+    families.assert_same_logits(model, decoder.Decoder, *args, **options)
 
 
 def test_each_family_has_a_case():
@@ -81,13 +70,15 @@ def test_phi3_rotates_long_prompts_in_its_other_way(layer_device):
         decoder.Decoder(model, cache).start([row[:30]], 4)
 
 
-def test_an_int8_cache_is_smaller_and_nearly_as_exact(layer_device, monkeypatch):
+@pytest.mark.parametrize("kind", [decoder.Decoder, decoder_for])
+def test_an_int8_cache_is_smaller_and_nearly_as_exact(layer_device, monkeypatch, kind):
     monkeypatch.setattr("nybble.generation.cache._GRAIN", 4)
     model, plain, small = model_of("qwen2", layer_device), nybble.Cache(), nybble.Cache(int8=True)
     rows = torch.randint(96, (2, 30)).tolist()
     for length in (12, 30):  # it grows
         for cache, limit in ((plain, 1e-3), (small, 0.2)):
-            assert_same_logits(model, cache=cache, rows=[row[:length] for row in rows], limit=limit)
+            starts = [row[:length] for row in rows]
+            families.assert_same_logits(model, kind, cache=cache, rows=starts, limit=limit)
     assert small.memory.nbytes + small.scales.nbytes == plain.memory.nbytes * (16 + 4) // 64
 
 

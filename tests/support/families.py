@@ -3,6 +3,9 @@
 import torch
 import transformers
 
+import nybble
+from nybble.generation.obstacles import obstacle_to_decoder
+
 from support import tiny_models
 
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -64,3 +67,23 @@ def model_of(family="llama", device="cpu", **changes):
             if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter.add_(torch.randn_like(parameter) / 4)
     return model.eval().to(device)
+
+
+@torch.no_grad()
+def assert_same_logits(
+    model, kind, lengths=(20, 1, 9), limit=1e-3, cache=None, rows=None, steps=4, oracle=None
+):
+    """Read a prompt of each length and take some steps. `limit` is relative to the logits."""
+    assert obstacle_to_decoder(model) is None
+    rows = rows or [torch.randint(96, (length + steps,)).tolist() for length in lengths]
+    ours = kind(model, cache or nybble.Cache())
+    ours.start([row[:-steps] for row in rows], steps + 1)
+    found = [ours.read_prompts()]
+    for step in range(-steps, 0):
+        ours.tokens.copy_(torch.tensor([[row[step]] for row in rows]))
+        found.append(ours.step())
+        ours.lengths += 1
+    for row, logits in zip(rows, torch.stack(found, dim=1), strict=True):
+        ids = torch.tensor([row], device=model.device)
+        expected = (oracle or model)(ids).logits[0, -steps - 1 :].float()
+        torch.testing.assert_close(logits, expected, rtol=0, atol=limit * expected.std().item())

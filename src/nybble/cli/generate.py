@@ -1,6 +1,7 @@
 """Answer a prompt with a language model, quantized as it loads unless it is already."""
 
 import argparse
+import dataclasses
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ from nybble.cli import arguments as shared
 from nybble.errors import ModelError
 from nybble.generation.answers import sampling_options
 from nybble.generation.cache import Cache
+from nybble.generation.native_decoder import runs_natively
 from nybble.models.hub.loading import LoadedModel, load, parse_device
 from nybble.models.quantize.recipe import QUANTS, Recipe
 from nybble.models.quantize.report import format_bytes, model_bytes
@@ -75,10 +77,14 @@ def sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | {"seed": arguments.seed}
 
 
-def load_model(arguments: argparse.Namespace) -> LoadedModel:
+def load_model(arguments: argparse.Namespace, for_decoder: bool = True) -> LoadedModel:
     source, device = shared.source_of(arguments.model, arguments), parse_device(arguments.device)
+    if for_decoder and device.type == "cpu":
+        source = dataclasses.replace(source, dtype="auto")
     quant = None if arguments.quant == "none" else arguments.quant or "auto"
     loaded, notices = load(source, quant, device, arguments.embeddings, True, arguments.adapter)
+    if source.dtype and not runs_natively(loaded.model):
+        loaded.model.float()  # PyTorch is slow in 16 bits on most CPUs
     for notice in notices:
         shared.notify(notice)
     report = loaded.report
@@ -89,9 +95,10 @@ def load_model(arguments: argparse.Namespace) -> LoadedModel:
 
 def run(arguments: argparse.Namespace) -> int:
     options = sampling(arguments)
-    if arguments.int8_cache and (arguments.no_graph or arguments.compile):
+    for_decoder = not (arguments.no_graph or arguments.compile)
+    if arguments.int8_cache and not for_decoder:
         raise ModelError("--int8-cache needs nybble's decoder, so not --no-graph or --compile")
-    model, tokenizer, report = load_model(arguments)
+    model, tokenizer, report = load_model(arguments, for_decoder)
     assert tokenizer is not None  # as the model takes text
     from nybble.generation.loop import generate  # needs transformers, which is there by now
 

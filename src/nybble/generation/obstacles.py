@@ -12,7 +12,7 @@ from nybble.ops.selection import backend_for
 
 # On the others the work between the products runs on PyTorch's operators, more slowly than in
 # transformers.
-FAST_BACKENDS = ("triton",)
+FAST_BACKENDS = ("triton", "cpu")
 
 
 def reason_for_no_gain(model: Model) -> str | None:

@@ -16,6 +16,7 @@ from nybble.errors import ModelError
 from nybble.generation.cache import Cache
 from nybble.generation.decoder import Decoder
 from nybble.generation.graphs import replayable
+from nybble.generation.native_decoder import decoder_for
 from nybble.generation.obstacles import obstacle_to_decoder
 from nybble.models.annotations import Model
 
@@ -63,10 +64,22 @@ class TokenLoop:
         generation_config: GenerationConfig,
         **model_kwargs: Any,
     ) -> Tensor:
-        config, (rows, start) = generation_config, input_ids.shape
-        _check_options(config)
-        decoder, end = Decoder(model, self._cache), config.max_length
+        _check_options(generation_config)
         prompts = _unpadded(input_ids, model_kwargs.get("attention_mask"))
+        decoder, rules = decoder_for(model, self._cache), (logits_processor, stopping_criteria)
+        with decoder.threads():
+            return self._run(decoder, prompts, input_ids, generation_config, *rules)
+
+    def _run(
+        self,
+        decoder: Decoder,
+        prompts: list[list[int]],
+        input_ids: Tensor,
+        config: GenerationConfig,
+        logits_processor: Any,
+        stopping_criteria: Any,
+    ) -> Tensor:
+        (rows, start), end = input_ids.shape, config.max_length
         try:
             decoder.start(prompts, end - start)
         except ModelError as error:
@@ -74,7 +87,7 @@ class TokenLoop:
         if self._streamer is not None:
             self._streamer.put(input_ids.cpu())
 
-        ids = torch.nn.functional.pad(input_ids.to(model.device), (0, end - start))
+        ids = torch.nn.functional.pad(input_ids.to(decoder.tokens.device), (0, end - start))
         is_done, padding = (
             ids.new_zeros(rows, dtype=torch.bool),
             _padding(config, stopping_criteria),

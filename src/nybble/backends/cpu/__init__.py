@@ -1,6 +1,7 @@
 """Threaded C++ kernels, in the best build that this CPU can run."""
 
 from nybble.backends import Backend, native
+from nybble.backends.cpu import decoder
 from nybble.backends.cpu.builds import active_isa, library
 from nybble.backends.cpu.experts import grouped_linear
 from nybble.backends.reference import SHARED
@@ -8,5 +9,5 @@ from nybble.backends.reference import SHARED
 
 def load() -> Backend:
     threads = "" if library().symbols.nybble_has_threads() else ", one thread (no OpenMP)"
-    kernels = SHARED | native.bind(lambda _: library(), [grouped_linear])
+    kernels = SHARED | native.bind(lambda _: library(), [grouped_linear, *decoder.BINDINGS])
     return Backend(f"C++, {active_isa()}{threads}", ("cpu",), kernels)

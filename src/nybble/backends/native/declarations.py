@@ -19,7 +19,7 @@ def find_built(file_name: str) -> Path | None:
 @functools.cache
 def _parsed() -> cffi.FFI:
     ffi = cffi.FFI()
-    for name in ("nybble.h", "nybble_sycl.h"):
+    for name in ("nybble.h", "nybble_decoder.h", "nybble_sycl.h"):
         header = find_built(name) or Path(__file__).parents[4] / "csrc" / name  # of a checkout
         # As a typedef, a function's type can be looked up without a library that has it.
         ffi.cdef(re.sub("(?m)^#.*", "", header.read_text()).replace("NYBBLE_API", "typedef"))
@@ -41,3 +41,8 @@ def enum(name: str, prefix: str = "NYBBLE_") -> dict[str, int]:
 
 def struct(name: str, **fields: Any) -> bytes:
     return _parsed().buffer(_parsed().new(f"{name} *", fields))[:]
+
+
+def address(number: int) -> Any:
+    """Return what a struct takes for a pointer."""
+    return _parsed().cast("void *", number)

@@ -47,6 +47,10 @@ class Library:
         if self._functions[name](self._context(), *args):
             raise BackendError(f"{name} failed: {self.last_error()}")
 
+    def call_in(self, context: int, name: str, *args: Any) -> None:
+        if self._functions[name](context, *args):
+            raise BackendError(f"{name} failed: {self.last_error()}")
+
     def last_error(self) -> str:
         return self.symbols.nybble_last_error().decode(errors="replace")
 

@@ -1,0 +1,167 @@
+"""The decoder on the CPU, beside llama.cpp's Q4_0 on the same threads.
+
+llama.cpp is left out unless `llama-cpp-python` and `gguf` are installed. Build it for this machine:
+`pip install --no-binary llama-cpp-python llama-cpp-python gguf`.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nybble
+from nybble.models.quantize.report import model_bytes
+
+import harness
+from decoder import copy_bandwidth
+from report import Row
+
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
+PROMPT, NEW_TOKENS = 512, 64
+# From transformers' names of a block's weights to GGUF's.
+GGUF_NAMES = {
+    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
+    **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
+    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+    "self_attn.o_proj": "attn_output",
+}
+
+Timer = Callable[[int, int], float]  # of a prompt's length and of the new tokens
+
+
+def write_q4_0(name: str, path: Path) -> None:
+    """Let llama.cpp quantize a Llama with a tied head. It is for timing, and has no tokenizer."""
+    model = nybble.load_model(name, None, "cpu", quiet=True, dtype=torch.float16).model
+    config, floats = model.config, path.with_suffix(".f16")
+    writer = harness.peer("gguf").GGUFWriter(floats, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    modules = {"token_embd": model.model.embed_tokens, "output_norm": model.model.norm}
+    for index, block in enumerate(model.model.layers):
+        modules |= {
+            f"blk.{index}.{new}": block.get_submodule(old) for old, new in GGUF_NAMES.items()
+        }
+    for key, module in modules.items():
+        weight = module.weight.detach()
+        writer.add_tensor(
+            f"{key}.weight", (weight.float() if weight.dim() == 1 else weight).numpy()
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    llama = harness.peer("llama_cpp")
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError("llama.cpp could not quantize the model")
+    floats.unlink()
+
+
+def llama_cpp_timer(path: Path) -> Timer:
+    """It only evaluates given tokens, as llama-bench does, so it pays for no sampling."""
+    llama = harness.peer("llama_cpp")
+    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+    settings = llama.llama_context_default_params()
+    settings.n_ctx = 1024
+    context = llama.llama_init_from_model(model, settings)
+
+    def evaluate(count: int) -> None:
+        tokens = (llama.llama_token * count)(*range(100, 100 + count))
+        if llama.llama_decode(context, llama.llama_batch_get_one(tokens, count)):
+            raise RuntimeError("llama.cpp could not evaluate the tokens")
+
+    def timer(length: int, new_tokens: int) -> float:
+        llama.llama_set_n_threads(context, *[torch.get_num_threads()] * 2)
+        llama.llama_memory_clear(llama.llama_get_memory(context), True)
+        times = [time.perf_counter()]
+        for count in (length, *[1] * (new_tokens - 1)):
+            evaluate(count)
+            times.append(time.perf_counter())
+        return rate_of(times, length)
+
+    return timer
+
+
+def rate_of(times: list[float], length: int) -> float:
+    """From the start's time and each token's: tokens a second of the answer, or else the prompt."""
+    if len(times) == 2:
+        return length / (times[1] - times[0])
+    return (len(times) - 2) / (times[-1] - times[1])
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times += [time.perf_counter()] if tokens.dim() == 1 else []
+
+    def end(self) -> None:
+        pass
+
+
+def by_generate(model: Any, length: int, new_tokens: int) -> float:
+    ids, clock = torch.arange(100, 100 + length)[None], Clock()
+    options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+    return rate_of(clock.times, length)
+
+
+@contextlib.contextmanager
+def a_busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    for name in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from rows_of(name, Path(folder, "q4_0.gguf"), options)
+
+
+def rows_of(name: str, gguf: Path, options: argparse.Namespace) -> Iterator[Row]:
+    timers: dict[str, Timer] = {}
+    if harness.peer("llama_cpp") and harness.peer("gguf"):
+        write_q4_0(name, gguf)
+        timers["Q4_0"] = llama_cpp_timer(gguf)
+    for label, head in (("NF4, int8 head", "int8"), ("NF4", None)):
+        model = nybble.load_model(name, "nf4", "cpu", True, embeddings=head, dtype="auto").model
+        nybble.accelerate(model)
+        timers[label] = functools.partial(by_generate, model)
+
+    works = {"decode": (16, NEW_TOKENS), "prompt": (PROMPT, 1)}
+    for threads in harness.thread_counts(options):
+        is_full = threads["threads"] == len(os.sched_getaffinity(0))
+        for work, sizes in works.items():
+            calls = {label: functools.partial(timer, *sizes) for label, timer in timers.items()}
+            rates = harness.take_turns(calls, rounds=5)
+            ours = {label: rate for label, rate in rates.items() if label != "Q4_0"}
+            ratios = {f"{x} / Q4_0": ours[x] / rates["Q4_0"] for x in ours if "Q4_0" in rates}
+            if work == "decode":
+                rates["floor"] = copy_bandwidth("cpu") / model_bytes(model)
+            if is_full:
+                with a_busy_core():
+                    busy = harness.take_turns({"NF4": calls["NF4"]}, rounds=5)["NF4"]
+                ratios["NF4, idle / a core busy"] = rates["NF4"] / busy
+            yield Row({"model": name.split("/")[1], "work": work} | threads, rates, ratios)

@@ -1,0 +1,163 @@
+// Linear layers that read one input, as one job for a team.
+#pragma once
+
+#include "cpu/decoder/streamed.h"
+#include "cpu/decoder/team.h"
+
+#if defined(NYBBLE_ISA_AVX512) || defined(NYBBLE_ISA_AVX2)
+#define NYBBLE_HAS_PAIRS
+#include "cpu/decoder/pairs.h"
+#endif
+
+namespace nybble {
+
+class Linears {
+    static constexpr int64_t kValuesInTask = 1 << 15, kMostRows = 256, kTokensInTask = 264;
+
+public:
+    Linears(Team& team, const NybbleLinear* layers, int count, int64_t tokens)
+        : team_(team), layers_(layers), count_(count), tokens_(tokens),
+          inputs_(layers->weight.inputs), runs_(inputs_ / kDotRun) {
+        bool has_nibbles = false;
+        for (int i = 0; i < count; ++i) {
+            outputs_ += layers[i].weight.outputs, ranks_ += layers[i].down.outputs;
+            has_nibbles |= layers[i].weight.elements == NYBBLE_NIBBLES;
+        }
+#ifdef NYBBLE_HAS_PAIRS
+        if (has_nibbles && tokens > 4) {
+            pairs_ = {scratch<int32_t, struct Words>(tokens * runs_ * pairs::kPairs),
+                      scratch<float, struct WordScales>(tokens * runs_), tokens};
+            return;
+        }
+#endif
+        if (has_nibbles) dot_inputs_ = scratch<NibbleDot::Activations, struct Runs>(tokens * runs_);
+    }
+
+    int64_t outputs() const { return outputs_; }
+
+    // First calls make(token), which leaves that token's input in `x`. `out` is [tokens, outputs].
+    template <class Make> void run(const float* x, int64_t stride, float* out, const Make& make) {
+        each_row(team_, tokens_, inputs_, [&](int, int64_t token) {
+            make(token);
+            prepare(x + token * stride, token);
+        });
+        multiply_all(x, stride, out);
+    }
+
+private:
+    void prepare(const float* x, int64_t token) const {
+#ifdef NYBBLE_HAS_PAIRS
+        if (pairs_.words) pairs_.prepare(x, runs_, token);
+#endif
+        for (int64_t run = 0; dot_inputs_ && run < runs_; ++run)
+            dot_inputs_[token * runs_ + run] = NibbleDot::prepare(x + run * kDotRun);
+    }
+
+    void multiply_all(const float* x, int64_t stride, float* out) const {
+        float* reduced = scratch<float, struct Reduced>(tokens_ * ranks_);
+        std::vector<Product> first, second;
+        for (const NybbleLinear* layer = layers_; layer < layers_ + count_; ++layer) {
+            if (!layer->weight.outputs) continue;
+            first.push_back({&layer->weight, x, stride, out, outputs_, layer->bias, 1, false});
+            if (layer->down.outputs) {
+                first.push_back({&layer->down, x, stride, reduced, ranks_, {}, 1, false});
+                second.push_back(
+                    {&layer->up, reduced, ranks_, out, outputs_, {}, layer->scaling, true});
+            }
+            out += layer->weight.outputs, reduced += layer->down.outputs;
+        }
+        multiply(first);
+        if (ranks_) multiply(second);
+    }
+
+    bool is_in_pairs(const NybbleMatrix& m) const {
+        return m.elements == NYBBLE_NIBBLES && !dot_inputs_;
+    }
+
+    int64_t rows_in_task(const NybbleMatrix& m) const {
+        if (is_in_pairs(m)) return kTileWidth;
+        return std::clamp<int64_t>(kValuesInTask / m.inputs / 16 * 16, 16, kMostRows);
+    }
+
+    void multiply(const std::vector<Product>& products) const {
+        int64_t tasks = 0, rows[6], ends[6], most_scales = 0;
+        for (size_t i = 0; i < products.size(); ++i) {
+            rows[i] = rows_in_task(*products[i].matrix);
+            ends[i] = tasks += ceil_div(products[i].matrix->outputs, rows[i]);
+            most_scales = std::max(most_scales, rows[i] * runs_);
+        }
+        // With few rows, the tokens are shared out too.
+        const int64_t parts = std::max(ceil_div(tokens_, kTokensInTask),
+                                       std::min(ceil_div(6 * team_.size(), tasks), tokens_ / 96));
+        const int64_t part = ceil_div(tokens_, parts * kTileRows) * kTileRows;
+        const int64_t most_sums = std::max(part * kTileWidth, kStreamedTokens * kMostRows);
+        const PerThread<float, struct Sums> memory(team_.size(),
+                                                   most_sums + kMostRows + most_scales);
+        team_.run(tasks * ceil_div(tokens_, part), [&](int thread, int64_t task) {
+            const int64_t token = task / tasks * part, index = task % tasks;
+            const int64_t i = std::upper_bound(ends, ends + products.size(), index) - ends;
+            const int64_t first = (index - (i ? ends[i - 1] : 0)) * rows[i];
+            const int64_t count = std::min(rows[i], products[i].matrix->outputs - first);
+            multiply_rows(products[i], first, count, token, std::min(token + part, tokens_),
+                          memory[thread], memory[thread] + most_sums);
+        });
+    }
+
+    void multiply_rows(const Product& p, int64_t first, int64_t count, int64_t token, int64_t end,
+                       float* sums, float* spare) const {
+        const NybbleMatrix& m = *p.matrix;
+        const auto in_groups = [&](const auto& stream) {
+            for (; token < end; token += kStreamedTokens) {
+                const int64_t tokens = std::min<int64_t>(kStreamedTokens, end - token);
+                stream(tokens);
+                p.finish(sums, count, token, tokens, first, count, spare);
+            }
+        };
+        const auto stream = [&](auto type, int64_t tokens) {
+            stream_values(static_cast<const decltype(type)*>(m.stored.values) + first * m.inputs,
+                          count, m.inputs, p.x + token * p.x_stride, p.x_stride, tokens, sums,
+                          count);
+        };
+        if (m.elements == NYBBLE_FLOATS)
+            return in_groups([&](int64_t tokens) {
+                with_dtype(m.stored.dtype, [&](auto type) { stream(type, tokens); });
+            });
+        if (m.elements == NYBBLE_BYTES)
+            return in_groups([&](int64_t tokens) {
+                stream(int8_t{}, tokens);
+                const float* absmax = static_cast<const float*>(m.absmax) + first;
+                for (int64_t t = 0; t < tokens; ++t)
+                    for (int64_t r = 0; r < count; ++r)
+                        sums[t * count + r] *= absmax[r] * (1.0f / 127);
+            });
+
+        const auto* packed = static_cast<const uint8_t*>(m.stored.values) + first * m.inputs / 2;
+        const float* scales = scales_of_rows(m, first, count, spare + kMostRows);
+#ifdef NYBBLE_HAS_PAIRS
+        if (is_in_pairs(m)) {
+            std::fill_n(sums, (end - token) * kTileWidth, 0.0f);
+            pairs::multiply(m.table, packed, scales, count, runs_, pairs_, token, end - token,
+                            sums);
+            return p.finish(sums, kTileWidth, token, end - token, first, count, spare);
+        }
+#endif
+        const NibbleDot dot(m.table);
+        in_groups([&](int64_t tokens) {
+            stream_nibbles(dot, packed, scales, count, runs_, dot_inputs_ + token * runs_, tokens,
+                           sums, count);
+        });
+    }
+
+    Team& team_;
+    const NybbleLinear* layers_;
+    const int count_;
+    const int64_t tokens_, inputs_, runs_;
+    int64_t outputs_ = 0, ranks_ = 0;
+    // The input as the 4-bit products take it: in one of these forms, or in none.
+    NibbleDot::Activations* dot_inputs_ = nullptr;
+#ifdef NYBBLE_HAS_PAIRS
+    pairs::Inputs pairs_ = {};
+#endif
+};
+
+}  // namespace nybble

@@ -1,0 +1,106 @@
+"""The CPU's one call for all blocks, held against transformers."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+import nybble
+from nybble.generation.decoder import Decoder
+from nybble.generation.native_decoder import NativeDecoder, decoder_for, runs_natively
+from nybble.models.families import family_of
+
+from support.families import SETTINGS, assert_same_logits, model_of
+
+on_each_build = pytest.mark.not_on("reference", "gpu", "sycl-cpu")
+DENSE = [name for name in SETTINGS if not family_of(model_of(name)).has_experts]
+
+
+@pytest.fixture(autouse=True)
+def _all_prompts_in_the_one_call(monkeypatch):
+    monkeypatch.setattr("nybble.generation.native_decoder._FEW_TOKENS", 10_000)
+
+
+def quantized(family="qwen2", **changes):
+    nybble.quantize_model(model := model_of(family, **changes), method="absmax")
+    return model
+
+
+def with_lora(model, **options):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config).eval()
+
+
+@on_each_build
+@pytest.mark.parametrize("family", DENSE)
+def test_a_family(fast_device, family):
+    assert_same_logits(model_of(family), NativeDecoder, limit=1e-4)
+
+
+@on_each_build
+@pytest.mark.parametrize(("window", "head_size"), [(None, 72), (410, 10), (50, 16)])
+def test_prompts_of_several_tiles_parts_and_chunks(fast_device, window, head_size):
+    sizes = {"max_position_embeddings": 600, "num_attention_heads": 6, "hidden_size": 66}
+    model = model_of("mistral", **sizes, head_dim=head_size, sliding_window=window)
+    assert_same_logits(model, NativeDecoder, (530, 2, 70), limit=2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_of_16_bits_rounds_only_its_cache(dtype):
+    model = model_of("qwen3").to(dtype)
+    limit = 12 * torch.finfo(dtype).eps
+    assert_same_logits(model, NativeDecoder, limit=limit, oracle=copy.deepcopy(model).float())
+
+
+@on_each_build
+@pytest.mark.every_build
+def test_4_bits_with_an_adapter(fast_device):
+    adapted = with_lora(quantized(initializer_range=0.1), r=3, use_rslora=True)
+    assert_same_logits(adapted.get_base_model(), NativeDecoder, limit=1e-2)  # fixed point
+
+
+def test_it_follows_the_state_of_the_adapters():
+    adapted = with_lora(model_of())
+    with adapted.disable_adapter():
+        assert_same_logits(adapted.get_base_model(), NativeDecoder)
+    adapted.add_adapter("second", peft.LoraConfig(init_lora_weights=False))
+    adapted.set_adapter("second")
+    assert_same_logits(adapted.eval().get_base_model(), NativeDecoder)
+    adapted.base_model.set_adapter(["default", "second"])
+    assert not runs_natively(adapted)
+    adapted.merge_adapter()
+    assert_same_logits(adapted.get_base_model(), NativeDecoder)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_lora(model_of(), use_dora=True).get_base_model(),
+        lambda: with_lora(model_of(), lora_bias=True).get_base_model(),
+        lambda: peft.get_peft_model(model_of(), peft.IA3Config()).eval().get_base_model(),
+        lambda: quantized(intermediate_size=96),
+    ],
+)
+def test_other_layers_keep_their_own_products(make):
+    assert type(decoder_for(make(), nybble.Cache())) is Decoder
+
+
+def test_a_head_that_it_cannot_take_runs_as_it_is():
+    model = model_of()
+    model.lm_head.register_forward_hook(lambda _, __, logits: -logits)
+    assert_same_logits(model, NativeDecoder)
+
+
+def test_long_prompts_may_take_the_layers_own_products(monkeypatch):
+    monkeypatch.setattr("nybble.generation.native_decoder._FEW_TOKENS", 10)
+    monkeypatch.setattr("nybble.generation.decoder.SMALL_CHUNK", 22)  # the second chunk is short
+    assert_same_logits(model_of(), NativeDecoder, limit=1e-4)
+
+
+def test_a_step_past_the_cache_is_refused():
+    ours = NativeDecoder(model_of(), nybble.Cache())
+    ours.start([[4, 5]], 2)
+    ours.lengths += 1000
+    with pytest.raises(nybble.errors.BackendError, match="do not fit the cache"):
+        ours.step()
