@@ -16,6 +16,7 @@ CAPTIONS = {
     "optimizer": "AdamW8bit step, microseconds of wall time",
     "smollm": "SmolLM2-135M-Instruct, milliseconds a token",
     "decoder": "The decoder, in tokens a second",
+    "cpu-decoder": "The decoder on the CPU, in tokens a second",
     "graph": "A graph of the model's own layers, on a Llama-3-8B shape, milliseconds a token",
     "compiled": "`nybble generate --compile` on a Llama-3-8B shape, milliseconds a token",
     "first-use": "First use, with an empty compile cache",

@@ -34,6 +34,7 @@ PARTS = {
     "optimizer": "optimizer.rows",
     "smollm": "generate.smollm_rows",
     "decoder": "decoder.rows",
+    "cpu-decoder": "cpu_decoder.rows",
     "graph": "generate.graph_rows",
     "compiled": "generate.compiled_rows",
     "first-use": "generate.first_use_rows",
@@ -41,7 +42,7 @@ PARTS = {
     "dropin": "dropin.rows",
 }
 ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
-ON_GPU = [part for part in PARTS if part not in ("nf4-bf16", "smollm", "compiled")]
+ON_GPU = [part for part in PARTS if part not in ("nf4-bf16", "smollm", "cpu-decoder", "compiled")]
 # Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
 CPU_PATIENCE, GPU_PATIENCE = 900, 120
 

@@ -20,7 +20,7 @@ from support.layers import through_torch_save
 from support.numerics import FLOATS, relative_error
 
 SEEDS = range(25 * int(os.environ.get("NYBBLE_TEST_EXAMPLES", "1")))
-ROWS, COLUMNS = 24, 128  # the original's CPU kernel would repack a multiple of 32 rows in place
+ROWS, COLUMNS = 24, 128
 
 
 def four_bit(nested, kind, storage=torch.uint8, compute=None):
@@ -161,6 +161,7 @@ def compare(bnb, kind, seed):
     """Return how many steps were compared."""
     torch.manual_seed(seed)
     theirs, ours = LAYERS[kind](bnb), LAYERS[kind](nybble)
+    theirs.support_avx512bf16_for_cpu = False  # or it repacks its weight in place on such CPUs
     is_table = isinstance(ours, nn.Embedding)
     dense = (
         nn.Embedding(ROWS, COLUMNS) if is_table else nn.Linear(COLUMNS, ROWS, ours.bias is not None)

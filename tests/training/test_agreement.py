@@ -64,17 +64,18 @@ def test_each_format(layer_device, format):
 )
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_16_bits_are_as_close_to_float32_as_before(layer_device, family, dtype, autocast):
-    model, inputs = tuned(family, layer_device, dtype=dtype), batch(layer_device)
+    inputs, errors = batch(layer_device), []
     scaled = lambda out: out.loss * 1024  # noqa: E731
-    exact = step(copy.deepcopy(model).float(), inputs, scaled)
-    before = step(model, inputs, scaled, autocast)
-    nybble.accelerate(model)
-    after = step(model, inputs, scaled, autocast)
-    errors = torch.tensor(
-        [[relative_error(x[key], exact[key]) for key in exact] for x in (before, after)]
-    )
-    assert errors[1].mean() < 1.2 * errors[0].mean()
-    assert errors[1].max() < 1.5 * errors[0].max()
+    for _ in range(5):  # by chance, one model's ratio is anywhere from 0.7 to 1.4
+        model = tuned(family, layer_device, dtype=dtype)
+        exact = step(copy.deepcopy(model).float(), inputs, scaled)
+        before = step(model, inputs, scaled, autocast)
+        nybble.accelerate(model)
+        after = step(model, inputs, scaled, autocast)
+        errors += [[relative_error(x[key], exact[key]) for x in (before, after)] for key in exact]
+    before, after = torch.tensor(errors).T
+    assert after.mean() < 1.3 * before.mean()
+    assert after.max() < 2 * before.max()
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def load_model(
             float32 on the CPU and 16 bits elsewhere.
     """
     if dtype not in (None, "auto"):
-        check_float("dtype", dtype)  # type: ignore[arg-type]
+        check_float("dtype", dtype)
     place = parse_device(device)
     require_transformers(quiet)
     source = Source(os.fspath(name), trust_remote_code, drop_unused, model_class, num_labels)
