@@ -64,6 +64,17 @@ def test_opcheck(bnb, layer_device, case):
     torch.library.opcheck(shared.op_named(name), args)
 
 
+@pytest.mark.parametrize("batch", [(3,), (2, 3)])
+def test_outlier_columns_pass_between_ops_in_one_graph(bnb, batch):
+    def product(x, CB, SCB):
+        CA, SCA, columns = torch.ops.bitsandbytes.int8_vectorwise_quant(x, 6.0)
+        return torch.ops.bitsandbytes.int8_mixed_scaled_mm(x, CA, CB, SCA, SCB, columns)[0]
+
+    args = torch.randn(*batch, 64) * 3, *F.int8_vectorwise_quant(torch.randn(16, 64))[:2]
+    compiled = torch.compile(product, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(*args), product(*args))
+
+
 def test_the_c_library_is_where_libraries_look(bnb):
     import bitsandbytes.backends
     from bitsandbytes.cextension import lib

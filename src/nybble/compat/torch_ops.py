@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from nybble import functional, ops
-from nybble.compat import fake_ops
 from nybble.formats.four_bit import NESTED_BLOCKSIZE, as_storage
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import Scales
@@ -44,7 +43,8 @@ def register() -> torch.library.Library:
         name = schema.partition("(")[0]
         library.define(schema)
         library.impl(name, kernel, "CompositeExplicitAutograd")
-        fake = fake_ops.nothing if schema.endswith("-> ()") else getattr(fake_ops, name)
+        # nybble's ops take fake tensors, so a kernel also tells a compiler what it will return.
+        fake = (lambda *_: None) if schema.endswith("-> ()") else kernel
         torch.library.register_fake(f"bitsandbytes::{name}", fake, lib=library)
     return library
 
