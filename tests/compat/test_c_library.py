@@ -1,12 +1,15 @@
 """`bitsandbytes.functional.lib`, called as Unsloth and Axolotl call it."""
 
 import ctypes
+from unittest import mock
 
 import pytest
 import torch
 
 import nybble.functional as F
-from nybble.compat.c_library import lib
+from nybble import ops
+from nybble.compat import torch_ops
+from nybble.compat.c_library import get_ptr, lib
 
 from support.numerics import assert_same_bits
 
@@ -20,7 +23,7 @@ def call(name, *args, stream=None, wrapped=False):
     if stream is None and DEVICE == "cuda":
         stream = torch.cuda.current_stream().cuda_stream
     if wrapped:
-        args = [ctypes.c_int(x) if isinstance(x, int) else F.get_ptr(x) for x in args]
+        args = [ctypes.c_int(x) if isinstance(x, int) else get_ptr(x) for x in args]
         getattr(lib, name)(*args, ctypes.c_void_p(stream))
     else:
         getattr(lib, name)(*(x.data_ptr() if torch.is_tensor(x) else x for x in args), stream)
@@ -53,16 +56,47 @@ def test_a_nested_weight_is_decoded_in_two_calls(name, quant_type, wrapped):
     assert (out[-1] == 7).all()
 
 
+@pytest.fixture
+def products():
+    with mock.patch.object(ops, "linear", wraps=ops.linear) as linear:
+        yield linear
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("name", DTYPES)
-def test_the_product_follows_the_table_at_an_address(name):
+def test_the_product_follows_the_table_at_an_address(name, wrapped, products):
     x = torch.randn(256).to(DEVICE, DTYPES[name])
     out, table = x.new_empty(96), torch.empty(16, device=DEVICE)
     for quant_type in ("nf4", "fp4"):
         packed, state = quantized((96, 256), name, quant_type=quant_type)
         state.code = table.copy_(state.code)
         with torch.inference_mode(quant_type == "nf4"):
-            multiply(name, x, packed, state, out, wrapped=True)
+            products.reset_mock()
+            multiply(name, x, packed, state, out, wrapped=wrapped)
+        assert products.call_count == (1 if wrapped else 2)
         assert_same_bits(out, F.gemv_4bit(x, packed, state=state))
+
+
+def test_a_table_in_the_place_of_a_freed_one_is_read_anew():
+    x, memory = torch.randn(256).to(DEVICE), torch.empty(16, device=DEVICE)
+    for quant_type, wrapped in ("nf4", True), ("fp4", False), ("nf4", False), ("fp4", True):
+        packed, state = quantized((96, 256), "fp32", quant_type=quant_type)
+        memory.copy_(state.code)
+        state.code = memory.data  # a new tensor that has counted no writes
+        multiply("fp32", x, packed, state, out := x.new_empty(96), wrapped=wrapped)
+        assert_same_bits(out, F.gemv_4bit(x, packed, state=state))
+
+
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+def test_the_op_takes_one_product_and_reads_its_table_once(quant_type, products):
+    packed, state = quantized((96, 256), "fp32", quant_type=quant_type)
+    x = torch.randn(1, 256).to(DEVICE)
+    arguments = x, packed, state.shape, state.absmax, state.code, 64
+    first = torch_ops.gemv_4bit(*arguments)
+    state.code.data[0] = -1 - state.code[0]  # an uncounted write, which a new reading would see
+    assert_same_bits(torch_ops.gemv_4bit(*arguments), first)
+    assert products.call_count == 2
+    assert_same_bits(first, F.gemv_4bit(x, packed, state=state))
 
 
 def test_they_are_ctypes_functions_that_raise():
@@ -101,12 +135,13 @@ def test_the_work_goes_to_the_given_stream(is_default):
 
 
 @pytest.mark.gpu
-def test_the_product_runs_in_a_cuda_graph():
+@pytest.mark.parametrize("is_table_read", [False, True])
+def test_the_product_runs_in_a_cuda_graph(is_table_read):
     packed, state = quantized((96, 256), quant_type="nf4")
     x = torch.randn(256).to("cuda", torch.float16)
-    multiply("fp16", x, packed, state, x.new_empty(96))
+    multiply("fp16", x, packed, state, x.new_empty(96), wrapped=is_table_read)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        multiply("fp16", x, packed, state, out := x.new_empty(96))
+        multiply("fp16", x, packed, state, out := x.new_empty(96), wrapped=True)
     x.normal_()
     graph.replay()
     assert_same_bits(out, F.gemv_4bit(x, packed, state=state))

@@ -81,4 +81,5 @@ def test_the_c_library_is_where_libraries_look(bnb):
     from bitsandbytes.functional import get_ptr
 
     assert lib is bitsandbytes.functional.lib is nybble.compat.c_library.lib
+    assert get_ptr is nybble.compat.c_library.get_ptr
     assert get_ptr(None) is None

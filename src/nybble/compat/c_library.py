@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.compat import torch_ops
+from nybble.compat import code_tables, torch_ops
 from nybble.formats.codebooks import CODE_SIZE
 from nybble.formats.four_bit import QUANT_TYPES, packed_size
 from nybble.formats.scales import block_count, check_blocksize
@@ -24,6 +24,14 @@ from nybble.internals.pytorch import not_compiled, stream_finder
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _has_gpu = functools.cache(torch.cuda.is_available)
+
+
+def get_ptr(A: Tensor | None) -> c_void_p | None:
+    """Return the address of `A`, or None for None. This is `bitsandbytes.functional.get_ptr`."""
+    if A is None:
+        return None
+    code_tables.note(A)
+    return c_void_p(A.data_ptr())
 
 
 def _tensor(address: int | None, count: int, dtype: torch.dtype) -> Tensor:
@@ -107,15 +115,15 @@ def _product(dtype: torch.dtype) -> Any:
         x, packed, absmax, code, out, *_strides, blocksize = rest
         if batch != 1 or min(outputs, inputs) < 1:
             raise ValueError(f"n must be 1, and m and k positive; got {batch}, {outputs}, {inputs}")
-        torch_ops.gemv_4bit(
+        result = torch_ops.multiply_by_table(
             _tensor(x, inputs, dtype),
             _tensor(packed, packed_size(outputs * inputs), torch.uint8),
             (outputs, inputs),
             _scales(absmax, outputs * inputs, blocksize),
             _tensor(code, 16, torch.float32),
             blocksize,
-            _tensor(out, outputs, dtype),
         )
+        _tensor(out, outputs, dtype).copy_(result)
 
     return _c_function(body, *[c_int] * 3, *[c_void_p] * 5, *[c_int] * 4)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble import functional, ops
+from nybble.compat import code_tables
 from nybble.formats.four_bit import NESTED_BLOCKSIZE, as_storage
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import Scales
@@ -102,14 +103,22 @@ def gemv_4bit(
     blocksize: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    # Only `code` tells NF4 from FP4, and reading it would wait for the device and break a CUDA
-    # graph. So the device picks one of two products.
-    nf4, fp4 = (
-        ops.linear(A, _weight(B, shapeB, absmax, blocksize, name), None, True)
-        for name in ("nf4", "fp4")
-    )
-    result = torch.where(code[0] < 0, nf4, fp4)
+    code_tables.note(code)
+    result = multiply_by_table(A, B, shapeB, absmax, code, blocksize)
     return result if out is None else out.copy_(result.view(out.shape))
+
+
+def multiply_by_table(
+    x: Tensor, packed: Tensor, shape: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int
+) -> Tensor:
+    """Return `x @ W.T` for a weight whose format only the table `code` tells."""
+
+    def product(name: str) -> Tensor:
+        return ops.linear(x, _weight(packed, shape, absmax, blocksize, name), None, True)
+
+    if (name := code_tables.quant_type_of(code)) is not None:
+        return product(name)
+    return torch.where(code[0] < 0, product("nf4"), product("fp4"))  # the device picks
 
 
 @_op(
