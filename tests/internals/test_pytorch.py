@@ -15,7 +15,8 @@ import torch, torch._dynamo
 
 PATHS = '''_C._is_any_autocast_enabled _C._get_tracing_state _C._dynamo.guards.TensorGuards
 _C._nn._parse_to _has_compatible_shallow_copy_type _disable_dynamo _foreach_copy_
-_C._accelerator_getDeviceIndex Tensor._make_wrapper_subclass Tensor._make_subclass'''.split()
+_C._accelerator_getDeviceIndex Tensor._make_wrapper_subclass Tensor._make_subclass
+_C.DisableTorchFunctionSubclass'''.split()
 with contextlib.ExitStack() as stack:
     caught = stack.enter_context(warnings.catch_warnings(record=True))
     warnings.simplefilter("always")

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -32,7 +33,15 @@ def test_a_frozen_int8_weight_may_be_passed_transposed(layer_device, rows):
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
-@pytest.mark.parametrize("cut", [lambda p: torch.split(p, len(p) // 2), lambda p: p.chunk(2)])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda p: torch.split(p, len(p) // 2),
+        lambda p: p.split(len(p) // 2),
+        lambda p: torch.chunk(p, 2),
+        lambda p: p.chunk(2),
+    ],
+)
 def test_pieces_of_a_4bit_parameter_keep_its_class_and_settings(cut, is_quantized):
     layer = LinearNF4(128, 8, compress_statistics=False, blocksize=128)
     weight = (layer.to("cpu") if is_quantized else layer).weight
@@ -42,6 +51,35 @@ def test_pieces_of_a_4bit_parameter_keep_its_class_and_settings(cut, is_quantize
     assert torch.equal(torch.cat(pieces), weight.data)
     pieces[0].to("cpu")
     assert layer.quant_state is weight.quant_state
+
+
+@pytest.mark.parametrize("cut", [torch.chunk, torch.split])
+def test_pieces_are_those_of_bitsandbytes(bnb, cut):
+    values = torch.randn(8, 64)
+    ours, theirs = (
+        cut(cls(values, False, quant_type="nf4", blocksize=128).to("cpu"), 100)
+        for cls in (Params4bit, bnb.nn.Params4bit)
+    )
+    for piece, expected in zip(ours, theirs, strict=True):
+        assert type(piece).__name__ == type(expected).__name__ == "Params4bit"
+        assert torch.equal(piece.data, expected.data)
+        for name in ("blocksize", "quant_type", "compress_statistics", "bnb_quantized"):
+            assert getattr(piece, name) == getattr(expected, name)
+        assert piece.quant_state.shape == expected.quant_state.shape
+
+
+def test_a_call_of_a_layer_runs_no_python_code_of_its_parameter():
+    layer, x = LinearNF4(128, 8).to("cpu"), torch.randn(1, 128)
+    expected = layer(x)
+    with mock.patch.object(Params4bit, "__torch_function__", classmethod(pytest.fail)):
+        assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize("make", [*FOUR_BIT, lambda: Linear8bitLt(64, 8, has_fp16_weights=False)])
+def test_compiled_code_can_read_the_data_of_a_weight(make):
+    layer = make().to("cpu")
+    compiled = torch.compile(lambda: layer.weight.data + 1, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(), layer.weight.data + 1)
 
 
 @pytest.mark.parametrize("make", FOUR_BIT)

@@ -1,5 +1,6 @@
 """PyTorch's private APIs. The checks run on import, so they start no GPU and load no compiler."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -185,6 +186,8 @@ make_subclass = _private(
     "Tensor._make_subclass",
     lambda cls, data, needs_grad: data.detach().as_subclass(cls).requires_grad_(needs_grad),
 )
+# A context in which no `__torch_function__` of a subclass runs.
+as_plain_tensors = _private("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
 # Unlike the public one, it loads the compiler only when the function is called.
 not_compiled = _private("_disable_dynamo", torch.compiler.disable)
 has_avx512bf16 = _private("cpu._is_avx512_bf16_supported", lambda: False)

@@ -1,8 +1,7 @@
 """Keeps `torch.nn.TransformerEncoderLayer` off its fused path once it holds a quantized layer.
 
-That path reads the weights as floats, and never calls their layers. PyTorch leaves it for a weight
-with `__torch_function__`, which would slow every call of every quantized layer, and for an encoder
-layer with hooks, which slow only that one.
+That path reads the weights as floats, and never calls their layers. PyTorch leaves it for an
+encoder layer that has hooks.
 """
 
 from typing import Any

@@ -60,15 +60,10 @@ class QuantizedParameter(torch.nn.Parameter):
         attributes = self._attributes_on(data.device)
         return type(self)(data, requires_grad=self.requires_grad, **attributes)
 
-    # `Module.to` keeps a parameter's identity by assigning the moved one to `.data`.
-    @property
-    def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        if type(value) is type(self) and value is not self:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # `Module.to` keeps a parameter's identity by assigning the moved one to `.data`.
+        if name == "data" and type(value) is type(self) and value is not self:
             self._adopt(value)
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:

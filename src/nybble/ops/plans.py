@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends.plan import ALIGNMENT, Plan, Run
-from nybble.internals.pytorch import Guards, current_device
+from nybble.internals.pytorch import Guards, as_plain_tensors, current_device
 from nybble.ops.checks import LOW_ADDRESS, has_memory
 
 _MAX_PLANS = 4096  # each batch size has its own
@@ -39,9 +39,12 @@ def run_known(key: Hashable, tensors: list[Any]) -> Any:
     """Run the plan for a call like this one, and return its result; None if there is no plan."""
     for matches, misalignments, device_index, run in _plans.get(key, ()):
         if matches(*tensors) and (device_index < 0 or device_index == current_device()):
-            addresses = [*map(_address_of, tensors)]
-            lowest = min(addresses)
-            has_memories = lowest > LOW_ADDRESS or (lowest and not any(map(_offset_of, tensors)))
+            with as_plain_tensors():  # else a `Params4bit` runs Python code for each question
+                addresses = [*map(_address_of, tensors)]
+                lowest = min(addresses)
+                has_memories = lowest > LOW_ADDRESS or (
+                    lowest and not any(map(_offset_of, tensors))
+                )
             is_usual = has_memories and gcd(ALIGNMENT, *addresses) == ALIGNMENT
             if misalignments == (() if is_usual else _misalignments(tensors, addresses)):
                 return run(tensors, addresses)

@@ -10,6 +10,7 @@ from torch.types import Device
 from nybble.formats.quant_state import QuantState
 from nybble.formats.weight import PackedWeight, WeightFormat
 from nybble.formats.weights.four_bit import BY_QUANT_TYPE, FP4, with_state
+from nybble.internals.pytorch import as_plain_tensors
 from nybble.nn.bnb.params4bit import Params4bit
 from nybble.nn.classes import ADAPTERS, Classes
 from nybble.nn.layers import QuantizedEmbedding, QuantizedLinear, TiedLayer
@@ -46,7 +47,8 @@ class Layer4bit(QuantizedLayer):
                 f"{self.quant_storage} to {weight.dtype}, which ruins it; under FSDP's mixed "
                 "precision, make quant_storage the same as param_dtype"
             )
-        return None if state is None else with_state(weight, state)
+        with as_plain_tensors():  # `Params4bit.__torch_function__` would slow every call
+            return None if state is None else with_state(weight, state)
 
     def _give_back(self, weight: Params4bit) -> QuantState | None:
         """Restore the state of a weight that has lost it."""

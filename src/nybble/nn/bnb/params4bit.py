@@ -22,6 +22,8 @@ from nybble.formats.weights.four_bit import BY_QUANT_TYPE, state_of, with_state
 from nybble.internals.pytorch import make_subclass
 from nybble.nn.quantized_parameter import QuantizedParameter
 
+_CUTS = (torch.chunk, torch.split, Tensor.chunk, Tensor.split)
+
 
 def _of_state(path: str) -> Any:
     """A property that reads the parameter's state, and is absent where the state lacks it."""
@@ -137,19 +139,14 @@ class Params4bit(QuantizedParameter):
         weight = self.format.quantize(values, f"the {tuple(values.shape)} weight of {owner}")
         return as_storage(weight.codes.view(-1), self.quant_storage), state_of(weight)
 
-    def split(self, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
-        """As for a tensor, but each piece has this parameter's class, settings and whole state."""
-        return self._as_pieces(super().split(split_size, dim))
-
-    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-        """Like `split`, for a number of pieces."""
-        return self._as_pieces(super().chunk(chunks, dim))
-
-    def _as_pieces(self, pieces: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if self.requires_grad and torch.is_grad_enabled():
-            return pieces  # as parameters they would leave the graph
-        attributes = self._portable_attributes()
-        return tuple(type(self)(piece, self.requires_grad, **attributes) for piece in pieces)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Give the pieces of a parameter its class, its settings and its whole state."""
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        if func not in _CUTS or not args or (args[0].requires_grad and torch.is_grad_enabled()):
+            return result  # as parameters, trained pieces would leave the graph
+        attributes = args[0]._portable_attributes()
+        return tuple(cls(piece, args[0].requires_grad, **attributes) for piece in result)
 
     def state_tensors(self) -> list[Tensor]:
         return [] if self.quant_state is None else self.quant_state.tensors()
