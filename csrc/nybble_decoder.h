@@ -23,7 +23,7 @@ NYBBLE_API int nybble_attend(int64_t context, const void* queries, NybbleDtype d
                              int64_t tokens, int64_t heads, int64_t size, int64_t key_heads,
                              int64_t capacity, void* keys, void* values, float* scales,
                              const int32_t* lengths, float scale, int64_t window, float softcap,
-                             void* out);
+                             const float* sinks, void* out);
 
 // Floats of any width. Where they are optional, `values` may be null.
 typedef struct {
@@ -62,13 +62,24 @@ typedef struct {
     int64_t pairs, window;
     NybbleFloats query_norm, key_norm;
     float scale, softcap;
+    const float* sinks;
 } NybbleAttention;
+
+// `gate_up` and `down` have the rows and biases of one expert after another, and no adapters. If it
+// `is_clamped`, gate and up alternate, and give g * sigmoid(steepness * g) * (u + 1), where g is
+// held below `limit` and u within it.
+typedef struct {
+    NybbleLinear router, gate_up, down;
+    int64_t chosen, shares_sum_to_one, is_clamped;
+    float steepness, limit;
+} NybbleMixture;
 
 // The outputs of the layers in an array follow one another: queries, keys, values; gate, up.
 typedef struct {
     NybbleFloats before_attention, after_attention, before_mlp, after_mlp;
     NybbleLinear attention_inputs[3], attention_output, mlp_inputs[3], mlp_output;
     NybbleAttention attention;
+    NybbleMixture mixture;  // takes the MLP's place if any experts are `chosen`
 } NybbleBlock;
 
 typedef struct {

@@ -4,6 +4,7 @@
 
 #include "cpu/four_bit_panels.h"
 #include "cpu/four_bit_registers.h"
+#include "cpu/four_bit_rows.h"
 
 #if defined(NYBBLE_AMX)
 #include "cpu/four_bit_tiles.h"
@@ -70,6 +71,9 @@ int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_
                                        transpose != 0,
                                        float_bias(bias, bias_dtype, outputs),
                                        useful_threads(context, work / 4)};
-        multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
+        if (rows::suits(product))
+            rows::multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
+        else
+            multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
     });
 }

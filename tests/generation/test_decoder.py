@@ -13,7 +13,7 @@ from nybble.generation.obstacles import obstacle_to_decoder
 from nybble.models.families import FAMILIES
 
 from support import families
-from support.families import SETTINGS, model_of
+from support.families import SERVED_MIXTURES, SETTINGS, model_of
 
 
 @pytest.fixture(autouse=True)
@@ -27,12 +27,25 @@ def assert_same_logits(model, *args, **options):
 
 
 def test_each_family_has_a_case():
-    assert {type(model_of(family)).__name__ for family in SETTINGS} == set(FAMILIES)
+    assert {type(model_of(family)).__name__ for family in (*SETTINGS, *SERVED_MIXTURES)} == set(
+        FAMILIES
+    )
 
 
 @pytest.mark.parametrize("family", SETTINGS)
 def test_a_family(layer_device, family):
     assert_same_logits(model_of(family, layer_device))
+
+
+@pytest.mark.parametrize("family", SERVED_MIXTURES)
+def test_a_mixture_in_floats_packed_and_with_an_adapter(layer_device, family):
+    assert_same_logits(model := model_of(family, layer_device))
+    nybble.quantize_model(model, method="absmax", experts=True)
+    assert_same_logits(model)
+    stacks = {"target_parameters": ["experts.down_proj"], "target_modules": ["v_proj"]}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**stacks, init_lora_weights=False))
+    assert type(decoder_for(model, nybble.Cache())) is decoder.Decoder
+    assert_same_logits(adapted.eval().get_base_model())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])

@@ -9,12 +9,10 @@ import torch
 import nybble
 from nybble.generation.decoder import Decoder
 from nybble.generation.native_decoder import NativeDecoder, decoder_for, runs_natively
-from nybble.models.families import family_of
 
-from support.families import SETTINGS, assert_same_logits, model_of
+from support.families import SERVED_MIXTURES, SETTINGS, assert_same_logits, model_of
 
 on_each_build = pytest.mark.not_on("reference", "gpu", "sycl-cpu")
-DENSE = [name for name in SETTINGS if not family_of(model_of(name)).has_experts]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +31,7 @@ def with_lora(model, **options):
 
 
 @on_each_build
-@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("family", [*SETTINGS, "qwen3_moe", "mixtral", "granitemoe"])
 def test_a_family(fast_device, family):
     assert_same_logits(model_of(family), NativeDecoder, limit=1e-4)
 
@@ -60,6 +58,25 @@ def test_4_bits_with_an_adapter(fast_device):
     assert_same_logits(adapted.get_base_model(), NativeDecoder, limit=1e-2)  # fixed point
 
 
+@on_each_build
+@pytest.mark.parametrize("family", SERVED_MIXTURES)
+@pytest.mark.parametrize(("quant", "limit"), [("nf4", 1e-2), ("int8", 1e-4)])
+def test_packed_experts(fast_device, family, quant, limit):
+    changes = {"moe_intermediate_size": 64, "norm_topk_prob": quant == "int8"}
+    model = model_of(family, initializer_range=0.1, **changes if family == "qwen3_moe" else {})
+    nybble.quantize_model(model, quant, method="absmax", experts=True)
+    nybble.models.dequantize_model(oracle := copy.deepcopy(model), torch.float32)
+    assert_same_logits(model, NativeDecoder, (40, 1, 9), limit, oracle=oracle)
+
+
+def test_a_router_that_gives_nan_spoils_the_logits():
+    model = model_of("mixtral")
+    model.model.layers[1].mlp.gate.weight.data[3] = torch.nan
+    ours = NativeDecoder(model, nybble.Cache())
+    ours.start([[4, 5]], 2)
+    assert ours.read_prompts().isnan().all()
+
+
 def test_it_follows_the_state_of_the_adapters():
     adapted = with_lora(model_of())
     with adapted.disable_adapter():
@@ -80,6 +97,7 @@ def test_it_follows_the_state_of_the_adapters():
         lambda: with_lora(model_of(), lora_bias=True).get_base_model(),
         lambda: peft.get_peft_model(model_of(), peft.IA3Config()).eval().get_base_model(),
         lambda: quantized(intermediate_size=96),
+        lambda: model_of("gpt_oss"),  # whose float experts are transposed
     ],
 )
 def test_other_layers_keep_their_own_products(make):

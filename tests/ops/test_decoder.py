@@ -57,7 +57,7 @@ def test_rotate_and_store(device, dtype, heads, size, pairs):
     assert torch.equal(exact(values), expected_values)
 
 
-def check_attention(device, dtype, lengths, heads, key_heads, size, window, softcap):
+def check_attention(device, dtype, lengths, heads, key_heads, size, window, softcap, sinks=None):
     queries = randn(device, dtype, len(lengths), 1, heads, size) * 2
     shape = len(lengths), key_heads, max(lengths) + 1, size
     keys, values = randn(device, dtype, *shape), randn(device, dtype, *shape)
@@ -67,11 +67,13 @@ def check_attention(device, dtype, lengths, heads, key_heads, size, window, soft
         key, value = (exact(x[row, :, start : length + 1]) for x in (keys, values))
         scores = exact(queries[row]).view(key_heads, -1, size) @ key.mT / size**0.5
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        expected.append((scores.softmax(-1) @ value).view(1, heads, size))
+        rivals = 0 if sinks is None else exact(sinks).view(*scores.shape[:-1], 1).exp()
+        weights = scores.exp() / (scores.exp().sum(-1, keepdim=True) + rivals)
+        expected.append((weights @ value).view(1, heads, size))
         for tensor in (keys, values):
             tensor[row, :, :start] = tensor[row, :, length + 1 :] = torch.nan
     lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
-    result = ops.attend(queries, keys, values, None, lengths, size**-0.5, window, softcap)
+    result = ops.attend(queries, keys, values, None, lengths, size**-0.5, window, softcap, sinks)
     for pair in zip(result, expected, strict=True):
         assert_rounded(*pair, roundings=6)
 
@@ -83,6 +85,11 @@ def check_attention(device, dtype, lengths, heads, key_heads, size, window, soft
 )
 def test_attention_reads_only_what_it_may_see(device, dtype, case):
     check_attention(device, dtype, *case)
+
+
+def test_a_sink_takes_its_share_of_the_attention(device):
+    sinks = torch.tensor([-200.0, 0, 2, 5, 9, 200], device=device)
+    check_attention(device, torch.float32, [0, 450, 30], 6, 2, 16, 400, 0.0, sinks)
 
 
 @pytest.mark.gpu
@@ -109,7 +116,7 @@ def test_an_int8_cache_holds_the_nearest_codes_and_attends_to_them(device, dtype
         torch.testing.assert_close(steps, new.abs().amax(-1, True) / 127, rtol=1e-6, atol=0)
         decoded.append(exact(codes[0, :, :20]) * steps)
         assert ((decoded[-1] - new).abs() <= steps * 0.5001).all()
-    result = ops.attend(queries[:, -1:], *cache, lengths + 19, 0.3, 0, 0.0)
+    result = ops.attend(queries[:, -1:], *cache, lengths + 19, 0.3, 0, 0.0, None)
     weights = (exact(queries[0, -1]).view(2, 2, 32) @ decoded[0].mT * 0.3).softmax(-1)
     assert_rounded(result, (weights @ decoded[1]).view(1, 1, 4, 32), roundings=6)
 
@@ -123,7 +130,7 @@ def test_a_cache_that_does_not_fit_is_refused():
         ((*[torch.ones(1, 3, 5, 8)] * 2, lengths), "cannot share 3 key heads"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            ops.attend(queries, *arguments[:2], None, arguments[2], 1.0, 0, 0.0)
+            ops.attend(queries, *arguments[:2], None, arguments[2], 1.0, 0, 0.0, None)
     new = queries, *[torch.ones(1, 1, 2, 8)] * 2
     strided, rest = torch.ones(1, 5, 2, 8).transpose(1, 2), (None, None, EPS, 0.0)
     with pytest.raises(ValueError, match="writes to keys, which must be contiguous"):

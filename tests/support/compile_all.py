@@ -138,7 +138,8 @@ def launch_decoder():
         keys = keys if weight is None else keys.to(torch.int8)
         cache, norms = (keys, keys, scales, lengths), (weight, weight, 1e-6, 1.0)
         build(between.rotate_and_store, *[queries] * 3, *cache, empty(4096, 2, 48), *norms, queries)
-        build(attention.attend, queries, *cache, 0.1, 0, 0.0 if weight is None else 50.0, queries)
+        rivals = (0.0, None) if weight is None else (50.0, empty(queries.shape[2]))
+        build(attention.attend, queries, *cache, 0.1, 0, *rivals, queries)
 
 
 def launch_training(kernels):

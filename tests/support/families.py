@@ -48,6 +48,7 @@ MIXTURES = {
         **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
     },
 }
+SERVED_MIXTURES = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"]
 
 
 def model_of(family="llama", device="cpu", **changes):

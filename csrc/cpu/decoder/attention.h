@@ -72,6 +72,7 @@ private:
         return a_.window ? std::max<int64_t>(place + 1 - a_.window, 0) : 0;
     }
     int64_t parts_of(int64_t place) const { return ceil_div(place + 1 - first_seen(place), kPart); }
+    float sink_of(int64_t head) const { return a_.sinks ? a_.sinks[head] : kUnseen; }
 
     NYBBLE_INLINE Float score_of(Float product) const {
         if (!a_.softcap) return product * a_.scale;
@@ -132,9 +133,11 @@ private:
         const int64_t parts = parts_of(task.span.start), step = group_ * (width_ + kLanes);
         for (int64_t head = 0; head < group_; ++head) {
             const float* totals = results + group_ * width_ + 2 * head;
-            float top = kUnseen, sum = 0;
+            const float sink = sink_of(task.key_head * group_ + head);
+            float top = sink;
             for (int64_t i = 0; i < parts; ++i) top = std::max(top, totals[i * step]);
             const auto share = [&](int64_t i) { return std::exp(totals[i * step] - top); };
+            float sum = a_.sinks ? std::exp(sink - top) : 0;
             for (int64_t i = 0; i < parts; ++i) sum += share(i) * totals[i * step + 1];
             float* out = out_ + (task.token * a_.heads + task.key_head * group_ + head) * a_.size;
             std::fill_n(out, a_.size, 0.0f);
@@ -159,8 +162,10 @@ private:
             for (int64_t i = 0; i < size; ++i) queries[i * kTileWidth + lane] = query[i];
         }
         std::fill_n(sums, size * kTileWidth, 0.0f);
-        Float tops[kTileVectors], totals[kTileVectors] = {};
-        std::fill_n(tops, kTileVectors, broadcast(kUnseen));
+        Float tops[kTileVectors], totals[kTileVectors];
+        for (int lane = 0; lane < kTileWidth; ++lane)
+            tops[lane / kLanes][lane % kLanes] = sink_of(heads[lane]);
+        std::fill_n(totals, kTileVectors, broadcast(a_.sinks ? 1 : 0));
 
         const int64_t end = places[kTileWidth - 1] + 1;
         const int32_t window = first_seen(end) ? a_.window : end;

@@ -1,6 +1,6 @@
 // All blocks of a transformer in one call, for the tokens of a prompt or for one step.
 #include "cpu/decoder/attention.h"
-#include "cpu/decoder/linear.h"
+#include "cpu/decoder/mixture.h"
 
 namespace nybble {
 namespace {
@@ -24,7 +24,7 @@ public:
     void run(const NybbleBlock& block, bool is_last) {
         const NybbleAttention& a = block.attention;
         for (const NybbleSpan& span : spans_) check_span(a, span);
-        const auto [heads, width] = project(block.attention_inputs, block.before_attention);
+        const auto [heads, width] = project(block.attention_inputs, 3, block.before_attention);
         each_row(team_, tokens_.size(), width,
                  [&, heads = heads, width = width](int, int64_t token) {
                      rotate_and_store(a, norm_, tokens_[token].row, tokens_[token].start,
@@ -38,13 +38,13 @@ public:
             .run(attended, a.heads * a.size, added_, [](int64_t) {});
         own_norm_ = block.after_attention, factor_ = model_.residual_factor;
 
-        float* gates = project(block.mlp_inputs, block.before_mlp).first;
-        const int64_t inner = block.mlp_output.weight.inputs;
-        Linears(team_, &block.mlp_output, 1, tokens_.size())
-            .run(gates, 2 * inner, added_, [&](int64_t token) {
-                float* gate = gates + 2 * token * inner;
-                apply_gate(gate, gate + inner, inner, model_.activation);
-            });
+        if (block.mixture.chosen) {
+            float* logits = project(&block.mixture.router, 1, block.before_mlp).first;
+            Mixture(team_, block.mixture, logits, tokens_.size())
+                .run(x_, model_.activation, added_);
+        } else {
+            feed_forward(block);
+        }
         own_norm_ = block.after_mlp;
     }
 
@@ -54,6 +54,16 @@ public:
     }
 
 private:
+    void feed_forward(const NybbleBlock& block) const {
+        float* gates = project(block.mlp_inputs, 3, block.before_mlp).first;
+        const int64_t inner = block.mlp_output.weight.inputs;
+        Linears(team_, &block.mlp_output, 1, tokens_.size())
+            .run(gates, 2 * inner, added_, [&](int64_t token) {
+                float* gate = gates + 2 * token * inner;
+                apply_gate(gate, gate + inner, inner, model_.activation);
+            });
+    }
+
     void add_and_norm(int64_t token, NybbleFloats weight, float* out) const {
         float *added = added_ + token * size_, *residual = residual_ + token * size_;
         if (own_norm_.values) norm_(added, size_, own_norm_, added);
@@ -62,8 +72,9 @@ private:
     }
 
     // Returns the layers' outputs, and how many a token has.
-    std::pair<float*, int64_t> project(const NybbleLinear (&layers)[3], NybbleFloats norm) const {
-        Linears linears(team_, layers, 3, tokens_.size());
+    std::pair<float*, int64_t> project(const NybbleLinear* layers, int count,
+                                       NybbleFloats norm) const {
+        Linears linears(team_, layers, count, tokens_.size());
         float* out = scratch<float, struct Projected>(tokens_.size() * linears.outputs());
         linears.run(x_, size_, out, [&](int64_t token) { add_and_norm(token, norm, x_); });
         return {out, linears.outputs()};

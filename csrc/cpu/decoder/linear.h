@@ -11,20 +11,27 @@
 
 namespace nybble {
 
+// The tokens [first, end) that one expert reads.
+struct Group {
+    int64_t expert, first, end;
+};
+
 class Linears {
     static constexpr int64_t kValuesInTask = 1 << 15, kMostRows = 256, kTokensInTask = 264;
 
 public:
-    Linears(Team& team, const NybbleLinear* layers, int count, int64_t tokens)
+    // With `groups`, the one layer is a stack of so many `experts`.
+    Linears(Team& team, const NybbleLinear* layers, int count, int64_t tokens,
+            std::vector<Group> groups = {}, int64_t experts = 1)
         : team_(team), layers_(layers), count_(count), tokens_(tokens),
-          inputs_(layers->weight.inputs), runs_(inputs_ / kDotRun) {
+          inputs_(layers->weight.inputs), runs_(inputs_ / kDotRun), groups_(std::move(groups)) {
         bool has_nibbles = false;
         for (int i = 0; i < count; ++i) {
-            outputs_ += layers[i].weight.outputs, ranks_ += layers[i].down.outputs;
+            outputs_ += layers[i].weight.outputs / experts, ranks_ += layers[i].down.outputs;
             has_nibbles |= layers[i].weight.elements == NYBBLE_NIBBLES;
         }
 #ifdef NYBBLE_HAS_PAIRS
-        if (has_nibbles && tokens > 4) {
+        if (has_nibbles && tokens > 4 * std::max<int64_t>(groups_.size(), 1)) {
             pairs_ = {scratch<int32_t, struct Words>(tokens * runs_ * pairs::kPairs),
                       scratch<float, struct WordScales>(tokens * runs_), tokens};
             return;
@@ -54,15 +61,24 @@ private:
     }
 
     void multiply_all(const float* x, int64_t stride, float* out) const {
-        float* reduced = scratch<float, struct Reduced>(tokens_ * ranks_);
         std::vector<Product> first, second;
+        for (const auto [expert, begin, end] : groups_)
+            first.push_back({&layers_->weight, x, stride, out, outputs_, layers_->bias, 1, false,
+                             begin, end, expert * outputs_, outputs_});
+        if (!first.empty()) return multiply(first);
+
+        const auto whole = [&](Product product) {
+            product.end_token = tokens_, product.outputs = product.matrix->outputs;
+            return product;
+        };
+        float* reduced = scratch<float, struct Reduced>(tokens_ * ranks_);
         for (const NybbleLinear* layer = layers_; layer < layers_ + count_; ++layer) {
             if (!layer->weight.outputs) continue;
-            first.push_back({&layer->weight, x, stride, out, outputs_, layer->bias, 1, false});
+            first.push_back(whole({&layer->weight, x, stride, out, outputs_, layer->bias, 1}));
             if (layer->down.outputs) {
-                first.push_back({&layer->down, x, stride, reduced, ranks_, {}, 1, false});
+                first.push_back(whole({&layer->down, x, stride, reduced, ranks_, {}, 1}));
                 second.push_back(
-                    {&layer->up, reduced, ranks_, out, outputs_, {}, layer->scaling, true});
+                    whole({&layer->up, reduced, ranks_, out, outputs_, {}, layer->scaling, true}));
             }
             out += layer->weight.outputs, reduced += layer->down.outputs;
         }
@@ -80,26 +96,31 @@ private:
     }
 
     void multiply(const std::vector<Product>& products) const {
-        int64_t tasks = 0, rows[6], ends[6], most_scales = 0;
-        for (size_t i = 0; i < products.size(); ++i) {
-            rows[i] = rows_in_task(*products[i].matrix);
-            ends[i] = tasks += ceil_div(products[i].matrix->outputs, rows[i]);
-            most_scales = std::max(most_scales, rows[i] * runs_);
+        int64_t strips = 0, most_scales = 0;
+        for (const Product& p : products) {
+            strips += ceil_div(p.outputs, rows_in_task(*p.matrix));
+            most_scales = std::max(most_scales, rows_in_task(*p.matrix) * runs_);
         }
         // With few rows, the tokens are shared out too.
         const int64_t parts = std::max(ceil_div(tokens_, kTokensInTask),
-                                       std::min(ceil_div(6 * team_.size(), tasks), tokens_ / 96));
+                                       std::min(ceil_div(6 * team_.size(), strips), tokens_ / 96));
         const int64_t part = ceil_div(tokens_, parts * kTileRows) * kTileRows;
+        std::vector<int64_t> starts = {0};
+        for (const Product& p : products)
+            starts.push_back(starts.back() + ceil_div(p.outputs, rows_in_task(*p.matrix)) *
+                                                 ceil_div(p.end_token - p.first_token, part));
         const int64_t most_sums = std::max(part * kTileWidth, kStreamedTokens * kMostRows);
         const PerThread<float, struct Sums> memory(team_.size(),
                                                    most_sums + kMostRows + most_scales);
-        team_.run(tasks * ceil_div(tokens_, part), [&](int thread, int64_t task) {
-            const int64_t token = task / tasks * part, index = task % tasks;
-            const int64_t i = std::upper_bound(ends, ends + products.size(), index) - ends;
-            const int64_t first = (index - (i ? ends[i - 1] : 0)) * rows[i];
-            const int64_t count = std::min(rows[i], products[i].matrix->outputs - first);
-            multiply_rows(products[i], first, count, token, std::min(token + part, tokens_),
-                          memory[thread], memory[thread] + most_sums);
+        team_.run(starts.back(), [&](int thread, int64_t task) {
+            const auto start = std::upper_bound(starts.begin(), starts.end(), task) - 1;
+            const Product& p = products[start - starts.begin()];
+            const int64_t rows = rows_in_task(*p.matrix), own = ceil_div(p.outputs, rows);
+            const int64_t first = (task - *start) % own * rows;
+            const int64_t token = p.first_token + (task - *start) / own * part;
+            multiply_rows(p, p.first_row + first, std::min(rows, p.outputs - first), token,
+                          std::min(token + part, p.end_token), memory[thread],
+                          memory[thread] + most_sums);
         });
     }
 
@@ -152,6 +173,7 @@ private:
     const NybbleLinear* layers_;
     const int count_;
     const int64_t tokens_, inputs_, runs_;
+    const std::vector<Group> groups_;
     int64_t outputs_ = 0, ranks_ = 0;
     // The input as the 4-bit products take it: in one of these forms, or in none.
     NibbleDot::Activations* dot_inputs_ = nullptr;

@@ -80,10 +80,10 @@ int nybble_rotate_and_store(int64_t context, const void* queries, NybbleDtype dt
 int nybble_attend(int64_t context, const void* queries, NybbleDtype dtype, int64_t rows,
                   int64_t tokens, int64_t heads, int64_t size, int64_t key_heads, int64_t capacity,
                   void* keys, void* values, float* scales, const int32_t* lengths, float scale,
-                  int64_t window, float softcap, void* out) {
+                  int64_t window, float softcap, const float* sinks, void* out) {
     return guarded([&] {
         NybbleAttention a = {heads, key_heads, size, capacity, keys, values, scales, dtype};
-        a.scale = scale, a.window = window, a.softcap = softcap;
+        a.scale = scale, a.window = window, a.softcap = softcap, a.sinks = sinks;
         const auto spans = spans_of(a, lengths, rows, tokens);
         const int64_t count = rows * tokens * heads * size;
         float* floats = scratch<float, struct Queries>(2 * count);

@@ -6,7 +6,8 @@
 
 namespace nybble {
 
-// out[token, j] = factor * (x[token] . matrix[j]) + bias[j], or that added to `out`.
+// out[token, j] = factor * (x[token] . matrix[j]) + bias[j], or that added to `out`, for the tokens
+// [first_token, end_token). The rows of matrix and bias are counted from `first_row`.
 struct Product {
     const NybbleMatrix* matrix;
     const float* x;
@@ -16,13 +17,14 @@ struct Product {
     NybbleFloats bias;
     float factor;
     bool adds;
+    int64_t first_token, end_token, first_row, outputs;
 
-    // `sums` is [tokens, stride], for the outputs [first, first + count).
+    // `sums` is [tokens, stride], for the matrix's rows [first, first + count).
     void finish(const float* sums, int64_t stride, int64_t token, int64_t tokens, int64_t first,
                 int64_t count, float* spare) const {
         if (bias.values) read_floats(bias, first, count, spare);
         for (int64_t t = token; t < token + tokens; ++t, sums += stride) {
-            float* row = out + t * out_stride + first;
+            float* row = out + t * out_stride + (first - first_row);
             const float* start = adds ? row : bias.values ? spare : nullptr;
             each_vector(count, [=, factor = factor](int64_t i, auto n) {
                 store(row + i, load(sums + i, n) * factor + (start ? load(start + i, n) : Float{}),
@@ -50,9 +52,7 @@ inline const float* scales_of_rows(const NybbleMatrix& m, int64_t first, int64_t
 }
 
 constexpr int kStreamedRows = 4, kStreamedTokens = kRegisters > 16 ? 4 : 2;
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
+constexpr int64_t kBytesAhead = 4096;
 
 // Calls tile(tokens, rows, sums) for each few of `count` rows. The last row stands in for any after
 // it.
@@ -75,8 +75,7 @@ void each_tile(int64_t tokens, int64_t count, float* sums, int64_t stride, const
 // step`.
 template <int kStep>
 NYBBLE_INLINE void fetch_ahead(const void* tile, int64_t row_bytes, int64_t read) {
-    const int64_t ahead =
-        std::max<int64_t>(kStreamedRows * row_bytes, AHEAD) + kStreamedRows * read;
+    const int64_t ahead = std::max(kStreamedRows * row_bytes, kBytesAhead) + kStreamedRows * read;
     for (int byte = 0; byte < kStreamedRows * kStep; byte += 64)
         prefetch<kToL2>(tile, ahead + byte);
 }

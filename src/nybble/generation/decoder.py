@@ -46,6 +46,14 @@ def _projector(owner: Any, names: Sequence[str], sizes: list[int]) -> Callable[.
     return project
 
 
+def _mlp_of(block: Any, family: Family, config: Any) -> Callable[[Tensor], Tensor]:
+    mlp, activation = getattr(block, family.mlp), getattr(config, family.activation_key)
+    if family.router_of(block) is not None:  # the module's own call has its adapters
+        return lambda x: out[0] if isinstance(out := mlp(x), tuple) else out
+    inputs = _projector(mlp, family.mlp_inputs, [config.intermediate_size] * 2)
+    return lambda x: mlp.down_proj(ops.gated(*inputs(x), activation))
+
+
 class Span(NamedTuple):
     """Places of one prompt that are read together."""
 
@@ -60,8 +68,7 @@ class _Block:
         heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
         sizes = [count * attention.head_dim for count in heads]
         self.attention_inputs = _projector(attention, family.attention_inputs, sizes)
-        self.mlp_inputs = _projector(block.mlp, family.mlp_inputs, [config.intermediate_size] * 2)
-        self.attention_output, self.mlp_output = attention.o_proj, block.mlp.down_proj
+        self.attention_output, self.mlp = attention.o_proj, _mlp_of(block, family, config)
         self.norms = [name and getattr(block, name).weight for name in family.norms]
         self.head_norms = [None, None]
         if family.norms_heads:
@@ -69,7 +76,8 @@ class _Block:
         owner = {"config": config, "layer": attention, None: None}[family.window_in]
         window = getattr(owner, "sliding_window", None) or 0
         softcap = (config.attn_logit_softcapping or 0.0) if family.caps_scores else 0.0
-        self.attending = attention.scaling, window, softcap
+        sinks = attention.sinks.detach().float() if family.has_sinks else None
+        self.attending = attention.scaling, window, softcap, sinks
 
 
 class Decoder:
@@ -118,12 +126,13 @@ class Decoder:
         places = torch.arange(self._cache.memory.shape[4], device=self._model.device)
         like, kind = places.new_empty(0, dtype=torch.float32), [layer_type] if layer_type else []
         cosines, sines = self._body.rotary_emb(like, places[None], *kind)
-        return torch.stack([cosines[0], sines[0]], dim=1).chunk(2, dim=-1)[0].contiguous()
+        pairs = cosines.shape[-1] // (2 if self._family.repeats_angles else 1)
+        return torch.stack([cosines[0], sines[0]], dim=1)[..., :pairs].contiguous()
 
     def read_prompts(self) -> Tensor:
         """Read what the cache lacks of each prompt, and return the logits [rows, vocabulary]."""
-        holds_scores = self._family.caps_scores or self._model.device.type == "cpu"
-        last = []
+        family, last = self._family, []
+        holds_scores = family.caps_scores or family.has_sinks or self._model.device.type == "cpu"
         for spans in self._chunks(SMALL_CHUNK if holds_scores else GPU_CHUNK):
             parts = [self._prompts[span.row][span.start : span.end] for span in spans]
             tokens = self.tokens.new_tensor([[*itertools.chain(*parts)]])
@@ -175,8 +184,7 @@ class Decoder:
 
     def _hidden(self, tokens: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         body, family, config = self._body, self._family, self._config
-        activation, norming = getattr(config, family.activation_key), self._norming
-        factor, share = 1.0, 1.0
+        norming, factor, share = self._norming, 1.0, 1.0
         if family.has_multipliers:
             factor, share = config.embedding_multiplier, config.residual_multiplier
 
@@ -192,7 +200,7 @@ class Decoder:
             residual, x = ops.add_and_norm(
                 x, after_attention, share, residual, before_mlp, *norming
             )
-            x = block.mlp_output(ops.gated(*block.mlp_inputs(x), activation))
+            x = block.mlp(x)
             own_norm, factor = after_mlp, share
         return ops.add_and_norm(x, own_norm, factor, residual, body.norm.weight, *norming)[1]
 

@@ -47,7 +47,9 @@ def obstacle_to_decoder(model: Model) -> str | None:
     for block in body.layers:
         norms += [getattr(block, name) for name in family.norms if name]
         norms += [block.self_attn.q_norm, block.self_attn.k_norm] if family.norms_heads else []
-    parts = [part for block in body.layers for part in (block, block.self_attn, block.mlp)]
+    parts = [
+        x for block in body.layers for x in (block, block.self_attn, getattr(block, family.mlp))
+    ]
     for module in (*norms, *parts):
         if type(module).__module__ != type(model).__module__:
             return f"a part of the model has been replaced by {type(module).__name__}"

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from nybble.backends.reference.decoder import softmax_beside
+
 # cuDNN's compiles a kernel for each new length.
 PRECOMPILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -19,6 +21,7 @@ def attend_to_prompt(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Like `ops.attend`, for one row's tokens from the place `start` on."""
     from torch.nn.attention.bias import causal_lower_right  # loads PyTorch's compiler
@@ -30,7 +33,8 @@ def attend_to_prompt(
         scales = stored[2][:, :, first:end]
         keys, values = (keys * scales[..., :1]).to(queries), (values * scales[..., 1:]).to(queries)
     queries = queries.transpose(1, 2)
-    needs_mask = softcap or 0 < window < end
+    holds_scores = softcap or sinks is not None
+    needs_mask = holds_scores or 0 < window < end
     if needs_mask or (queries.is_cuda and not _has_flash_attention(queries)):
         # Only flash attention shares keys without holding all the scores.
         group = queries.shape[1] // keys.shape[1]
@@ -40,10 +44,12 @@ def attend_to_prompt(
         mask = mask.triu_(start - first - window + 1) if window else mask
     else:
         mask = causal_lower_right(tokens, end)
-    if softcap:
-        scores = (queries @ keys.mT).float().mul_(scale / softcap).tanh_().mul_(softcap)
-        weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(values.dtype)
-        return (weights @ values).transpose(1, 2)
+    if holds_scores:
+        scores = (queries @ keys.mT).float().mul_(scale / (softcap or 1))
+        scores = scores.tanh_().mul_(softcap) if softcap else scores
+        sinks = None if sinks is None else sinks[:, None].expand(-1, tokens)
+        weights = softmax_beside(scores.masked_fill_(~mask, -torch.inf), sinks)
+        return (weights.to(values.dtype) @ values).transpose(1, 2)
     with sdpa_kernel(PRECOMPILED):
         is_grouped = keys.shape[1] != queries.shape[1]
         return scaled_dot_product_attention(

@@ -3,7 +3,7 @@
 What a config or a module states, such as sizes, biases and scaling, is read from there.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Family(NamedTuple):
@@ -20,7 +20,16 @@ class Family(NamedTuple):
     caps_logits: bool = False  # at `final_logit_softcapping`
     has_multipliers: bool = False  # of embeddings and residuals, and a divisor of the logits
     rotates_by_layer_type: bool = False
-    has_experts: bool = False  # the MLP is a router and experts, with no `mlp_inputs`
+    repeats_angles: bool = True  # the rotary embedding gives each pair's angle twice
+    mlp: str = "mlp"
+    router: str | None = None  # the router's name in an MLP that has `experts`
+    is_clamped: bool = False  # an expert's gate, which alternates with `up`, as in gpt-oss
+    has_sinks: bool = False  # the attention has a score for no place at all
+
+    def router_of(self, block: object) -> Any:
+        """Return None for a block without experts. Some mixtures have such blocks too."""
+        mlp = getattr(block, self.mlp)
+        return getattr(mlp, self.router) if self.router and hasattr(mlp, "experts") else None
 
 
 _GEMMA = Family(
@@ -44,6 +53,12 @@ FAMILIES = {
     "Gemma3ForCausalLM": _GEMMA._replace(norms_heads=True, rotates_by_layer_type=True),
     "Phi3ForCausalLM": Family(("qkv_proj",), ("gate_up_proj",), window_in="config"),
     "GraniteForCausalLM": Family(has_multipliers=True),
+    "Qwen3MoeForCausalLM": Family(window_in="config", norms_heads=True, router="gate"),
+    "MixtralForCausalLM": Family(window_in="config", router="gate"),
+    "GraniteMoeForCausalLM": Family(has_multipliers=True, mlp="block_sparse_moe", router="router"),
+    "GptOssForCausalLM": Family(
+        window_in="layer", repeats_angles=False, router="router", is_clamped=True, has_sinks=True
+    ),
 }
 
 

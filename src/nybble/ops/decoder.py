@@ -121,7 +121,7 @@ def rotate_and_store(
 
 @define_op(
     "(Tensor queries, Tensor keys, Tensor values, Tensor? scales, Tensor lengths, float scale, "
-    "int window, float softcap) -> Tensor"
+    "int window, float softcap, Tensor? sinks) -> Tensor"
 )
 def attend(
     queries: Tensor,
@@ -132,13 +132,16 @@ def attend(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None,
 ) -> tuple[Output, ...]:
     """Let each row's one new token, [batch, 1, heads, size], attend to the cache up to itself.
 
     With a `window` it sees only so many places. With a `softcap`, a score `s` becomes
-    `softcap * tanh(s / softcap)`. The rest of the cache is never read.
+    `softcap * tanh(s / softcap)`. `sinks`, float32 [heads], are scores of one more place, whose
+    value is zero. The rest of the cache is never read.
     """
     _check_cache(queries, keys, values, scales, lengths)
+    check_like("sinks", sinks, queries.shape[2:3], torch.float32)
     if queries.shape[1] != 1 or window < 0:
         raise ValueError("attend takes one token for each row, and a window of 0 or more")
     return ((queries.shape, queries.dtype),)

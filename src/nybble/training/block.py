@@ -29,7 +29,7 @@ def family_of_block(block: nn.Module) -> Family | None:
     if not package.startswith("transformers.") or not name.endswith("DecoderLayer"):
         return None
     family = FAMILIES.get(name.replace("DecoderLayer", "ForCausalLM"))
-    return None if family is None or family.has_experts else family
+    return None if family is None or family.router else family
 
 
 def check_block(block: Any) -> None:

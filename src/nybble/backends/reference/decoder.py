@@ -52,8 +52,16 @@ def rotate_and_store(queries: Tensor, new_keys: Tensor, new_values: Tensor, *res
         cache[rows, :, places] = new.to(cache)
 
 
+def softmax_beside(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Return the softmax of each row of `scores` that has its own one of `sinks` as a rival."""
+    if sinks is None:
+        return scores.softmax(-1)
+    rivals = sinks.detach().reshape(*scores.shape[:-1], 1)
+    return torch.cat([scores, rivals], -1).softmax(-1)[..., :-1]
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, scales: Any, *rest: Any) -> None:
-    lengths, scale, window, softcap, out = rest
+    lengths, scale, window, softcap, sinks, out = rest
     # The heads that share a key become the queries of one sequence.
     groups = queries.detach().view(*keys.shape[:2], -1, keys.shape[-1]).float()
     with torch.autocast(queries.device.type, enabled=False):
@@ -64,7 +72,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scales: Any, *rest: An
                 key, value = key * scales[seen][..., :1], value * scales[seen][..., 1:]
             scores = groups[row] @ key.mT * scale
             scores = (scores / softcap).tanh_() * softcap if softcap else scores
-            out[row].view_as(groups[row]).copy_(scores.softmax(-1) @ value)
+            out[row].view_as(groups[row]).copy_(softmax_beside(scores, sinks) @ value)
 
 
 KERNELS = (add_and_norm, gated, rotate_and_store, attend)

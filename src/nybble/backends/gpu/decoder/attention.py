@@ -96,7 +96,9 @@ def _attend_to_share(
 def _join_shares(
     sums: tl.tensor,
     statistics: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -109,12 +111,15 @@ def _join_shares(
     weighted = tl.load(sums + part[:, None] * SIZE + k[None, :], mask=k[None, :] < SIZE, other=0)
     largest, total = tl.load(statistics + 2 * part), tl.load(statistics + 2 * part + 1)
     weights = tl.exp(largest - tl.max(largest))
-    joined = tl.sum(weighted * weights[:, None], axis=0) / tl.sum(total * weights)
+    whole = tl.sum(total * weights)
+    if sinks is not None:
+        whole += tl.exp(tl.load(sinks + head % HEADS) - tl.max(largest))
+    joined = tl.sum(weighted * weights[:, None], axis=0) / whole
     store_rounded(out + head * SIZE + k, joined, k < SIZE)
 
 
 def attend(plan: Plan, queries: Operand, keys: Operand, values: Operand, *rest: Any) -> None:
-    (scales, lengths, scale, window, softcap, out), target = rest, target_of(plan.device)
+    (scales, lengths, scale, window, softcap, sinks, out), target = rest, target_of(plan.device)
     (batch, _, heads, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
     group, padded = heads // key_heads, max(triton.next_power_of_2(size), 16)
     resident, step_bytes, stages = HOPPER_TILE if target.is_hopper else OTHER_TILE
@@ -137,5 +142,5 @@ def attend(plan: Plan, queries: Operand, keys: Operand, values: Operand, *rest: 
         **float_operands(target, queries.dtype) | shared,
     )
     plan.main.append(shares)
-    parts = sums, statistics, out
+    parts, shared = (sums, statistics, sinks, out), shared | {"HEADS": heads}
     plan.epilogue.append(launch(plan, _join_shares, batch * heads, *parts, SPLITS=splits, **shared))
