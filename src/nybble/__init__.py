@@ -57,3 +57,11 @@ __all__ = [
     "use_backend",
     "utils",
 ]
+
+
+def __getattr__(name: str) -> type:
+    if name != "NybbleConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from nybble.models.hub.quantizer import NybbleConfig  # which needs transformers
+
+    return NybbleConfig

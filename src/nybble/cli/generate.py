@@ -37,6 +37,7 @@ def add_model(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument(
         "--embeddings", choices=QUANTS, help="quantize the embeddings and the output head too"
     )
+    parser.add_argument("--experts", choices=QUANTS, help="quantize the experts of a mixture too")
     parser.add_argument("--int8-cache", action="store_true", help="hold keys and values in 8 bits")
     group = parser.add_argument_group("sampling")
     group.add_argument("--temperature", type=float, metavar="T", help="0 picks the likeliest token")
@@ -82,7 +83,9 @@ def load_model(arguments: argparse.Namespace, for_decoder: bool = True) -> Loade
     if for_decoder and device.type == "cpu":
         source = dataclasses.replace(source, dtype="auto")
     quant = None if arguments.quant == "none" else arguments.quant or "auto"
-    loaded, notices = load(source, quant, device, arguments.embeddings, True, arguments.adapter)
+    loaded, notices = load(
+        source, quant, device, arguments.embeddings, True, arguments.adapter, arguments.experts
+    )
     if source.dtype and not runs_natively(loaded.model):
         loaded.model.float()  # PyTorch is slow in 16 bits on most CPUs
     for notice in notices:

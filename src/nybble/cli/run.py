@@ -12,9 +12,16 @@ _NOT_FOUND = 127  # as a shell has it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "nybble run [--accelerate] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.usage = (
+        "nybble run [--accelerate] [--experts] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    )
     parser.add_argument(
-        "--accelerate", action="store_true", help="let transformers' models use nybble's decoder"
+        "--accelerate",
+        action="store_true",
+        help="make models generate and train faster",
+    )
+    parser.add_argument(
+        "--experts", action="store_true", help="let a BitsAndBytesConfig quantize fused experts too"
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as in `python -m`")
     parser.add_argument(
@@ -37,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"nybble: error: there is no script or command {words[0]!r}", file=sys.stderr)
         return _NOT_FOUND
-    environment = compat.environment()
+    environment = compat.environment(experts=arguments.experts)
     if arguments.accelerate:
         environment = accelerating(environment)
     # The program takes this process's place, so its signals and its exit code need no relaying.

@@ -12,6 +12,8 @@ import sys
 import warnings
 from pathlib import Path
 
+from nybble.compat.experts import OPTION as _EXPERTS
+
 __all__ = ["environment", "install", "is_installed"]
 
 _SITE = Path(__file__).with_name("site")
@@ -31,11 +33,14 @@ def is_installed() -> bool:
     return origin is not None and Path(origin).parent.parent == _SITE
 
 
-def install() -> None:
+def install(*, experts: bool = False) -> None:
     """Make `import bitsandbytes`, and its package metadata, resolve to nybble in this process.
 
-    Call it before importing transformers, peft, accelerate or diffusers.
+    Call it before importing transformers, peft, accelerate or diffusers. With `experts`, a
+    `BitsAndBytesConfig` also quantizes the fused experts of a mixture.
     """
+    if experts:
+        os.environ[_EXPERTS] = "1"
     if is_installed():
         return
     if sys.modules.get("bitsandbytes") is not None:
@@ -64,8 +69,9 @@ def install() -> None:
         )
 
 
-def environment() -> dict[str, str]:
+def environment(*, experts: bool = False) -> dict[str, str]:
     """Return this process's environment, changed so that Python started in it finds nybble."""
     others = [item for item in os.environ.get("PYTHONPATH", "").split(os.pathsep) if item]
     paths = dict.fromkeys([str(_SITE), *others])
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    options = {_EXPERTS: "1"} if experts else {}
+    return os.environ | options | {"PYTHONPATH": os.pathsep.join(paths)}

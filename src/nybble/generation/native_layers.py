@@ -123,7 +123,8 @@ class Described:
         return fields
 
     def _stack(self, experts: Any, name: str, count: int, outputs: int, inputs: int) -> Fields:
-        stack, codes = stacks_of(experts).get(name, (None, None))
+        held: Any = stacks_of(experts).get(name, (None, None))
+        stack, codes = held
         if experts.is_transposed != (stack is not None and stack.transposed):
             raise NoKernel("the rows of an expert do not run along its inputs")
         weight: Any = getattr(experts, name) if stack is None else stack.packed(codes)

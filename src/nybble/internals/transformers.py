@@ -66,6 +66,12 @@ def forget_quantization(model: nn.Module) -> None:
         vars(model.config).pop(name, None)
 
 
+def mark_as_loaded(module: nn.Module) -> None:
+    """`from_pretrained` would fill the codes with random numbers."""
+    for item in (module, *(x for x in module.parameters() if not x.is_meta)):
+        vars(item)["_is_hf_initialized"] = True
+
+
 def tied_names(model: "PreTrainedModel") -> dict[str, str]:
     """Return the model's own table of tied weights: each follower's name, and its source's."""
     return getattr(model, "all_tied_weights_keys", {})

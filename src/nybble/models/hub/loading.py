@@ -60,6 +60,7 @@ def load_model(
     model_class: type | None = None,
     num_labels: int | None = None,
     dtype: torch.dtype | Literal["auto"] | None = None,
+    experts: str | bool | None = None,
 ) -> LoadedModel:
     """Load a transformers model of any kind, quantized or not, and its tokenizer.
 
@@ -79,13 +80,15 @@ def load_model(
         num_labels: for the new head of `model_class`.
         dtype: of what is not quantized. "auto" is the one in the model's config. By default it is
             float32 on the CPU and 16 bits elsewhere.
+        experts: with `quant`, a format for the fused experts of a mixture, or True for `quant`.
     """
     if dtype not in (None, "auto"):
         check_float("dtype", dtype)
     place = parse_device(device)
     require_transformers(quiet)
     source = Source(os.fspath(name), trust_remote_code, drop_unused, model_class, num_labels)
-    loaded, notices = load(dataclasses.replace(source, dtype=dtype), quant, place, embeddings)
+    source = dataclasses.replace(source, dtype=dtype)
+    loaded, notices = load(source, quant, place, embeddings, experts=experts)
     for notice in () if quiet else notices:
         LOG.warning(f"nybble: {notice}")
     return loaded
@@ -98,18 +101,20 @@ def load(
     embeddings: str | None = None,
     causal: bool = False,
     adapter_name: str | None = None,
+    experts: str | bool | None = None,
 ) -> tuple[LoadedModel, list[str]]:
     """Also returns what the user should be told. `causal` refuses any other kind of model.
 
     With `adapter_name`, `source` is that adapter's base.
     """
-    if quant is None and embeddings is not None:
-        raise ModelError("the embeddings are quantized only along with the other layers")
+    if quant is None and (embeddings is not None or experts):
+        kind = "experts" if experts else "embeddings"
+        raise ModelError(f"the {kind} are quantized only along with the other layers")
     recipe = None
     if quant is not None:
         chosen = "nf4" if quant == "auto" else quant
-        recipe = Recipe(chosen, "absmax", embeddings=embeddings, head=embeddings)
-    is_unasked = quant == "auto" and embeddings is None
+        recipe = Recipe(chosen, "absmax", embeddings=embeddings, head=embeddings, experts=experts)
+    is_unasked = quant == "auto" and embeddings is None and not experts
     if adapter_name or ((source.is_folder or not is_path(source.name)) and is_adapter(source)):
         adapter = Adapter(adapter_name or source.name, source.trust_remote_code)
         base = source if adapter_name else dataclasses.replace(source, name=adapter.base_name())
@@ -127,7 +132,8 @@ def load(
         return loaded, []
     notice = f"quantized {source.name} to {recipe.quant} by absmax while loading it"
     risk = ", which may undo its fine-tune" if is_merged else ""
-    return loaded, [f"{notice}{risk}; --quant none (quant=None) keeps it as stored"]
+    notes = loaded.report.notes if loaded.report else ()
+    return loaded, [f"{notice}{risk}; --quant none (quant=None) keeps it as stored", *notes]
 
 
 def load_adapted(

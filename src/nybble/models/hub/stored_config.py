@@ -69,15 +69,22 @@ def _unquantized_layers(model: nn.Module) -> list[str]:
     ]
 
 
+def own_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the `quantization_config` of a folder that only nybble can read."""
+    return {
+        LOADER_KEY: "nybble.load_model",
+        "quant": recipe.quant,
+        "experts": recipe.quant_of("experts"),
+        "bnb_4bit_use_double_quant": bool(recipe.compress_statistics),
+        "llm_int8_threshold": float(recipe.threshold),
+    }
+
+
 def describe_in_config(model: Model, recipe: Recipe, needs_nybble: bool) -> None:
     """Without this, `from_pretrained` would take the codes of a saved model for weights."""
     stock, dtype = recipe.format().stock_settings(), recipe.compute_dtype or model.dtype
     if needs_nybble or stock is None:
-        model.config.quantization_config = {
-            LOADER_KEY: "nybble.load_model",
-            "quant": recipe.quant,
-            "llm_int8_threshold": float(recipe.threshold),
-        }
+        model.config.quantization_config = own_settings(recipe)
         keep_own_names(model)
         return
     model.config.quantization_config = {
@@ -131,7 +138,8 @@ def stored_recipe(settings: dict[str, Any]) -> Recipe | None:
         quant = "int8" if is_int8 else settings.get("bnb_4bit_quant_type", "fp4")
     else:
         return None
-    return Recipe(quant, threshold=settings.get("llm_int8_threshold", 6.0))
+    threshold = settings.get("llm_int8_threshold", 6.0)
+    return Recipe(quant, experts=settings.get("experts"), threshold=threshold)
 
 
 def forget_in_config(model: nn.Module) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from nybble.errors import is_our_mistake
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.formats.weight import PackedWeight
-from nybble.models.annotations import Tokenizer
+from nybble.models.annotations import Model, Tokenizer
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.calibrate.calibration import Calibration, can_calibrate
 from nybble.models.hub import stored_config
@@ -23,8 +23,13 @@ from nybble.models.quantize.edits import refuse_edits
 from nybble.models.quantize.plan import Plan, plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.replacement import LayerReplacer
-from nybble.models.quantize.report import QuantizationReport, model_bytes, some_of
-from nybble.models.quantize.selection import Selection, Target, select_weights
+from nybble.models.quantize.report import (
+    QuantizationReport,
+    float_experts_notice,
+    model_bytes,
+    some_of,
+)
+from nybble.models.quantize.selection import Selection, Target, float_expert_bytes, select_weights
 from nybble.models.quantize.weights import Weights
 
 
@@ -119,11 +124,11 @@ def quantize_selection(
 
     obstacles: tuple[str, ...] = ()
     if names and stored_config.is_transformers_model(model):
-        obstacles = stored_config.stock_obstacles(model, recipe)
-        stored_config.describe_in_config(model, recipe, bool(obstacles))
+        has_skipped = "in the skip list" in selection.skipped.values()
+        obstacles = describe_quantized(model, recipe, has_skipped)
         notes += [] if obstacles else stored_config.stock_warnings(model)
-        refuse_edits(model)
-        stored_config.tag_as_base(model, recipe, "in the skip list" in selection.skipped.values())
+    if size := 0 if recipe.experts else float_expert_bytes(model):
+        notes.append(float_experts_notice(size, f"pass --experts {recipe.quant} (experts=True)"))
     return QuantizationReport(
         recipe.quant,
         bytes_before,
@@ -134,6 +139,15 @@ def quantize_selection(
         obstacles,
         tuple(notes),
     )
+
+
+def describe_quantized(model: Model, recipe: Recipe, has_skipped: bool) -> tuple[str, ...]:
+    """Make a transformers model fit for saving, and return what bitsandbytes could not load."""
+    obstacles = stored_config.stock_obstacles(model, recipe)
+    stored_config.describe_in_config(model, recipe, bool(obstacles))
+    refuse_edits(model)
+    stored_config.tag_as_base(model, recipe, has_skipped)
+    return obstacles
 
 
 def _by_parameter(targets: dict[str, Target]) -> collections.deque[list[Target]]:

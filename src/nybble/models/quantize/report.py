@@ -48,6 +48,10 @@ class QuantizationReport:
         return "\n".join(lines)
 
 
+def float_experts_notice(size: int, cure: str) -> str:
+    return f"{format_bytes(size)} of experts stay in floats; to quantize them too, {cure}"
+
+
 def some_of(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 

@@ -88,6 +88,11 @@ def kind_of(module: nn.Module, attribute: str) -> Kind | None:
     return "experts" if is_stack and is_experts else None
 
 
+def float_expert_bytes(model: nn.Module) -> int:
+    held = ((x, *item) for x in model.modules() for item in x.named_parameters(recurse=False))
+    return sum(weight.nbytes for x, name, weight in held if kind_of(x, name) == "experts")
+
+
 def name_of(module_name: str, attribute: str) -> str:
     return module_name if attribute == "weight" else f"{module_name}.{attribute}".lstrip(".")
 

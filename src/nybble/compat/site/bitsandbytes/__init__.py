@@ -2,6 +2,7 @@
 
 from nybble import *  # noqa: F403
 from nybble.compat import c_library as _c_library
+from nybble.compat import experts as _experts
 from nybble.compat import torch_ops as _torch_ops
 from nybble.compat.submodules import alias_submodules as _alias_submodules
 
@@ -12,4 +13,5 @@ __version__ = "0.50.2"
 
 _alias_submodules()
 _torch_ops.register()
+_experts.watch_loading()
 vars(functional).update(lib=_c_library.lib, get_ptr=_c_library.get_ptr)  # noqa: F405
