@@ -17,6 +17,8 @@ CAPTIONS = {
     "smollm": "SmolLM2-135M-Instruct, milliseconds a token",
     "decoder": "The decoder, in tokens a second",
     "cpu-decoder": "The decoder on the CPU, in tokens a second",
+    "cpu-gradient": "An NF4 layer's product and its input's gradient, microseconds a call",
+    "cpu-qlora": "A LoRA step of SmolLM2-135M-Instruct, milliseconds; nybble is QLoRA, accelerated",
     "graph": "A graph of the model's own layers, on a Llama-3-8B shape, milliseconds a token",
     "compiled": "`nybble generate --compile` on a Llama-3-8B shape, milliseconds a token",
     "first-use": "First use, with an empty compile cache",

@@ -35,6 +35,8 @@ PARTS = {
     "smollm": "generate.smollm_rows",
     "decoder": "decoder.rows",
     "cpu-decoder": "cpu_decoder.rows",
+    "cpu-gradient": "cpu_training.gradient_rows",
+    "cpu-qlora": "cpu_training.step_rows",
     "graph": "generate.graph_rows",
     "compiled": "generate.compiled_rows",
     "first-use": "generate.first_use_rows",
@@ -42,7 +44,7 @@ PARTS = {
     "dropin": "dropin.rows",
 }
 ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
-ON_GPU = [part for part in PARTS if part not in ("nf4-bf16", "smollm", "cpu-decoder", "compiled")]
+ON_GPU = [x for x in PARTS if x not in ("nf4-bf16", "smollm", "compiled") and "cpu" not in x]
 # Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
 CPU_PATIENCE, GPU_PATIENCE = 900, 120
 

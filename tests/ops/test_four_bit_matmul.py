@@ -35,6 +35,23 @@ def test_batch_sizes(device, batch, dtype):
     check_product(x, packed, state, bias)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("batch", [1, 3, 6, 11])
+@pytest.mark.parametrize(
+    ("rows", "columns", "options"),
+    [
+        (37, 64, {"blocksize": 32}),
+        (530, 320, {"compress_statistics": True}),
+        (16, 768, {"blocksize": 256, "quant_type": "fp4"}),
+    ],
+)
+def test_small_batches_of_the_inputs_gradient(device, rows, columns, options, batch, dtype):
+    packed, state = quantized(rows, columns, device, **options)
+    x, bias = torch.randn(batch, rows).to(device, dtype), torch.randn(columns).to(device, dtype)
+    result = ops.matmul_4bit(x, *packed_operand(packed, state), bias, False)
+    assert_product(result, x, decode_4bit(packed, state).T, bias)
+
+
 shapes_and_formats = pytest.mark.parametrize(
     ("rows", "columns", "options"),
     [
