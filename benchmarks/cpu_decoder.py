@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 import nybble
+from nybble.generation.native_decoder import NativeDecoder
 from nybble.models.quantize.report import model_bytes
 
 import harness
@@ -27,7 +28,7 @@ from decoder import copy_bandwidth
 from report import Row
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
-PROMPT, NEW_TOKENS = 512, 64
+PROMPT, NEW_TOKENS = 512, 32
 # From transformers' names of a block's weights to GGUF's.
 GGUF_NAMES = {
     **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
@@ -162,6 +163,38 @@ def rows_of(name: str, gguf: Path, options: argparse.Namespace) -> Iterator[Row]
                 rates["floor"] = copy_bandwidth("cpu") / model_bytes(model)
             if is_full:
                 with a_busy_core():
-                    busy = harness.take_turns({"NF4": calls["NF4"]}, rounds=5)["NF4"]
+                    busy = harness.take_turns({"NF4": calls["NF4"]}, rounds=3)["NF4"]
                 ratios["NF4, idle / a core busy"] = rates["NF4"] / busy
             yield Row({"model": name.split("/")[1], "work": work} | threads, rates, ratios)
+
+
+@torch.no_grad()
+def error_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """What the decoder's roundings cost, beside what NF4 costs: in 32 steps after 8 prompts."""
+    name = MODELS[0]
+    dense, tokenizer, _ = nybble.load_model(name, None, "cpu", True)
+    text = (Path(__file__).parents[1] / "LICENSE").read_text()
+    ids = torch.tensor(tokenizer(" ".join(text.split())).input_ids)
+    layers = nybble.load_model(name, "nf4", "cpu", True).model
+    model = nybble.load_model(name, "nf4", "cpu", True, dtype="auto").model
+
+    def divergence(logits: torch.Tensor, expected: torch.Tensor) -> float:
+        found, wanted = logits.log_softmax(-1), expected.log_softmax(-1)
+        return 1e3 * (wanted.exp() * (wanted - found)).sum(-1).mean().item()
+
+    for length in (64, 200):
+        windows, logits = ids[: 8 * (length + 32)].view(8, -1), []
+        for row in windows:
+            decoder = NativeDecoder(model, nybble.Cache())
+            decoder.start([row[:length].tolist()], 33)
+            logits.append(decoder.read_prompts())
+            for token in row[length:]:
+                decoder.tokens.fill_(token)
+                logits.append(decoder.step())
+                decoder.lengths += 1
+        exact, floats = (
+            x(windows, logits_to_keep=33).logits.flatten(0, 1) for x in (layers, dense)
+        )
+        figures = {"NF4, from floats": divergence(exact, floats)}
+        figures["decoder, from NF4"] = divergence(torch.cat(logits), exact)
+        yield Row({"model": name.split("/")[1], "prompt": length}, figures, {})

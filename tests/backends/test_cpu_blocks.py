@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nybble import ops
-from nybble.backends.cpu import blocks
+from nybble.backends.cpu import blocks, builds
 from nybble.backends.native.declarations import struct
 from nybble.formats.weight import FORMATS
 
@@ -20,6 +20,10 @@ WEIGHTS = {
     "float16": torch.Tensor.half,
     "bfloat16": torch.Tensor.bfloat16,
 }
+
+
+def has_8_bits(tokens):
+    return tokens > 128 and builds.active_isa() in ("avx512", "avx512bf16", "amx")
 
 
 def multiply(x, weight, bias=None, down=None, up=None):
@@ -43,12 +47,27 @@ def test_a_layer_with_a_bias_and_an_adapter(fast_device, kind):
     for tokens in (1, 2, 3, 4, 5, 9, 16, 19, 20, 271):
         x = torch.randn(tokens, columns) * torch.logspace(-3, 3, tokens)[:, None]
         error = multiply(x, weight, bias, down, up) - (x.double() @ whole.T + bias)
-        # 13 bits of fixed point cost 2e-4 of a typical result.
+        # 13 bits of fixed point cost 2e-4 of a typical result, and 8 bits 8e-3.
+        limit = (0.045 if has_8_bits(tokens) else 1.2e-3) if is_four_bit else 1e-5
         typical = x.norm(dim=1, keepdim=True) * values.float().square().mean(1).sqrt()
-        assert (error.abs() <= (1.2e-3 if is_four_bit else 1e-5) * typical + 1e-6).all()
+        assert (error.abs() <= limit * typical + 1e-6).all()
 
 
-@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("name", ["nf4", "fp4"])
+def test_in_8_bits_only_the_inputs_and_the_table_are_rounded(fast_device, name):
+    weight = FORMATS[name](64, 0).quantize(torch.randn(ROWS, 448))
+    levels = ops.dequantize(weight, torch.float32).view(-1, 64) / (
+        scales := weight.tensors[1][:, None]
+    )
+    levels = (levels * 127).round() / 127 if has_8_bits(150) else levels
+    x = torch.randint(-127, 128, (150, 448)).float()
+    x[:, 5::64] = 127
+    expected = x.double() @ (levels * scales).view(ROWS, -1).double().T
+    limit = (1e-5 if has_8_bits(150) else 1.2e-3) * expected.std().item()
+    torch.testing.assert_close(multiply(x, weight).double(), expected, rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 140])
 def test_extreme_inputs_stay_in_their_own_rows(fast_device, tokens):
     weight = WEIGHTS["nf4, nested"](torch.ones(ROWS, 128))
     x = torch.ones(tokens, 128)  # with these weights, the largest sums that there are

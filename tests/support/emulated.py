@@ -10,6 +10,7 @@ import functools
 import struct
 import subprocess
 import threading
+import weakref
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +21,9 @@ from nybble.errors import BackendError
 
 _WORDS, _ALIGNMENT = 24, 64
 _FUNCTIONS = functions()
+_HOLDING_ADDRESSES = "NybbleModel", "NybbleBlock", "NybbleLinear"  # as the optimizer's table does
 _in_progress = threading.local()
+_addressed = weakref.WeakSet()  # storages
 
 
 def _tensors_in(value):
@@ -39,6 +42,16 @@ def noting_storages(binding):
         storages = (tensor.untyped_storage() for tensor in _tensors_in(args))
         _in_progress.sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         binding(*args)
+
+    return wrapped
+
+
+def noting_addresses(data_ptr):
+    """Wrap `Tensor.data_ptr`, for the calls of a team, whose addresses lie within structs."""
+
+    def wrapped(tensor):
+        _addressed.add(tensor.untyped_storage())
+        return data_ptr(tensor)
 
     return wrapped
 
@@ -69,7 +82,7 @@ class _Memory:
             return struct.pack("f4x" if declared.cname == "float" else "q", argument)
         if not isinstance(argument, bytes):
             return struct.pack("q", self._moved(argument or 0))
-        if declared.item.kind != "struct":  # the optimizer's table, which holds addresses
+        if declared.item.kind != "struct" or declared.item.cname in _HOLDING_ADDRESSES:
             argument = array.array("q", map(self._moved, array.array("q", argument))).tobytes()
         return struct.pack("q", self._base + self._add(argument))
 
@@ -88,7 +101,11 @@ class EmulatedLibrary:
         base, best_isa, has_threads = self._read_line().split()
         self._base = int(base, 16)
         self.symbols = SimpleNamespace(
-            nybble_best_isa=lambda: best_isa, nybble_has_threads=lambda: int(has_threads)
+            nybble_best_isa=lambda: best_isa,
+            nybble_has_threads=lambda: int(has_threads),
+            nybble_open_team=lambda threads: threads,  # the runner opens one for each call
+            nybble_close_team=lambda team: None,
+            nybble_limit_openmp=torch.set_num_threads,
         )
 
     def _read_line(self):
@@ -97,8 +114,13 @@ class EmulatedLibrary:
         return line.strip()
 
     def call(self, name, *args):
-        memory = _Memory(self._base, _in_progress.sizes)
-        pairs = zip(_FUNCTIONS[name].args, (torch.get_num_threads(), *args), strict=True)
+        self._call(_in_progress.sizes, name, torch.get_num_threads(), *args)
+
+    def call_in(self, team, name, *args):
+        self._call({x.data_ptr(): x.nbytes() for x in _addressed}, name, team, *args)
+
+    def _call(self, sizes, name, *args):
+        memory, pairs = _Memory(self._base, sizes), zip(_FUNCTIONS[name].args, args, strict=True)
         words = [memory.word_for(declared, argument) for declared, argument in pairs]
         request = struct.pack(
             f"32sq{8 * _WORDS}s", name.encode(), len(memory.data), b"".join(words)

@@ -5,13 +5,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from nybble import backends
 from nybble.backends.cpu import builds
 from nybble.backends.native import bindings
 from nybble.backends.plan import Step
 
-from support.emulated import EmulatedLibrary, noting_storages
+from support.emulated import EmulatedLibrary, noting_addresses, noting_storages
 
 
 def pytest_addoption(parser):
@@ -38,5 +39,6 @@ def pytest_load_initial_conftests(early_config):
         patch.setattr(builds, "ISAS", builds.ARM_ISAS)
         for module in (backends, bindings):
             patch.setattr(module, "Step", lambda name, run: Step(name, noting_storages(run)))
+        patch.setattr(torch.Tensor, "data_ptr", noting_addresses(torch.Tensor.data_ptr))
         # Otherwise its cases would be left out.
         assert builds.supported_isas()[-1] == "neon"

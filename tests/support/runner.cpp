@@ -6,7 +6,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "nybble.h"
+#include "nybble_decoder.h"
 
 namespace {
 
@@ -53,6 +53,16 @@ int main(int, char** arguments) {
         CALL_IF_ASKED(int8_linear);
         CALL_IF_ASKED(optimizer_step);
         CALL_IF_ASKED(optimizer_measure);
+        CALL_IF_ASKED(add_and_norm);
+        CALL_IF_ASKED(gated);
+        CALL_IF_ASKED(rotate_and_store);
+        CALL_IF_ASKED(attend);
+        if (std::strncmp(request.name, "run_", 4) == 0) {  // the first word counts a team's threads
+            request.words[0] = FUNCTION(open_team)(request.words[0]);
+            CALL_IF_ASKED(run_blocks);
+            CALL_IF_ASKED(run_linear);
+            FUNCTION(close_team)(request.words[0]);
+        }
         std::printf("%s\n", error);
         std::fwrite(memory, 1, request.size, stdout);
     }

@@ -5,8 +5,8 @@
 #include "cpu/decoder/team.h"
 
 #if defined(NYBBLE_ISA_AVX512) || defined(NYBBLE_ISA_AVX2)
-#define NYBBLE_HAS_PAIRS
-#include "cpu/decoder/pairs.h"
+#define NYBBLE_HAS_PANELS
+#include "cpu/decoder/panels.h"
 #endif
 
 namespace nybble {
@@ -17,7 +17,9 @@ struct Group {
 };
 
 class Linears {
-    static constexpr int64_t kValuesInTask = 1 << 15, kMostRows = 256, kTokensInTask = 264;
+    static constexpr int64_t kValuesInTask = 1 << 18, kMostRows = 256, kTokensInTask = 264;
+    // Where there is VNNI, more tokens than this are worth the error of 8 bits.
+    static constexpr int64_t kMostPreciseTokens = 128;
 
 public:
     // With `groups`, the one layer is a stack of so many `experts`.
@@ -30,14 +32,14 @@ public:
             outputs_ += layers[i].weight.outputs / experts, ranks_ += layers[i].down.outputs;
             has_nibbles |= layers[i].weight.elements == NYBBLE_NIBBLES;
         }
-#ifdef NYBBLE_HAS_PAIRS
-        if (has_nibbles && tokens > 4 * std::max<int64_t>(groups_.size(), 1)) {
-            pairs_ = {scratch<int32_t, struct Words>(tokens * runs_ * pairs::kPairs),
-                      scratch<float, struct WordScales>(tokens * runs_), tokens};
-            return;
-        }
-#endif
-        if (has_nibbles) dot_inputs_ = scratch<NibbleDot::Activations, struct Runs>(tokens * runs_);
+        if (!has_nibbles) return;
+        if (tokens > 4 * std::max<int64_t>(groups_.size(), 1))
+            with_fixed_point([&](auto* runs) {
+                panel_inputs_ =
+                    scratch<std::decay_t<decltype(*runs)>, struct FixedRuns>(tokens * runs_);
+            });
+        if (!panel_inputs_)
+            dot_inputs_ = scratch<NibbleDot::Activations, struct Runs>(tokens * runs_);
     }
 
     int64_t outputs() const { return outputs_; }
@@ -52,10 +54,20 @@ public:
     }
 
 private:
-    void prepare(const float* x, int64_t token) const {
-#ifdef NYBBLE_HAS_PAIRS
-        if (pairs_.words) pairs_.prepare(x, runs_, token);
+    // Calls body(runs) with `panel_inputs_` in its type, if this build has panels.
+    template <class Body> void with_fixed_point([[maybe_unused]] const Body& body) const {
+#ifdef __AVX512VNNI__
+        if (tokens_ > kMostPreciseTokens * std::max<int64_t>(groups_.size(), 1))
+            return body(static_cast<panels::Run<Fixed8>*>(panel_inputs_));
 #endif
+#ifdef NYBBLE_HAS_PANELS
+        body(static_cast<panels::Run<Fixed16>*>(panel_inputs_));
+#endif
+    }
+
+    void prepare(const float* x, int64_t token) const {
+        if (panel_inputs_)
+            with_fixed_point([&](auto* runs) { prepare_runs(x, runs_, tokens_, runs + token); });
         for (int64_t run = 0; dot_inputs_ && run < runs_; ++run)
             dot_inputs_[token * runs_ + run] = NibbleDot::prepare(x + run * kDotRun);
     }
@@ -86,13 +98,16 @@ private:
         if (ranks_) multiply(second);
     }
 
-    bool is_in_pairs(const NybbleMatrix& m) const {
+    bool is_in_panels(const NybbleMatrix& m) const {
         return m.elements == NYBBLE_NIBBLES && !dot_inputs_;
     }
 
     int64_t rows_in_task(const NybbleMatrix& m) const {
-        if (is_in_pairs(m)) return kTileWidth;
-        return std::clamp<int64_t>(kValuesInTask / m.inputs / 16 * 16, 16, kMostRows);
+        if (is_in_panels(m)) return kTileWidth;
+        // Long tasks keep memory busy, but each thread needs several.
+        const int64_t share = outputs_ * std::max<int64_t>(groups_.size(), 1) / (4 * team_.size());
+        return std::clamp<int64_t>(std::min(kValuesInTask / m.inputs, share) / 16 * 16, 16,
+                                   kMostRows);
     }
 
     void multiply(const std::vector<Product>& products) const {
@@ -154,14 +169,14 @@ private:
 
         const auto* packed = static_cast<const uint8_t*>(m.stored.values) + first * m.inputs / 2;
         const float* scales = scales_of_rows(m, first, count, spare + kMostRows);
-#ifdef NYBBLE_HAS_PAIRS
-        if (is_in_pairs(m)) {
+        if (panel_inputs_) {
             std::fill_n(sums, (end - token) * kTileWidth, 0.0f);
-            pairs::multiply(m.table, packed, scales, count, runs_, pairs_, token, end - token,
-                            sums);
+            with_fixed_point([&](const auto* runs) {
+                multiply_runs(m.table, packed, scales, count, runs_, runs + token, tokens_,
+                              end - token, sums);
+            });
             return p.finish(sums, kTileWidth, token, end - token, first, count, spare);
         }
-#endif
         const NibbleDot dot(m.table);
         in_groups([&](int64_t tokens) {
             stream_nibbles(dot, packed, scales, count, runs_, dot_inputs_ + token * runs_, tokens,
@@ -177,9 +192,7 @@ private:
     int64_t outputs_ = 0, ranks_ = 0;
     // The input as the 4-bit products take it: in one of these forms, or in none.
     NibbleDot::Activations* dot_inputs_ = nullptr;
-#ifdef NYBBLE_HAS_PAIRS
-    pairs::Inputs pairs_ = {};
-#endif
+    void* panel_inputs_ = nullptr;
 };
 
 }  // namespace nybble

@@ -76,8 +76,7 @@ void each_tile(int64_t tokens, int64_t count, float* sums, int64_t stride, const
 template <int kStep>
 NYBBLE_INLINE void fetch_ahead(const void* tile, int64_t row_bytes, int64_t read) {
     const int64_t ahead = std::max(kStreamedRows * row_bytes, kBytesAhead) + kStreamedRows * read;
-    for (int byte = 0; byte < kStreamedRows * kStep; byte += 64)
-        prefetch<kToL2>(tile, ahead + byte);
+    for (int byte = 0; byte < kStreamedRows * kStep; byte += 64) prefetch(tile, ahead + byte);
 }
 
 // `x` is [tokens, runs], and `scales` [count, runs].
