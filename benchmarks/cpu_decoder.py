@@ -28,6 +28,7 @@ from decoder import copy_bandwidth
 from report import Row
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, NEW_TOKENS = 512, 32
 # From transformers' names of a block's weights to GGUF's.
 GGUF_NAMES = {
@@ -166,6 +167,19 @@ def rows_of(name: str, gguf: Path, options: argparse.Namespace) -> Iterator[Row]
                     busy = harness.take_turns({"NF4": calls["NF4"]}, rounds=3)["NF4"]
                 ratios["NF4, idle / a core busy"] = rates["NF4"] / busy
             yield Row({"model": name.split("/")[1], "work": work} | threads, rates, ratios)
+
+
+def mixture_rows(options: argparse.Namespace) -> Iterator[Row]:
+    models = {"fp32": nybble.load_model(MIXTURE, None, "cpu", True).model}
+    for label, dtype in (("NF4", None), ("NF4, decoder", "auto")):
+        models[label] = nybble.load_model(MIXTURE, "nf4", "cpu", True, experts=True, dtype=dtype)[0]
+    nybble.accelerate(models["NF4, decoder"])
+    for threads in harness.thread_counts(options):
+        for work, sizes in {"decode": (16, NEW_TOKENS), "prompt": (PROMPT, 1)}.items():
+            calls = {x: functools.partial(by_generate, models[x], *sizes) for x in models}
+            rates = harness.take_turns(calls, rounds=3)
+            ratios = {f"{x} / fp32": rates[x] / rates["fp32"] for x in rates if x != "fp32"}
+            yield Row({"work": work} | threads, rates, ratios)
 
 
 @torch.no_grad()

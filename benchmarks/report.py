@@ -18,6 +18,7 @@ CAPTIONS = {
     "decoder": "The decoder, in tokens a second",
     "cpu-decoder": "The decoder on the CPU, in tokens a second",
     "cpu-decoder-error": "KL divergence, in thousandths of a nat for each token",
+    "cpu-experts": "granite-3.1-1b-a400m-instruct through `generate`, in tokens a second",
     "cpu-gradient": "An NF4 layer's product and its input's gradient, microseconds a call",
     "cpu-qlora": "A LoRA step of SmolLM2-135M-Instruct, milliseconds; nybble is QLoRA, accelerated",
     "graph": "A graph of the model's own layers, on a Llama-3-8B shape, milliseconds a token",

@@ -36,6 +36,7 @@ PARTS = {
     "decoder": "decoder.rows",
     "cpu-decoder": "cpu_decoder.rows",
     "cpu-decoder-error": "cpu_decoder.error_rows",
+    "cpu-experts": "cpu_decoder.mixture_rows",
     "cpu-gradient": "cpu_training.gradient_rows",
     "cpu-qlora": "cpu_training.step_rows",
     "graph": "generate.graph_rows",

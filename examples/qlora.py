@@ -1,6 +1,7 @@
-"""Fine-tune a language model in 4 bits on a text file, save the adapter, and generate from it.
+"""Fine-tune a language model in 4 bits on a data file, save the adapter, and generate from it.
 
-It is an ordinary transformers and peft program, but for `nybble.compat.install()`.
+It is an ordinary transformers and peft program. nybble stands in for bitsandbytes, reads the file,
+and accelerates the model.
 """
 
 import nybble
@@ -17,14 +18,19 @@ import torch
 import transformers
 from tqdm.auto import trange
 
+from nybble.errors import ModelError
+from nybble.models.calibrate.documents import read_documents
+from nybble.models.calibrate.texts import all_tokens
+
 HELD_OUT_WINDOWS = 8
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "text", nargs="?", type=Path, help="by default, Python's language reference"
+        "text", nargs="?", type=Path, help="JSON Lines, CSV or text; by default, Python's reference"
     )
+    parser.add_argument("--field", help="the field of the records that holds the text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=Path("qlora-adapter"))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -35,14 +41,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def read_text(path: Path | None) -> str:
-    if path is None:
-        paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
-        return "\n\n".join(dict.fromkeys(paragraphs))  # topics repeat each other
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from error
+def python_reference() -> list[str]:
+    paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
+    return list(dict.fromkeys(paragraphs))  # topics repeat each other
 
 
 def load_in_4_bits(name: str, device: str) -> Any:
@@ -81,20 +82,22 @@ def fine_tune(model: Any, training: torch.Tensor, held_out: torch.Tensor, option
 def main() -> None:
     options = parse_arguments()
     torch.manual_seed(0)
-    text = read_text(options.text)
+    documents = read_documents(options.text or python_reference(), options.field)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, device=options.device)
+    print(documents.description(tokenizer))
+    model = load_in_4_bits(options.model, options.device)
+    tokens = all_tokens(documents, tokenizer, model).to(options.device)
     if len(tokens) < 2 * options.context:
         raise SystemExit(f"the text has {len(tokens)} tokens, but needs {2 * options.context}")
     windows = tokens.unfold(0, options.context, options.context)
     windows = windows[torch.randperm(len(windows))]
     held_out, training = windows.tensor_split([min(HELD_OUT_WINDOWS, len(windows) // 5 + 1)])
 
-    model = load_in_4_bits(options.model, options.device)
     model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     )
+    print(nybble.accelerate(model).training)
     fine_tune(model, training, held_out, options)
     model.save_pretrained(options.output)
     # From this, `nybble merge` and `nybble generate` learn what the adapter was trained on.
@@ -112,4 +115,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ModelError as error:
+        raise SystemExit(str(error)) from error

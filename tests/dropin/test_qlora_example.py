@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 import sys
@@ -18,10 +19,13 @@ def run_example(monkeypatch, *arguments):
 
 
 def test_the_held_out_loss_falls(layer_device, llama_folder, tmp_path, monkeypatch, capsys):
-    (text := tmp_path / "text.txt").write_text(" ".join(tiny_models.WORDS[4:15] * 60))
+    record = json.dumps({"id": 7, "text": " ".join(tiny_models.WORDS[4:15])})
+    (text := tmp_path / "notes.jsonl").write_text(f"{record}\n" * 60)
     options = "--context", 24, "--steps", 20, "--lr", 5e-3, "--device", layer_device
     run_example(monkeypatch, text, "--model", llama_folder, "--output", tmp_path / "out", *options)
     output = capsys.readouterr().out
+    assert "read 60 records" in output
+    assert "training fuses: blocks" in output
     first, middle, last = map(float, re.findall(r"held-out loss at step \d+: (\S+)", output))
     assert last < middle < first - 0.3
     assert (tmp_path / "out/adapter_model.safetensors").exists()

@@ -74,6 +74,11 @@ def _tokenize(
     return tokens.new_tensor(opening), tokens
 
 
+def all_tokens(documents: list[Document], tokenizer: Tokenizer, model: nn.Module) -> Tensor:
+    """Return the tokens of all documents, end to end."""
+    return torch.cat(_tokenize(documents, tokenizer, model, lambda text: text))
+
+
 def spread_windows(tokens: Tensor, length: int, limit: int) -> Tensor:
     """Return [windows, length] of about `limit` tokens at most, taken evenly from all `tokens`."""
     length = min(length, len(tokens), limit)
