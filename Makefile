@@ -27,7 +27,8 @@ SYCL_TESTS := $(addprefix tests/,backends formats functional nn ops optim)
 CMAKE := MAKEFLAGS= PATH="$(abspath $(BIN)):$$PATH" cmake
 CONFIGURE_APART = $(CMAKE) -S . -B build/$@ -G Ninja --log-level=WARNING
 KERNEL_TESTS := $(addprefix ops/test_,blockwise four_bit four_bit_matmul int8 optimizer known_faults properties extremes) \
-	ops/test_decoder ops/test_experts backends/test_cpu_blocks generation/test_native_decoder \
+	ops/test_four_bit_state ops/test_decoder ops/test_experts \
+	backends/test_cpu_blocks generation/test_native_decoder \
 	functional/test_int8_legacy
 TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=build/$@/csrc/cpu \
 	$(KERNEL_TESTS:%=tests/%.py)

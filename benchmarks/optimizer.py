@@ -49,6 +49,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
     device, bnb = torch.device(options.device), harness.peer()
     factories = {
         "nybble": nybble.optim.AdamW8bit,
+        "nybble 4-bit": getattr(nybble.optim, "AdamW4bit", None),
         "fused AdamW": functools.partial(torch.optim.AdamW, fused=True),
     }
     if bnb is not None:
@@ -61,7 +62,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         factories["nybble paged out"] = paged_out
     for tensors, size, dtype in WORK["cpu" if device.type == "cpu" else "cuda"]:
         grads = [torch.randn(size, dtype=dtype, device=device) for _ in range(tensors)]
-        steps = {name: step_of(factory, grads) for name, factory in factories.items()}
+        steps = {name: step_of(factory, grads) for name, factory in factories.items() if factory}
         for threads in harness.thread_counts(options):
             timers = {name: harness.wall_timer([step], 0.1) for name, step in steps.items()}
             times = harness.take_turns(timers, rounds=7)

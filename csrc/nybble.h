@@ -13,7 +13,7 @@
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 3 };
+enum { NYBBLE_ABI_VERSION = 4 };
 
 typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 
@@ -98,15 +98,21 @@ typedef enum {
     NYBBLE_RMSPROP,
     NYBBLE_LION
 } NybbleRule;
-typedef enum { NYBBLE_STATE_FLOAT, NYBBLE_STATE_BLOCKWISE, NYBBLE_STATE_PER_TENSOR } NybbleStorage;
+typedef enum {
+    NYBBLE_STATE_FLOAT,
+    NYBBLE_STATE_BLOCKWISE,
+    NYBBLE_STATE_PER_TENSOR,
+    NYBBLE_STATE_FOUR_BIT = 4
+} NybbleStorage;
 
 // What all tensors of an optimizer step share. `slots` has a bit for each state tensor in use.
-// The floats are the `Coefficients` of formats/state/rules.py.
+// The floats are the `Coefficients` of formats/state/rules.py. If `live`, `controls` has the rows
+// from NYBBLE_SKIP on too, and its coefficients replace these.
 typedef struct {
     NybbleRule rule;
     NybbleStorage storage;
     NybbleDtype param_dtype, grad_dtype;
-    int32_t slots, skip_zeros, stochastic;
+    int32_t slots, skip_zeros, stochastic, live;
     float lr, gradient_scale, coupled_decay, shrink, eps;
     float keep1, gain1, keep2, gain2, keep3, gain3, weight1, weight2, extra_weight;
 } NybbleUpdate;
@@ -116,6 +122,7 @@ typedef struct {
 enum { NYBBLE_COUNTS, NYBBLE_STREAMS, NYBBLE_PARAMS, NYBBLE_GRADS, NYBBLE_STATES };
 enum { NYBBLE_STATE_SCALES = NYBBLE_STATES + 3, NYBBLE_TABLE_ROWS = NYBBLE_STATE_SCALES + 3 };
 enum { NYBBLE_GRADIENT_FACTOR, NYBBLE_DIRECTION_FACTOR, NYBBLE_NEW_MAXIMA };
+enum { NYBBLE_SKIP = NYBBLE_NEW_MAXIMA + 3, NYBBLE_DRAW, NYBBLE_COEFFICIENTS };
 enum { NYBBLE_GRADIENT_SQUARES, NYBBLE_PARAM_SQUARES, NYBBLE_DIRECTION_SQUARES };
 enum { NYBBLE_MEASURED_MAXIMA = 3, NYBBLE_MEASURES = NYBBLE_MEASURED_MAXIMA + 3 };
 

@@ -22,6 +22,7 @@ struct alignas(64) Buffer {
 struct Scratch {
     Buffer floats[2 + kSlots];
     uint8_t codes[kSlots][kBlock];
+    Unsigned hashes[kBlock / kLanes];
 };
 
 // A tensor of any float type. Whole blocks of float32 are used where they lie.
@@ -73,6 +74,7 @@ struct Operands {
     NybbleUpdate update;
     int64_t count;
     uint32_t stream;
+    bool is_skipped;
     Floats param, grad;
     State states[kSlots];
 
@@ -84,20 +86,29 @@ struct Operands {
         const auto control = [&](int row) {
             return controls ? controls[row * tensors + tensor] : 1.0f;
         };
-        update.gradient_scale *= control(NYBBLE_GRADIENT_FACTOR);
-        update.lr *= control(NYBBLE_DIRECTION_FACTOR);
+        take_controls(update, control);
+        is_skipped = update.live && control(NYBBLE_SKIP) != 0;
         count = entry(NYBBLE_COUNTS);
-        stream = uint32_t(entry(NYBBLE_STREAMS));
+        stream = first_counter(update, entry(NYBBLE_STREAMS), control);
         param = {address(NYBBLE_PARAMS), update.param_dtype};
         grad = {address(NYBBLE_GRADS), update.grad_dtype};
         for (int slot = 0; slot < kSlots; ++slot) {
             states[slot] = {address(NYBBLE_STATES + slot),
                             reinterpret_cast<float*>(address(NYBBLE_STATE_SCALES + slot)),
-
                             control(NYBBLE_NEW_MAXIMA + slot)};
         }
     }
 };
+
+void draw(uint32_t first_counter, Unsigned* hashes) {
+    const Unsigned counters = Unsigned(lane_numbers()) + first_counter;
+    for (int i = 0; i < kBlock; i += kLanes) hashes[i / kLanes] = hash_of(counters + uint32_t(i));
+}
+
+void round_block(float* values, const Unsigned* hashes) {
+    for (int i = 0; i < kBlock; i += kLanes)
+        store(values + i, round_at_random(load(values + i), hashes[i / kLanes]));
+}
 
 // Calls body(std::integral_constant<int, slot>{}) for each slot that the rule may have.
 template <NybbleRule kRule, int kSlot = 0, class Body>
@@ -112,7 +123,7 @@ public:
     NYBBLE_INLINE Block(const Operands& tensor, int64_t first, Scratch& scratch)
         : tensor_(tensor), first_(first),
           count_(int(std::min<int64_t>(kBlock, tensor.count - first))), buffers_(scratch.floats),
-          padded_(scratch.codes) {
+          padded_(scratch.codes), hashes_(scratch.hashes) {
         param_ = tensor.param.read(first, count_, buffers_[0]);
         grad_ = tensor.grad.read(first, count_, buffers_[1]);
         for_slots<kRule>([&](auto slot) {
@@ -124,10 +135,10 @@ public:
             }
             values_[slot] = buffers_[2 + slot].values;
             scales_[slot] = state.scales[is_blockwise() ? first / kBlock : 0];
-            codes_[slot] = count_ < kBlock ? padded_[slot] : state.codes_at(first);
+            codes_[slot] = count_ < kBlock ? padded_[slot] : state.codes_at(bytes_for(first));
             if (count_ == kBlock) return;
-            std::fill_n(padded_[slot], kBlock, zero_code(is_signed(kRule, slot)));
-            std::copy_n(state.codes_at(first), count_, padded_[slot]);
+            std::fill_n(padded_[slot], kBlock, is_packed() ? 0 : zero_code(is_signed(kRule, slot)));
+            std::copy_n(state.codes_at(bytes_for(first)), bytes_for(count_), padded_[slot]);
         });
     }
 
@@ -140,8 +151,12 @@ public:
         // Memory would idle while the codes are worked on, so later blocks are asked for now.
         const int64_t ahead = std::min(first_ + kPrefetchDistance, tensor_.count - count_);
         const Floats params = tensor_.param, grads = tensor_.grad;
+        const bool is_decoded = !kQuantized || kDecodesFirst || is_packed();
         for_slots<kRule>([&](auto slot) {
-            if (kQuantized && kDecodesFirst && has_slot(update, slot))
+            if (!kQuantized || !has_slot(update, slot)) return;
+            if (is_packed())
+                decode_nibbles<is_square(kRule, slot)>(codes_[slot], scales_[slot], values_[slot]);
+            else if (kDecodesFirst)
                 decode_block<is_signed(kRule, slot)>(codes_[slot], scales_[slot], values_[slot]);
         });
         for (int i = 0; i < (kPlain ? kBlock : count_); i += kLanes) {
@@ -150,7 +165,7 @@ public:
             Float slots[kSlots] = {};
             for_slots<kRule>([&](auto slot) {
                 if (!has_slot(update, slot)) return;
-                if constexpr (kQuantized && !kDecodesFirst)
+                if (!is_decoded)
                     slots[slot] =
                         decode_state<is_signed(kRule, slot)>(codes_[slot] + i) * scales_[slot];
                 else
@@ -189,24 +204,27 @@ public:
         for_slots<kRule>([&](auto slot) {
             if (!kQuantized || !values_[slot]) return;
             const State& state = tensor_.states[slot];
-            const float largest = stored_scale(bit_cast<float>(reduce_max(maxima[slot])));
+            const float absmax = bit_cast<float>(reduce_max(maxima[slot]));
+            const float largest = nibble_scale(absmax, is_packed() && is_square(kRule, slot));
             if (is_blockwise()) state.scales[first_ / kBlock] = largest;
             scales_[slot] = reciprocal_of(is_blockwise() ? largest : state.new_maximum);
         });
-        if (tensor_.update.stochastic) {
-            const Unsigned counters = Unsigned(lane_numbers()) + uint32_t(tensor_.stream + first_);
-            for (int i = 0; i < count_; i += kLanes)
-                store(param_ + i, round_at_random(load(param_ + i), counters + uint32_t(i)));
-        }
+        if (tensor_.update.stochastic || is_packed()) draw(tensor_.stream + first_, hashes_);
+        if (tensor_.update.stochastic) round_block(param_, hashes_);
         tensor_.param.write(first_, count_, param_);
         for_slots<kRule>([&](auto slot) {
             if (!values_[slot]) return;
             const State& state = tensor_.states[slot];
             if constexpr (!kQuantized) return state.floats().write(first_, count_, values_[slot]);
             if (count_ < kBlock) std::fill(values_[slot] + count_, values_[slot] + kBlock, 0.0f);
-            encode_state<is_signed(kRule, slot), is_square(kRule, slot)>(
-                values_[slot], scales_[slot], codes_[slot]);
-            if (count_ < kBlock) std::copy_n(padded_[slot], count_, state.codes_at(first_));
+            if (is_packed())
+                encode_nibbles<is_square(kRule, slot)>(values_[slot], scales_[slot], hashes_,
+                                                       slot_mixer(slot), codes_[slot]);
+            else
+                encode_state<is_signed(kRule, slot), is_square(kRule, slot)>(
+                    values_[slot], scales_[slot], codes_[slot]);
+            if (count_ < kBlock)
+                std::copy_n(padded_[slot], bytes_for(count_), state.codes_at(bytes_for(first_)));
         });
     }
 
@@ -230,7 +248,9 @@ private:
         return update;
     }
 
-    bool is_blockwise() const { return tensor_.update.storage == NYBBLE_STATE_BLOCKWISE; }
+    bool is_blockwise() const { return tensor_.update.storage != NYBBLE_STATE_PER_TENSOR; }
+    bool is_packed() const { return kQuantized && tensor_.update.storage == NYBBLE_STATE_FOUR_BIT; }
+    int64_t bytes_for(int64_t codes) const { return is_packed() ? (codes + 1) >> 1 : codes; }
 
     const Operands& tensor_;
     const int64_t first_;
@@ -239,6 +259,7 @@ private:
     uint8_t* codes_[kSlots] = {};
     Buffer* const buffers_;
     uint8_t (*const padded_)[kBlock];
+    Unsigned* const hashes_;
 };
 
 template <class Block> void step_chunk(const Operands& tensor, int64_t begin) {
@@ -326,6 +347,7 @@ int nybble_optimizer_step(int64_t context, const NybbleUpdate* update, const int
         check_handled(*update);
         Chunks(table, tensors).for_each(context, [&](int64_t, int64_t index, int64_t begin) {
             const Operands tensor(*update, table, tensors, controls, index);
+            if (tensor.is_skipped) return;
             with_block_type(*update, [&](auto* block) {
                 step_chunk<std::remove_pointer_t<decltype(block)>>(tensor, begin);
             });

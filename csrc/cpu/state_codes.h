@@ -1,8 +1,9 @@
-// Decoding and encoding 8-bit optimizer state. See math/dynamic_map.h.
+// Decoding and encoding a block of optimizer state. See math/dynamic_map.h and math/nibble_state.h.
 #pragma once
 
 #include "cpu/simd.h"
 #include "math/dynamic_map.h"
+#include "math/nibble_state.h"
 #include "math/rules.h"
 
 namespace nybble {
@@ -109,6 +110,29 @@ void encode_state(const float* values, float reciprocal, uint8_t* codes) {
             quartet[part] =
                 state_code<kSigned, kSquare>(load(values + i + part * kLanes) * reciprocal);
         store_clamped_bytes(codes + i, quartet);
+    }
+}
+
+template <bool kSquare> void decode_nibbles(const uint8_t* pairs, float scale, float* values) {
+    static const NibbleDecoder decoder = [] {
+        float entries[16];
+        for (int code = 0; code < 16; ++code) entries[code] = nibble_entry(code, kSquare);
+        return NibbleDecoder(entries);
+    }();
+    for (int i = 0; i < kStateBlocksize; i += kDecodeRun) {
+        Float run[kDecodeRun / kLanes];
+        decoder.decode(pairs + i / 2, scale, run);
+        for (int part = 0; part < kDecodeRun / kLanes; ++part)
+            store(values + i + part * kLanes, run[part]);
+    }
+}
+
+template <bool kSquare>
+void encode_nibbles(const float* values, float reciprocal, const Unsigned* hashes, uint32_t mixer,
+                    uint8_t* pairs) {
+    for (int i = 0; i < kStateBlocksize; i += kLanes) {
+        const Unsigned draws = hashes[i / kLanes] * mixer;
+        store_nibbles(pairs + i / 2, nibble_code<kSquare>(load(values + i) * reciprocal, draws));
     }
 }
 

@@ -12,7 +12,7 @@ namespace nybble {
 
 constexpr int kSlots = 3;
 constexpr int kStateBlocksize = 256;
-// 8-bit state passes over a gradient that is not below this, because its square would take the
+// Quantized state passes over a gradient that is not below this, because its square would take the
 // scale that the neighbours share to infinity.
 constexpr float kGradientLimit = 0x1p60f;
 
@@ -46,8 +46,27 @@ inline void check_handled(const NybbleUpdate& update) {
     with_rule(update.rule, [&](auto) { is_known = true; });
     if (!is_known) throw std::invalid_argument("the kernels do not have this optimizer rule");
     if (update.storage != NYBBLE_STATE_FLOAT && update.storage != NYBBLE_STATE_BLOCKWISE &&
-        update.storage != NYBBLE_STATE_PER_TENSOR)
+        update.storage != NYBBLE_STATE_PER_TENSOR && update.storage != NYBBLE_STATE_FOUR_BIT)
         throw std::invalid_argument("the kernels cannot store optimizer state in this way");
+}
+
+// Folds one tensor's controls into `c`. control(row) reads one.
+template <class Control> NYBBLE_INLINE void take_controls(NybbleUpdate& c, const Control& control) {
+    if (c.live) {
+        int row = NYBBLE_COEFFICIENTS;
+        const auto take = [&](auto&... fields) { ((fields = control(row++)), ...); };
+        take(c.lr, c.gradient_scale, c.coupled_decay, c.shrink, c.eps, c.keep1, c.gain1, c.keep2,
+             c.gain2, c.keep3, c.gain3, c.weight1, c.weight2, c.extra_weight);
+    }
+    c.gradient_scale *= control(NYBBLE_GRADIENT_FACTOR);
+    c.lr *= control(NYBBLE_DIRECTION_FACTOR);
+}
+
+// The counter of a tensor's first value.
+template <class Control>
+NYBBLE_INLINE uint32_t first_counter(const NybbleUpdate& c, int64_t stream,
+                                     const Control& control) {
+    return uint32_t(stream) + (c.live ? uint32_t(control(NYBBLE_DRAW)) * 0x2545f491u : 0);
 }
 
 // Updates the slots that are in use, and returns the direction.
@@ -119,11 +138,14 @@ NYBBLE_INLINE Advanced<V> advance(const NybbleUpdate& c, V param, V grad, V (&sl
     return result;
 }
 
-// Returns a value that bfloat16 holds, and whose mean over the counters is `value`.
-template <class V> inline V round_at_random(V value, typename Lanes<V>::Bits counter) {
+template <class Bits> NYBBLE_INLINE Bits hash_of(Bits counter) {
+    const Bits mixed = (counter ^ counter >> 16) * 0x21f0aaadu;
+    return (mixed ^ mixed >> 15) * 0x735a2d97u;
+}
+
+// Returns a value that bfloat16 holds, and whose mean over the hashes is `value`.
+template <class V> inline V round_at_random(V value, typename Lanes<V>::Bits hash) {
     using Bits = typename Lanes<V>::Bits;
-    Bits hash = (counter ^ counter >> 16) * 0x21f0aaadu;
-    hash = (hash ^ hash >> 15) * 0x735a2d97u;
     const V rounded = bit_cast<V>(Bits((bit_cast<Bits>(value) + (hash >> 16)) & 0xffff0000u));
     return value != value ? value : rounded;
 }

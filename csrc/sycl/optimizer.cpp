@@ -31,13 +31,15 @@ public:
         : worker_(worker), arguments_(arguments), update_(arguments.update),
           tensor_(arguments.table.tensor_of(worker.global_sub_group())),
           entry_(arguments.table.entries[tensor_]), decode_(worker) {
-        update_.gradient_scale *= control(NYBBLE_GRADIENT_FACTOR);
-        update_.lr *= control(NYBBLE_DIRECTION_FACTOR);
+        const auto control_at = [&](int row) { return control(row); };
+        take_controls(update_, control_at);
+        stream_ = first_counter(update_, entry_.rows[NYBBLE_STREAMS], control_at);
         begin_ = (worker.global_sub_group() - entry_.first_chunk) * kOptimizerChunk;
         end_ = std::min(begin_ + kOptimizerChunk, entry_.rows[NYBBLE_COUNTS]);
     }
 
     void step() const {
+        if (update_.live && control(NYBBLE_SKIP) != 0) return;
 #pragma nounroll
         for (int64_t block = begin_; block < end_; block += kStateBlocksize) {
             Run slots[kSlots][kRunsInBlock];
@@ -91,10 +93,12 @@ private:
         return controls ? controls[row * arguments_.table.tensors + tensor_] : 1.0f;
     }
 
+    bool is_packed() const { return update_.storage == NYBBLE_STATE_FOUR_BIT; }
+
     template <class T> T* state(int slot) const { return entry_.address<T>(NYBBLE_STATES + slot); }
 
     float& scale_of(int64_t block, int slot) const {
-        const bool blockwise = update_.storage == NYBBLE_STATE_BLOCKWISE;
+        const bool blockwise = update_.storage != NYBBLE_STATE_PER_TENSOR;
         return entry_.address<float>(NYBBLE_STATE_SCALES +
                                      slot)[blockwise ? block / kStateBlocksize : 0];
     }
@@ -115,11 +119,15 @@ private:
         run.old_param = place.load(entry_, NYBBLE_PARAMS, update_.param_dtype);
         run.grad = place.load(entry_, NYBBLE_GRADS, update_.grad_dtype);
         for_each_slot([&](int slot) {
-            if constexpr (kQuantized)
+            if constexpr (!kQuantized)
+                run.slots[slot] = place.load(state<float>(slot));
+            else if (is_packed())
+                run.slots[slot] =
+                    load_nibbles(place, state<uint8_t>(slot), is_square(update_.rule, slot),
+                                 scale_of(block, slot));
+            else
                 run.slots[slot] = decode_(place.load(state<uint8_t>(slot)),
                                           is_signed(update_.rule, slot), scale_of(block, slot));
-            else
-                run.slots[slot] = place.load(state<float>(slot));
         });
         with_rule(update_.rule, [&](auto rule) {
             unroll<kRun>([&](int i) {
@@ -140,9 +148,8 @@ private:
 
     void store_param(const RunPlace& place, Run values) const {
         if (update_.stochastic) {
-            const uint32_t counter = uint32_t(entry_.rows[NYBBLE_STREAMS]) + uint32_t(place.at);
             unroll<kRun>(
-                [&](int i) { values[i] = round_at_random(values[i], counter + i * kItemStride); });
+                [&](int i) { values[i] = round_at_random(values[i], place.hash(stream_, i)); });
         }
         place.store(entry_, NYBBLE_PARAMS, update_.param_dtype, values);
     }
@@ -150,18 +157,29 @@ private:
     void store_codes(int64_t block, int slot, const Run (&values)[kRunsInBlock],
                      int32_t largest) const {
         float scale;
-        if (update_.storage == NYBBLE_STATE_BLOCKWISE) {
+        const bool square = is_square(update_.rule, slot);
+        if (update_.storage != NYBBLE_STATE_PER_TENSOR) {
             // Every lane has used the old scale by the time that it gives its maximum.
-            scale = stored_scale(absmax_of_block(worker_, largest, kStateBlocksize));
+            scale = nibble_scale(absmax_of_block(worker_, largest, kStateBlocksize),
+                                 is_packed() && square);
             if (worker_.lane() == 0) scale_of(block, slot) = scale;
         } else {
             scale = control(NYBBLE_NEW_MAXIMA + slot);
         }
         const float reciprocal = reciprocal_of(scale);
         for_each_run([&](int run) {
-            place_of(block, run)
-                .store(state<uint8_t>(slot),
-                       encode_state(values[run], update_.rule, slot, reciprocal));
+            const RunPlace place = place_of(block, run);
+            if (!is_packed())
+                return place.store(state<uint8_t>(slot),
+                                   encode_state(values[run], update_.rule, slot, reciprocal));
+            Codes<8> codes;
+            unroll<kRun>([&](int i) {
+                const float value = values[run][i] * reciprocal;
+                const uint32_t draw = place.hash(stream_, i) * slot_mixer(slot);
+                codes[i] =
+                    square ? nibble_code<true>(value, draw) : nibble_code<false>(value, draw);
+            });
+            store_nibbles(worker_, place, state<uint8_t>(slot), codes);
         });
     }
 
@@ -172,6 +190,7 @@ private:
     const TensorEntry entry_;
     const StateDecoder decode_;
     int64_t begin_, end_;
+    uint32_t stream_;
 };
 
 // Calls body(chunk, its number) in a sub-group for each.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "math/dynamic_map.h"
+#include "math/nibble_state.h"
 #include "math/rules.h"
 #include "sycl/blocks.h"
 #include "sycl/lane_table.h"
@@ -69,6 +70,10 @@ struct RunPlace {
 
     bool holds(int item) const { return whole || at + item * kItemStride < count; }
 
+    uint32_t hash(uint32_t stream, int item) const {
+        return hash_of(stream + uint32_t(at) + item * kItemStride);
+    }
+
     template <class T> Pack<T, kRun> load(const T* data) const {
         if constexpr (kItemStride == 1)
             return whole ? Whole::load<kRun>(data, at) : Partial::load<kRun>(data, at, count);
@@ -101,6 +106,29 @@ struct RunPlace {
         });
     }
 };
+
+inline Run load_nibbles(const RunPlace& place, const uint8_t* pairs, bool is_square, float scale) {
+    Run values;
+    unroll<kRun>([&](int i) {
+        const int64_t at = place.at + i * kItemStride;
+        const uint32_t pair = place.holds(i) ? pairs[at >> 1] : 0;
+        values[i] = nibble_entry(at & 1 ? pair & 15 : pair >> 4, is_square) * scale;
+    });
+    return values;
+}
+
+// The owner of an even value writes the byte. All lanes of the sub-group must call this together.
+inline void store_nibbles(const Worker& worker, const RunPlace& place, uint8_t* pairs,
+                          const Codes<8>& codes) {
+    unroll<kRun>([&](int i) {
+        const int64_t at = place.at + i * kItemStride;
+        uint32_t next = codes[i ^ 1];
+        if constexpr (kItemStride > 1)
+            next = sycl::permute_group_by_xor(worker.sub_group(), uint32_t{codes[i]}, 1);
+        const bool is_even = (kItemStride > 1 ? at : i) % 2 == 0;
+        if (is_even && place.holds(i)) pairs[at >> 1] = uint8_t(codes[i] << 4 | next);
+    });
+}
 
 // The lines of the unsigned map, followed by those of the signed one.
 constexpr Pack<float, 16> join(const float (&first)[8], const float (&second)[8]) {

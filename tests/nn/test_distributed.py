@@ -8,7 +8,7 @@ import torch
 from nybble import optim
 
 from support import numerics
-from support.parallel_training import accelerated, dense, outputs_under_ddp, qlora, train
+from support.parallel_training import accelerated, dense, muon, outputs_under_ddp, qlora, train
 from support.ranks import Ranks
 
 ADAMW = partial(optim.AdamW8bit, lr=2e-3, min_8bit_size=100)
@@ -16,6 +16,10 @@ OPTIMIZERS = {
     "adamw": ADAMW,
     "ademamix": partial(optim.AdEMAMix8bit, lr=1e-3, min_8bit_size=100),
     "lamb-per-tensor": partial(optim.LAMB8bit, lr=5e-3, max_unorm=2.0, block_wise=False),
+}
+OTHERS = {
+    "4 bits": partial(optim.AdamW4bit, lr=2e-3, min_8bit_size=100, step_in_backward=True),
+    "muon": muon,
 }
 
 
@@ -47,6 +51,18 @@ def test_two_ranks_follow_one_process(two, engine, name):
         5e-3 if engine == "fsdp" and "per-" not in name else 2e-4
     )
     assert (first == second).all()
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_shards_of_4_bits_and_of_muon_train_resume_and_reshard(two, three, name, tmp_path):
+    run = partial(train, "fsdp", dense, OTHERS[name])
+    (losses, expected, _), _ = two.run(run, 6)
+    assert relative_error(losses, train(None, dense, OTHERS[name], 6)[0]) < 0.05
+    assert losses[-1] < 0.8 * losses[0]
+    (_, before, _), _ = two.run(run, 3, save=tmp_path)
+    assert (two.run(run, 3, seed=5, load=tmp_path)[0][1] == expected).all()
+    (_, found, _), *_ = three.run(run, 3, seed=5, load=tmp_path)
+    assert relative_error(found - before, expected - before) < 0.25
 
 
 @pytest.mark.parametrize(

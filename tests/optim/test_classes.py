@@ -308,7 +308,7 @@ def test_state_takes_two_bytes_a_weight_and_a_step_allocates_little():
         ("Adam", {"optim_bits": 4}, "optim_bits must be 8 or 32"),
         ("Adam", {"is_paged": 100}, "is_paged must be True or False"),
         ("Adam", {"percentile_clipping": 101}, "percentile_clipping must be an integer"),
-        ("Adam", {"capturable": True}, "does not support capturable"),
+        ("PagedAdam", {"capturable": True}, "cannot go with paging"),
         ("Adam", {"differentiable": True}, "does not support differentiable"),
         ("Adam", {"nesterov": True}, "unexpected keyword argument 'nesterov'"),
         ("Adam", {"seed": 0.5}, "seed must be an integer"),

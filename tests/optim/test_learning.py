@@ -1,4 +1,4 @@
-"""Networks really learn with 8-bit state."""
+"""Networks really learn with 8-bit and 4-bit state."""
 
 import runpy
 from pathlib import Path
@@ -22,12 +22,13 @@ def test_the_digits_example_ends_within_a_point_of_float32(layer_device):
 
 def test_a_transformer_ends_within_a_percent_of_adamw():
     script = runpy.run_path(ROOT / "benchmarks/convergence.py")
-    (_, full), (losses, quantized) = (
-        script["train"](factory, script["reference_text"](), steps=120, width=64, layers=1)
-        for factory in script["OPTIMIZERS"].values()
+    (_, full), *others = (
+        script["train"](script["OPTIMIZERS"][name], script["reference_text"](), 120, 64, 1)
+        for name in ("AdamW", "AdamW8bit", "AdamW4bit")
     )
-    assert quantized < 0.55 * losses[0]
-    assert quantized == pytest.approx(full, rel=0.01)
+    for losses, quantized in others:
+        assert quantized < 0.55 * losses[0]
+        assert quantized == pytest.approx(full, rel=0.01)
 
 
 def test_the_doctor_fails_when_steps_change_nothing(monkeypatch):

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from nybble.backends.batch import Batch, Coefficients
+from nybble.backends.batch import LIVE_CONTROLS, Batch, Coefficients
 from nybble.backends.gpu.blockwise import centered
 from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
@@ -115,13 +115,14 @@ def launch_int8(target):
 def launch_optimizers():
     for rule, storage, slots, dtype, extras in [
         ("adam", "blockwise", 2, torch.bfloat16, (False, [1])),
+        ("adam", "four_bit", 2, torch.bfloat16, (False, [1])),
         ("rmsprop", "per_tensor", 3, torch.float16, (True, [])),
         ("lion", "float", 1, torch.float32, (False, [])),
     ]:
         values = [empty(COUNT, dtype=dtype)]
         states = [values if slot < slots else [] for slot in range(3)]
         batch = Batch(RULES[rule], CODECS[storage], values, values, states, states, *extras)
-        controls = empty(5, 1) if storage == "per_tensor" else None
+        controls = {"per_tensor": empty(5, 1), "four_bit": empty(LIVE_CONTROLS, 1)}.get(storage)
         optimizer.optimizer_step(Plan("", torch.device("meta")), batch, Coefficients(0.1), controls)
     optimizer.optimizer_measure(
         Plan("", torch.device("meta")), batch, Coefficients(0.1), None, empty(6, 1)

@@ -61,6 +61,12 @@ def outputs_under_ddp(format):
     return before.detach().numpy(), DistributedDataParallel(model)(x).detach().numpy()
 
 
+def muon(params):
+    groups = [[x for x in params if (x.dim() == 2) is flag] for flag in (True, False)]
+    groups = [{"params": x, "use_muon": x[0].dim() == 2} for x in groups]
+    return nybble.optim.Muon8bit(groups, lr=2e-2, adamw_lr=2e-3, min_8bit_size=100)
+
+
 def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 

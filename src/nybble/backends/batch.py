@@ -8,16 +8,18 @@ from collections.abc import Collection, Iterator, Sequence
 from torch import Tensor
 
 from nybble.errors import BackendError
+from nybble.formats.state.codecs import SMALLEST_SCALE as SMALLEST_SCALE
 from nybble.formats.state.codecs import Codec
 from nybble.formats.state.rules import Coefficients as Coefficients
 from nybble.formats.state.rules import Rule
 from nybble.formats.state.slots import MAX_SLOTS
 
-# 8-bit state passes over a gradient that is not below this, because its square would take the
+# Quantized state passes over a gradient that is not below this, because its square would take the
 # scale that the neighbours share to infinity.
 GRADIENT_LIMIT = 2.0**60
-# Smaller state becomes zero, so that none of it decays into subnormals.
-SMALLEST_SCALE = 2.0**-100
+# A value's hash times one of these is the draw that rounds a slot to 4 bits.
+SLOT_MIXERS = 0x2C1B3C6D, 0x297A2D39, 0x1B56C4E9
+DRAW_STRIDE = 0x2545F491  # by which each `DRAW` moves a stream
 
 # Rows of what `optimizer_measure` returns. It has a column for each tensor.
 GRADIENT_SQUARES, PARAM_SQUARES, DIRECTION_SQUARES, MEASURED_MAXIMA = range(4)
@@ -25,10 +27,18 @@ MEASURES = MEASURED_MAXIMA + MAX_SLOTS
 # Rows of `controls`, likewise. The maxima are the new scales of per-tensor state.
 GRADIENT_FACTOR, DIRECTION_FACTOR, NEW_MAXIMA = range(3)
 CONTROLS = NEW_MAXIMA + MAX_SLOTS
+# Live controls go on with what the host does not know in a capturable step: a flag that leaves the
+# tensor as it is, a whole number that varies its draws, and the `Coefficients`.
+SKIP, DRAW, COEFFICIENTS = range(CONTROLS, CONTROLS + 3)
+LIVE_CONTROLS = COEFFICIENTS + len(Coefficients._fields)
 # Rows of `Batch.table`, likewise.
 COUNTS, STREAMS, PARAMS, GRADS, STATES = range(5)
 SCALES = STATES + MAX_SLOTS
 TABLE_ROWS = SCALES + MAX_SLOTS
+
+
+def is_live(controls: Tensor | None) -> bool:
+    return controls is not None and len(controls) == LIVE_CONTROLS
 
 
 def check_handled(
@@ -45,8 +55,9 @@ class Batch:
     """Parameters of one dtype and device that take the same step, with their state.
 
     `states` and `scales` have a list for each of three slots, empty if it is not in use. Their
-    tensors may lie in pinned host memory. With `streams`, bfloat16 parameters are rounded at
-    random: element `i` of tensor `t` draws the hash of `streams[t] + i`.
+    tensors may lie in pinned host memory. With `streams`, 4-bit state is rounded at random, and so
+    are the parameters, if `rounds_params`: element `i` of tensor `t` draws the hash of
+    `streams[t] + i`.
     """
 
     rule: Rule
@@ -57,6 +68,7 @@ class Batch:
     scales: list[list[Tensor]]
     skip_zeros: bool = False
     streams: list[int] = dataclasses.field(default_factory=list)
+    rounds_params: bool = True
 
     # What the op's check has found.
     is_checked: bool = dataclasses.field(default=False, init=False)
@@ -70,6 +82,10 @@ class Batch:
         return sum(1 << slot for slot, tensors in enumerate(self.states) if tensors)
 
     @property
+    def is_stochastic(self) -> bool:
+        return bool(self.streams and self.rounds_params)
+
+    @property
     def columns(self) -> tuple[list[Tensor], ...]:
         return self.params, self.grads, *self.states, *self.scales
 
@@ -80,7 +96,8 @@ class Batch:
     def with_columns(self, columns: Sequence[list[Tensor]], streams: list[int]) -> "Batch":
         params, grads, *rest = columns
         states, scales = rest[:MAX_SLOTS], rest[MAX_SLOTS:]
-        return Batch(self.rule, self.codec, params, grads, states, scales, self.skip_zeros, streams)
+        options = self.skip_zeros, streams, self.rounds_params
+        return Batch(self.rule, self.codec, params, grads, states, scales, *options)
 
     @functools.cached_property
     def counts(self) -> tuple[int, ...]:

@@ -131,6 +131,8 @@ def update_one(
 ) -> None:
     """Update one parameter, whose `state` has the keys that an optimizer's has."""
     rule, betas = rule_named(name), config["betas"]
+    if rule.orthogonalizes:
+        raise ValueError(f"{name} has no single step; use its class in nybble.optim")
     # These functions know neither dampening nor RMSprop's momentum: there `beta2` is unused.
     betas = (betas[0], 0.0) if rule.beta_names else betas[: rule.beta_count]
     settings = rule.settings(config | {"betas": betas})

@@ -1,4 +1,4 @@
-"""Whole tensors of 8-bit optimizer state to and from float32, with any map."""
+"""Whole tensors of quantized optimizer state to and from float32; in 8 bits, with any map."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nybble import ops
 from nybble.formats.codebooks import CODE_SIZE
 from nybble.formats.scales import Scales, block_count, check_sized
-from nybble.formats.state.codecs import BLOCKSIZE, OLD_BLOCKSIZE, dynamic_map
+from nybble.formats.state import nibbles
+from nybble.formats.state.codecs import BLOCKSIZE, OLD_BLOCKSIZE, SMALLEST_SCALE, dynamic_map
 from nybble.internals.pytorch import version_of
 
 # Comparing a map waits for its device, so the answer is kept until the map is written to.
@@ -62,3 +63,23 @@ def encode_state(
             (values > 0) & (ops.dequantize_unscaled(codes, qmap) <= 0), least, codes
         )
     return codes, scales
+
+
+def decode_nibbles(pairs: Tensor, scales: Tensor, qmap: Tensor, shape: torch.Size) -> Tensor:
+    """Return float32 values of this shape."""
+    codes = nibbles.unpacked(pairs, shape.numel()).view(shape)
+    return decode_state(codes, scales, as_byte_map(qmap), BLOCKSIZE)
+
+
+def as_byte_map(qmap: Tensor) -> Tensor:
+    """Return 16 values as a map for codes that each have a byte."""
+    return torch.nn.functional.pad(qmap.flatten(), (0, CODE_SIZE - qmap.numel()))
+
+
+def encode_nibbles(values: Tensor, *, is_square: bool) -> tuple[Tensor, Tensor]:
+    """Return the nearest 4-bit codes, one to a byte, and a scale for each block."""
+    count = values.numel()
+    blocks = torch.nn.functional.pad(values.flatten(), (0, -count % BLOCKSIZE)).view(-1, BLOCKSIZE)
+    scales = blocks.abs().amax(dim=1).clamp(min=SMALLEST_SCALE)
+    codes = nibbles.nibble_codes(blocks / scales[:, None], nibbles.HALFWAY, is_square)
+    return codes.flatten()[:count].view(values.shape), scales

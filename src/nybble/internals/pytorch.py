@@ -191,6 +191,8 @@ as_plain_tensors = _private("_C.DisableTorchFunctionSubclass", contextlib.nullco
 # Unlike the public one, it loads the compiler only when the function is called.
 not_compiled = _private("_disable_dynamo", torch.compiler.disable)
 has_avx512bf16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
+# Within a backward pass, calls a function when that ends. The public way calls it at once.
+after_backward = _private("autograd.Variable._execution_engine.queue_callback", lambda call: call())
 copy_each = _private("_foreach_copy_", lambda *lists: list(map(Tensor.copy_, *lists)))
 
 

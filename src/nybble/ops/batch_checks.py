@@ -37,7 +37,13 @@ class Fingerprint:
 
 
 def _structure_of(batch: Batch) -> tuple[object, ...]:
-    return batch.rule, batch.codec, len(batch.streams), *map(len, batch.columns)
+    return (
+        batch.rule,
+        batch.codec,
+        len(batch.streams),
+        batch.is_stochastic,
+        *map(len, batch.columns),
+    )
 
 
 def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
@@ -52,7 +58,7 @@ def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
     param_dtype, grad_dtype = batch.params[0].dtype, batch.grads[0].dtype
     check_float("a parameter", param_dtype)
     check_float("a gradient", grad_dtype)
-    if batch.streams and param_dtype != torch.bfloat16:
+    if batch.is_stochastic and param_dtype != torch.bfloat16:
         raise DtypeError(f"stochastic rounding is for bfloat16 parameters, got {param_dtype}")
 
     batch.paged.clear()
@@ -62,9 +68,10 @@ def check_batch(batch: Batch, *, is_sorted: bool = False) -> None:
         _check_column(batch, "parameter", batch.params, param_dtype, None)
     _check_column(batch, "gradient", batch.grads, None if is_sorted else grad_dtype, batch.counts)
     codec, scale_counts = batch.codec, tuple(map(batch.codec.scale_count, batch.counts))
+    counts = tuple(map(codec.stored_count, batch.counts)) if codec.is_packed else batch.counts
     for slot, states, scales in zip(batch.rule.slots, batch.states, batch.scales, strict=False):
         if states:
-            _check_column(batch, slot.values_key, states, codec.dtype, batch.counts)
+            _check_column(batch, slot.values_key, states, codec.dtype, counts)
         if scales:
             _check_column(batch, codec.scales_key(slot), scales, torch.float32, scale_counts)
     batch.is_checked = True
@@ -89,6 +96,8 @@ def _check_structure(batch: Batch) -> None:
     size, slots = len(batch.params), batch.rule.slots
     if not size or len(batch.grads) != size or len(batch.streams) not in (0, size):
         raise ValueError("a batch needs parameters, and a gradient and a stream for each")
+    if batch.codec.is_packed and not batch.streams:
+        raise ValueError("4-bit state is rounded at random, and needs a stream for each parameter")
     if not len(batch.states) == len(batch.scales) == MAX_SLOTS:
         raise ValueError(f"a batch needs {MAX_SLOTS} lists of states, and of scales")
     for index, (states, scales) in enumerate(zip(batch.states, batch.scales, strict=True)):

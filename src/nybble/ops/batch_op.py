@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.backends.batch import CONTROLS, MAX_SLOTS, MEASURES, Batch, Coefficients
+from nybble.backends.batch import (
+    CONTROLS,
+    LIVE_CONTROLS,
+    MAX_SLOTS,
+    MEASURES,
+    Batch,
+    Coefficients,
+    is_live,
+)
 from nybble.backends.plan import ALIGNMENT, Plan
 from nybble.formats.state.codecs import CODECS
 from nybble.formats.state.rules import rule_named
@@ -21,8 +29,8 @@ Check = Callable[[Batch, Coefficients, Tensor | None], None]
 
 _SCHEMA = (
     "(Tensor{}[] params, Tensor[] grads, Tensor{}[] states, Tensor{}[] scales, str rule, "
-    "str storage, int slots, bool skip_zeros, int[] streams, float[] coefficients, "
-    "Tensor? controls) -> {}"
+    "str storage, int slots, bool skip_zeros, int[] streams, bool rounds_params, "
+    "float[] coefficients, Tensor? controls) -> {}"
 )
 # Strided tensors are copied for the kernels, about this many bytes of them at a time.
 _COPY_BUDGET = 64 << 20
@@ -53,13 +61,15 @@ class BatchOp(RegisteredOp):
         states, scales = (
             [item for slot in kind for item in slot] for kind in (batch.states, batch.scales)
         )
-        choices = batch.rule.name, batch.codec.name, batch.slots, batch.skip_zeros, batch.streams
+        choices: tuple[Any, ...] = batch.rule.name, batch.codec.name, batch.slots, batch.skip_zeros
+        choices += batch.streams, batch.rounds_params
         return batch.params, batch.grads, states, scales, *choices, list(coefficients), controls
 
     def _check(self, batch: Batch, coefficients: Coefficients, controls: Tensor | None) -> None:
         check_batch(batch)
         self._check_own(batch, coefficients, controls)
-        wanted = (CONTROLS, len(batch.params)), torch.float32, batch.params[0].device
+        shape = LIVE_CONTROLS if is_live(controls) else CONTROLS, len(batch.params)
+        wanted = shape, torch.float32, batch.params[0].device
         if controls is not None and (controls.shape, controls.dtype, controls.device) != wanted:
             raise ValueError("controls must be {} {} on {}".format(*wanted))
 
@@ -84,9 +94,9 @@ class BatchOp(RegisteredOp):
     def _key(self, device: Any, batch: Batch, c: Coefficients, controls: Any, *_: Tensor) -> Any:
         """Return all that a plan may depend on. The tensors' number and sizes are not among it."""
         dtypes = batch.params[0].dtype, batch.grads[0].dtype
-        options = batch.slots, batch.skip_zeros, bool(batch.streams), c.coupled_decay != 0
-        alignment = None if controls is None else controls.data_ptr() % ALIGNMENT
-        return self, selection.forced, device, batch.rule, batch.codec, dtypes, options, alignment
+        options = batch.slots, batch.skip_zeros, batch.is_stochastic, c.coupled_decay != 0
+        layout = None if controls is None else (len(controls), controls.data_ptr() % ALIGNMENT)
+        return self, selection.forced, device, batch.rule, batch.codec, dtypes, options, layout
 
     def _plan(self, device: torch.device, *args: Any) -> Plan:
         backend, planner = selection.choose(self.name, device.type)
@@ -129,7 +139,7 @@ def _unflatten(
     scales: list[Tensor],
     *rest: Any,
 ) -> tuple[Batch, Coefficients, Tensor | None]:
-    rule, storage, slots, skip_zeros, streams, coefficients, controls = rest
+    rule, storage, slots, *options, coefficients, controls = rest
 
     def by_slot(tensors: list[Tensor]) -> list[list[Tensor]]:
         starts = iter(range(0, MAX_SLOTS * len(params) + 1, len(params) or 1))
@@ -141,7 +151,7 @@ def _unflatten(
     if storage not in CODECS:
         raise ValueError(f"storage must be one of {', '.join(CODECS)}, got {storage!r}")
     columns = params, grads, by_slot(states), by_slot(scales)
-    batch = Batch(rule_named(rule), CODECS[storage], *columns, skip_zeros, streams)
+    batch = Batch(rule_named(rule), CODECS[storage], *columns, *options)
     return batch, Coefficients(*coefficients), controls
 
 

@@ -17,7 +17,10 @@ def optimizer_step(batch: Batch, coefficients: Coefficients, controls: Tensor | 
 
     8-bit state gets the nearest code against its new scale, but only a mean square of 0 gets the
     code of 0. Where a gradient is not finite, it is cleared and the parameter left alone. The
-    scales of per-tensor state are only read: the caller stores the new ones afterwards.
+    scales of per-tensor state are only read: the caller stores the new ones afterwards. 4-bit state
+    gets one of the two nearest codes, at random, such that it is right on average.
+
+    Live controls replace `coefficients`, which must still say whether there is a `coupled_decay`.
     """
     if batch.codec.has_one_scale and controls is None:
         raise ValueError("state with one scale a tensor needs its new maxima in controls")

@@ -35,6 +35,9 @@ class Adam(AdamBase):
     """As in bitsandbytes, weight decay is AdamW's, unless `decoupled_weight_decay` is off."""
 
 
+class Adam4bit(Adam, bits=4, defaults={"optim_bits": 32}): ...
+
+
 class Adam8bit(Adam, bits=8, defaults={"optim_bits": 32}): ...
 
 

@@ -7,6 +7,9 @@ class AdamW(AdamBase, defaults={"weight_decay": 1e-2}):
     """Adam with weight decay that bypasses the averages."""
 
 
+class AdamW4bit(AdamW, bits=4, defaults={"optim_bits": 32}): ...
+
+
 class AdamW8bit(AdamW, bits=8, defaults={"optim_bits": 32}): ...
 
 

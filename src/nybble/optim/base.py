@@ -3,19 +3,21 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from nybble.formats.state.codecs import dynamic_map
 from nybble.formats.state.settings import check_switch
 from nybble.functional.paging import GlobalPageManager
 from nybble.internals.pytorch import not_compiled
 from nybble.optim.checkpoints.saved_state import TENSOR_KEYS, flattened, nested
 from nybble.optim.engine.overrides import Config, GlobalOptimManager
 from nybble.optim.engine.state import MAP_NAMES, Allocator, State
+from nybble.optim.engine.stepping import is_capturing
 
 Group = dict[str, Any]
 
@@ -38,11 +40,13 @@ class Optimizer8bit(torch.optim.Optimizer):
     """The base of all optimizers.
 
     Parameters are float32, float16 or bfloat16, of any shape. The state has their shape: uint8 with
-    `optim_bits=8` from `min_8bit_size` values on, and otherwise float32.
+    `optim_bits=8` from `min_8bit_size` values on, and otherwise float32. With `optim_bits=4` it is
+    uint8 of one dimension, with two values in a byte.
 
     A subclass defines `init_state` and `update_step`, which are called for each parameter.
     """
 
+    capturable = False
     _PICKLED: tuple[str, ...] = ("args", "is_paged")
 
     def __init__(
@@ -66,7 +70,7 @@ class Optimizer8bit(torch.optim.Optimizer):
     def fill_qmap(self) -> None:
         """Put the signed and the unsigned dynamic map, float32 [256], in `name2qmap`."""
         for signed, name in MAP_NAMES.items():
-            self.name2qmap[name] = self._allocator.map_on(signed, torch.device("cpu"))
+            self.name2qmap[name] = self._allocator.map_on(dynamic_map(signed), torch.device("cpu"))
 
     def get_config(self, gindex: int, pindex: int, group: Group) -> Config:
         """Return a parameter's settings: `args`, under its group's, under its overrides."""
@@ -122,15 +126,28 @@ class Optimizer8bit(torch.optim.Optimizer):
         """Update `p` and its state in place, from `p.grad`."""
         raise NotImplementedError(f"{type(self).__name__} must define update_step")
 
-    # The step counts on the host, so a compiled graph of it would hold for one step only.
-    @not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a step cannot be captured in a CUDA graph: it counts on the host")
+        if not (torch.compiler.is_compiling() and self._join_graph()):
+            self._step_outside_graph()
+        return loss
+
+    def _join_graph(self) -> bool:
+        """Add the step to the graph that `torch.compile` is tracing, if that is possible."""
+        return False
+
+    @not_compiled
+    def _step_outside_graph(self) -> None:
+        self._prepare()
+        with torch.no_grad():
+            self._update_all()
+
+    def _prepare(self) -> None:
+        if not self.capturable and is_capturing():
+            raise RuntimeError("a step cannot be captured in a CUDA graph without capturable=True")
         if not self.initialized:
             self.to_gpu()
             self.initialized = True
@@ -139,19 +156,23 @@ class Optimizer8bit(torch.optim.Optimizer):
                     "paging has no effect on parameters that are on the CPU", stacklevel=1
                 )
         self._allocator.placer.follow_demand(self.state)
-        with torch.no_grad():
-            self._update_all()
-        return loss
 
     def _update_all(self) -> None:
+        self._update_singly(
+            (gindex, pindex)
+            for gindex, group in enumerate(self.param_groups)
+            for pindex, param in enumerate(group["params"])
+            if param.grad is not None
+        )
+
+    def _update_singly(self, places: Iterable[tuple[int, int]]) -> None:
         self._overrides_of_step = self.mng.overrides_for(self.param_groups)
         try:
-            for gindex, group in enumerate(self.param_groups):
-                for pindex, param in enumerate(group["params"]):
-                    if param.grad is not None:
-                        if not self.state[param]:
-                            self.init_state(group, param, gindex, pindex)
-                        self.update_step(group, param, gindex, pindex)
+            for gindex, pindex in places:
+                param = (group := self.param_groups[gindex])["params"][pindex]
+                if not self.state[param]:
+                    self.init_state(group, param, gindex, pindex)
+                self.update_step(group, param, gindex, pindex)
         finally:
             self._overrides_of_step = None
 
@@ -162,14 +183,14 @@ class Optimizer8bit(torch.optim.Optimizer):
             return super().state_dict()
 
     def _packed(self, plain: dict[str, Any]) -> dict[str, Any]:
-        indices = itertools.chain.from_iterable(group["params"] for group in plain["param_groups"])
         states = dict(plain["state"])
-        for index, param in zip(indices, self._params(), strict=True):
-            if index in states:
-                states[index] = self._exported(plain["state"][index], param)
+        for saved, group in zip(plain["param_groups"], self.param_groups, strict=True):
+            for index, param in zip(saved["params"], group["params"], strict=True):
+                if index in states:
+                    states[index] = self._exported(plain["state"][index], param, group)
         return plain | {"state": states}
 
-    def _exported(self, state: State, param: Tensor) -> State:
+    def _exported(self, state: State, param: Tensor, group: Group) -> State:
         return nested(state)
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:

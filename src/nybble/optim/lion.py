@@ -27,6 +27,9 @@ class Lion(Optimizer1State):
         super().__init__("lion", eps=0.0, **passed_on(locals()))
 
 
+class Lion4bit(Lion, bits=4): ...
+
+
 class Lion8bit(Lion, bits=8): ...
 
 

@@ -29,6 +29,9 @@ class RMSprop(Optimizer1State):
         super().__init__("rmsprop", **passed_on(locals()))
 
 
+class RMSprop4bit(RMSprop, bits=4): ...
+
+
 class RMSprop8bit(RMSprop, bits=8): ...
 
 

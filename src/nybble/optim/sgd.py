@@ -34,6 +34,9 @@ class SGD(MomentumBase):
     optimizer_name = "momentum"
 
 
+class SGD4bit(SGD, bits=4): ...
+
+
 class SGD8bit(SGD, bits=8): ...
 
 

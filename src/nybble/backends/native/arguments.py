@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from nybble.backends.batch import Batch, Coefficients, check_handled
+from nybble.backends.batch import Batch, Coefficients, check_handled, is_live
 from nybble.backends.native.declarations import enum, struct
 from nybble.formats.four_bit import TABLES, encoding
 from nybble.formats.scales import FLOAT_DTYPES
@@ -22,7 +22,9 @@ def table_argument(quant_type: str) -> bytes:
     return struct("NybbleTable4", values=TABLES[quant_type], thresholds=thresholds, codes=codes)
 
 
-def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[bytes, bytes, int]:
+def batch_arguments(
+    batch: Batch, coefficients: Coefficients, controls: Tensor | None
+) -> tuple[bytes, bytes, int, int | None]:
     rules, codecs = enum("NybbleRule"), enum("NybbleStorage", "NYBBLE_STATE_")
     check_handled("native", batch.rule, batch.codec, rules, codecs)
     update = struct(
@@ -33,7 +35,8 @@ def batch_arguments(batch: Batch, coefficients: Coefficients) -> tuple[bytes, by
         grad_dtype=DTYPES[batch.grads[0].dtype],
         slots=batch.slots,
         skip_zeros=bool(batch.skip_zeros),
-        stochastic=bool(batch.streams),
+        stochastic=batch.is_stochastic,
+        live=is_live(controls),
         **coefficients._asdict(),
     )
-    return update, batch.table, len(batch.params)
+    return update, batch.table, len(batch.params), pointer(controls)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from nybble.backends.batch import Batch, Coefficients
-from nybble.backends.native.arguments import batch_arguments, pointer
+from nybble.backends.native.arguments import batch_arguments
 from nybble.backends.native.library import LibraryFor
 
 
@@ -11,7 +11,7 @@ def optimizer_step(
     library_for: LibraryFor, batch: Batch, coefficients: Coefficients, controls: Tensor | None
 ) -> None:
     library_for(batch.params[0]).call(
-        "optimizer_step", *batch_arguments(batch, coefficients), pointer(controls)
+        "optimizer_step", *batch_arguments(batch, coefficients, controls)
     )
 
 
@@ -23,8 +23,7 @@ def optimizer_measure(
     out: Tensor,
 ) -> None:
     library_for(batch.params[0]).call(
-        "optimizer_measure",
-        *(*batch_arguments(batch, coefficients), pointer(controls), out.data_ptr()),
+        "optimizer_measure", *batch_arguments(batch, coefficients, controls), out.data_ptr()
     )
 
 

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from nybble.backends import batch as rows
 from nybble.backends.batch import GRADIENT_LIMIT, SMALLEST_SCALE, Batch, Coefficients
-from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR, dynamic_map
+from nybble.formats.state import nibbles
+from nybble.formats.state.codecs import (
+    BLOCKSIZE,
+    BLOCKWISE,
+    FLOAT,
+    FOUR_BIT,
+    PER_TENSOR,
+    dynamic_map,
+)
 from nybble.formats.state.slots import Slot
 
 _SLAB = 1 << 18  # values; it bounds the temporaries
@@ -73,13 +81,18 @@ _RULES: dict[str, Callable[[Coefficients, Tensor, Slots], tuple[Tensor, Slots]]]
     "rmsprop": _rmsprop,
     "lion": _lion,
 }
-_CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name
+_CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name, FOUR_BIT.name
 
 
 @functools.cache
 def _tables(signed: bool, device: torch.device) -> tuple[Tensor, Tensor]:
     entries = dynamic_map(signed).to(device)
     return entries, (entries[:-1] + entries[1:]) * 0.5
+
+
+@functools.cache
+def _nibble_map(is_square: bool, device: torch.device) -> Tensor:
+    return nibbles.nibble_map(is_square).to(device)
 
 
 def _for_each_value(scales: Tensor, count: int) -> Tensor:
@@ -103,35 +116,77 @@ class _Slab(NamedTuple):
             return scales
         return scales[self.start // BLOCKSIZE : self.batch.codec.scale_count(self.end)]
 
+    def stored(self, slot: int) -> Tensor:
+        start, end = map(self.batch.codec.stored_count, (self.start, self.end))
+        return self.batch.states[slot][self.tensor].detach().view(-1)[start:end]
+
     def load(self, slot: int) -> Tensor | None:
         if not self.batch.states[slot]:
             return None
-        device = self.batch.params[0].device
-        stored = self.of(self.batch.states[slot]).to(device, non_blocking=True)
+        device, kind = self.batch.params[0].device, self.batch.rule.slots[slot]
+        stored = self.stored(slot).to(device, non_blocking=True)
         if not self.batch.codec.is_quantized:
             return stored
-        entries, _ = _tables(self.batch.rule.slots[slot].signed, device)
+        if self.batch.codec.is_packed:
+            entries = _nibble_map(kind.is_square, device)
+            stored = nibbles.unpacked(stored, self.end - self.start)
+        else:
+            entries, _ = _tables(kind.signed, device)
         scales = self.scales(slot).to(device, non_blocking=True)
         return entries[stored.int()] * _for_each_value(scales, len(stored))
 
-    def store(self, slot: int, values: Tensor, controls: Tensor | None) -> None:
-        if self.batch.codec.blocksize:
+    def store(
+        self, slot: int, values: Tensor, controls: Tensor | None, hashes: Tensor | None
+    ) -> None:
+        codec, kind = self.batch.codec, self.batch.rule.slots[slot]
+        if codec.blocksize:
             blocks = torch.nn.functional.pad(values, (0, -len(values) % BLOCKSIZE))
             scales = blocks.view(-1, BLOCKSIZE).abs().amax(dim=1)
-            scales = scales.masked_fill(scales < SMALLEST_SCALE, 0)
-            self.scales(slot).copy_(scales, non_blocking=True)
-            values = _encode(values, scales, self.batch.rule.slots[slot])
-        elif self.batch.codec.is_quantized:
+            least = SMALLEST_SCALE if codec.is_packed and kind.is_square else 0
+            scales = scales.masked_fill(scales < SMALLEST_SCALE, least)
+            self.write(self.scales(slot), scales, controls)
+            values = _scaled(values, scales)
+        elif codec.is_quantized:
             assert controls is not None
-            scales = controls[rows.NEW_MAXIMA + slot, self.tensor, None]
-            values = _encode(values, scales, self.batch.rule.slots[slot])
-        self.of(self.batch.states[slot]).copy_(values, non_blocking=True)
+            values = _scaled(values, controls[rows.NEW_MAXIMA + slot, self.tensor, None])
+        if codec.is_packed:
+            assert hashes is not None
+            draws = hashes * rows.SLOT_MIXERS[slot] & _WORD
+            values = nibbles.packed(nibbles.nibble_codes(values, draws, kind.is_square))
+        elif codec.is_quantized:
+            values = _byte_codes(values, kind)
+        self.write(self.stored(slot), values, controls)
+
+    def write(self, target: Tensor, values: Tensor, controls: Tensor | None) -> None:
+        if controls is not None and rows.is_live(controls):
+            values = torch.where(controls[rows.SKIP, self.tensor] != 0, target, values)
+        target.copy_(values, non_blocking=True)
+
+    def coefficients(self, c: Coefficients, controls: Tensor | None) -> Coefficients:
+        if controls is None or not rows.is_live(controls):
+            return c
+        live = Coefficients._make(controls[rows.COEFFICIENTS :, self.tensor])
+        return live._replace(coupled_decay=c.coupled_decay)
+
+    def hashes(self, controls: Tensor | None) -> Tensor | None:
+        """Return 32 random bits for each value, if the batch draws any."""
+        if not self.batch.streams:
+            return None
+        bits = torch.arange(self.start, self.end, device=self.batch.params[0].device)
+        if controls is not None and rows.is_live(controls):
+            bits += controls[rows.DRAW, self.tensor].long() * rows.DRAW_STRIDE
+        bits = (bits + self.batch.streams[self.tensor]) & _WORD
+        bits = (bits ^ bits >> 16) * 0x21F0AAAD & _WORD
+        return (bits ^ bits >> 15) * 0x735A2D97 & _WORD
 
 
-def _encode(values: Tensor, scales: Tensor, slot: Slot) -> Tensor:
+def _scaled(values: Tensor, scales: Tensor) -> Tensor:
     reciprocals = torch.where(scales < SMALLEST_SCALE, 0.0, 1 / scales)
-    scaled = values * _for_each_value(reciprocals, len(values))
-    codes = torch.bucketize(scaled, _tables(slot.signed, values.device)[1], out_int32=True).byte()
+    return values * _for_each_value(reciprocals, len(values))
+
+
+def _byte_codes(scaled: Tensor, slot: Slot) -> Tensor:
+    codes = torch.bucketize(scaled, _tables(slot.signed, scaled.device)[1], out_int32=True).byte()
     zero = 127 if slot.signed else 0
     return codes + ((codes == zero) & (scaled > 0)) if slot.is_square else codes
 
@@ -172,32 +227,30 @@ def _advance(slab: _Slab, c: Coefficients, controls: Tensor | None) -> _Advanced
     return _Advanced(param, grad, direction, slots, is_left_alone)
 
 
-def _round_at_random(values: Tensor, first_counter: int) -> Tensor:
+def _round_at_random(values: Tensor, hashes: Tensor) -> Tensor:
     """Return float32 values that bfloat16 holds, and whose mean over the draws is `values`."""
-    bits = (torch.arange(len(values), device=values.device) + first_counter) & _WORD
-    bits = (bits ^ bits >> 16) * 0x21F0AAAD & _WORD
-    bits = (bits ^ bits >> 15) * 0x735A2D97 & _WORD
-    rounded = (values.view(torch.int32) + (bits >> 16).int()) & -0x10000
+    rounded = (values.view(torch.int32) + (hashes >> 16).int()) & -0x10000
     return torch.where(values.isnan(), values, rounded.view(torch.float32))
 
 
-def optimizer_step(batch: Batch, c: Coefficients, controls: Tensor | None) -> None:
+def optimizer_step(batch: Batch, shared: Coefficients, controls: Tensor | None) -> None:
     for slab in _slabs(batch):
+        c, hashes = slab.coefficients(shared, controls), slab.hashes(controls)
         param, _, direction, slots, is_left_alone = _advance(slab, c, controls)
         factor = 1.0 if controls is None else controls[rows.DIRECTION_FACTOR, slab.tensor]
         updated = torch.where(is_left_alone, param, c.shrink * param - (c.lr * factor) * direction)
-        if batch.streams:
-            updated = _round_at_random(updated, batch.streams[slab.tensor] + slab.start)
-        slab.of(batch.params).copy_(updated)
+        if hashes is not None and batch.is_stochastic:
+            updated = _round_at_random(updated, hashes)
+        slab.write(slab.of(batch.params), updated, controls)
         for slot, values in enumerate(slots):
             if values is not None:
-                slab.store(slot, values, controls)
+                slab.store(slot, values, controls, hashes)
 
 
 def optimizer_measure(batch: Batch, c: Coefficients, controls: Tensor | None, out: Tensor) -> None:
     out.zero_()
     for slab in _slabs(batch):
-        param, grad, direction, slots, _ = _advance(slab, c, controls)
+        param, grad, direction, slots, _ = _advance(slab, slab.coefficients(c, controls), controls)
         sums, maxima = out[:, slab.tensor].split(rows.MEASURED_MAXIMA)
         sums += torch.stack([values.square().sum() for values in (grad, param, direction)])
         for largest, values in zip(maxima, slots, strict=True):

@@ -30,6 +30,9 @@ class Settings(NamedTuple):
     alpha: float = 0.0
     t_alpha: float | None = None
     t_beta3: float | None = None
+    ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
+    ns_steps: int = 5
+    adjust_lr_fn: str | None = None
     # Of storage and of limits.
     optim_bits: int = 32
     min_8bit_size: int = 4096
@@ -48,6 +51,8 @@ class Settings(NamedTuple):
         if not isinstance(betas, tuple | list) or len(betas) != beta_count:
             raise ValueError(f"betas must be {beta_count} numbers, got {betas!r}")
         values |= {"lr": _plain(values.get("lr")), "betas": tuple(map(_plain, betas))}
+        if isinstance(values.get("ns_coefficients"), list):
+            values["ns_coefficients"] = tuple(values["ns_coefficients"])
         settings = cls(**values)
         _check(settings)
         return settings
@@ -87,8 +92,10 @@ def _check(settings: Settings) -> None:
             raise ValueError(f"{key} must be a finite number of at least 0, got {value!r}")
     for key in _SWITCHES:
         check_switch(key, getattr(settings, key))
-    if settings.optim_bits not in (8, 32):
-        raise ValueError(f"optim_bits must be 8 or 32, got {settings.optim_bits!r}")
+    if settings.optim_bits not in (4, 8, 32):
+        raise ValueError(f"optim_bits must be 4, 8 or 32, got {settings.optim_bits!r}")
+    if settings.optim_bits == 4 and not settings.block_wise:
+        raise ValueError("4-bit state needs block_wise=True: 16 codes cannot span a whole tensor")
     percentile = settings.percentile_clipping
     if not isinstance(percentile, numbers.Integral) or not 0 <= int(percentile) <= HISTORY_LENGTH:
         raise ValueError(

@@ -4,25 +4,31 @@ A checkpoint is not trusted: no tensor is used before its size has been held aga
 parameter's. Codes are kept as they are wherever that is possible.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from nybble.errors import DtypeError
 from nybble.formats.scales import block_count, check_sized
-from nybble.formats.state.codecs import BLOCKSIZE, Codec, codec_of, dynamic_map
+from nybble.formats.state import nibbles
+from nybble.formats.state.codecs import BLOCKSIZE, Codec, codec_of
 from nybble.formats.state.slots import Slot
 from nybble.formats.untrusted import stored_tensor
-from nybble.functional.state_codes import blocksize_of, decode_state, encode_state, is_dynamic_map
-from nybble.optim.engine.sharding import sharding_of, whole_of
+from nybble.functional.state_codes import (
+    as_byte_map,
+    blocksize_of,
+    decode_state,
+    encode_nibbles,
+    encode_state,
+    is_dynamic_map,
+)
+from nybble.optim.engine.sharding import local_part, sharding_of, whole_of
 from nybble.optim.engine.state import Allocator, State
 
 
 def owned(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _largest(values: Tensor) -> Tensor:
-    return values.float().abs().amax() if values.numel() else values.float().sum()
 
 
 def for_runs_of(run: int, scales: Tensor, their_run: int, count: int) -> Tensor:
@@ -40,7 +46,7 @@ class SavedSlot:
         self._stack = () if slot.row is None else (2,)
         self._sharding, self._codec = sharding_of(param), codec_of(saved)
         self._values = values = self._tensor(slot.values_key)
-        if values.shape != (shape := (*self._stack, *param.shape)):
+        if not self._codec.is_packed and values.shape != (shape := (*self._stack, *param.shape)):
             raise ValueError(f"{slot.values_key} has shape {tuple(values.shape)}, not {shape}")
         if not self._codec.is_quantized and not values.is_floating_point():
             raise DtypeError(f"{slot.values_key} is {values.dtype}, but has no scales")
@@ -48,21 +54,25 @@ class SavedSlot:
             raise DtypeError(f"{slot.values_key} has scales and must be uint8, got {values.dtype}")
 
     def stored_as(self, codec: Codec, allocator: Allocator) -> State:
-        slot, parts = self._slot, self._rows(self._local(self._values))
-        if not codec.is_quantized:
-            return {slot.values_key: self._joined([values.float() for values in parts])}
-        if not self._codec.is_quantized:
-            # The shards of a tensor share its one scale.
-            largest = None if codec.blocksize else whole_of(_largest(self._values))[None]
-            pairs = [self._encoded(values, largest) for values in parts]
-        else:
+        slot = self._slot
+        own = self._own_nibbles() if self._codec.is_packed else self._local(self._values)
+        parts: list[tuple[Tensor, Any]] = [(values, None) for values in self._rows(own)]
+        if self._codec.is_quantized:
             scales, run = self._scales()
-            rows = zip(parts, self._rows(scales.to(parts[0].device)), strict=True)
-            pairs = [self._recoded(codes, scales, run) for codes, scales in rows]
+            rows = zip(self._rows(own), self._rows(scales.to(own.device)), strict=True)
+            parts = [self._kept_or_decoded(codes, scales, run, codec) for codes, scales in rows]
+        if not codec.is_quantized:
+            return {slot.values_key: self._joined([values.float() for values, _ in parts])}
+        pairs = [
+            self._encoded(values, codec, scales) if values.is_floating_point() else (values, scales)
+            for values, scales in parts
+        ]
+        if codec.is_packed:
+            pairs = [(nibbles.packed(codes.flatten()), scales) for codes, scales in pairs]
         key = codec.scales_key(slot)
         state = {
             slot.values_key: self._joined([codes for codes, _ in pairs]),
-            slot.map_key: allocator.map_on(slot.signed, self._param.device),
+            slot.map_key: allocator.map_on(codec.map_for(slot), self._param.device),
             key: self._joined([scales for _, scales in pairs]),
         }
         if codec.has_one_scale:
@@ -78,6 +88,24 @@ class SavedSlot:
         if self._sharding is None:
             return whole_of(tensor)
         return self._sharding.part_of(tensor, bool(self._stack))
+
+    def _own_nibbles(self) -> Tensor:
+        """Return this rank's codes, one to a byte. They were packed by rows of some length."""
+        pairs, shape, key = self._values, self._param.shape, self._slot.values_key
+        lead = max(pairs.dim() - 1, 0)
+        width = shape[lead:].numel()
+        if self._stack or pairs.shape != (*shape[:lead], (width + 1) // 2):
+            raise ValueError(
+                f"{key} has shape {tuple(pairs.shape)}, which is not that of its 4-bit codes"
+            )
+        is_sharded_alike = self._sharding and self._sharding.rows(shape) == (*shape[:lead], width)
+        pairs = self._local(pairs) if is_sharded_alike else whole_of(pairs)
+        codes = nibbles.unpacked(pairs, 2 * pairs.numel()).view(
+            *pairs.shape[:-1], width + width % 2
+        )
+        if is_sharded_alike:
+            return codes[..., :width].reshape(local_part(self._param).shape)
+        return self._local(codes[..., :width].reshape(shape))
 
     def _rows(self, tensor: Tensor) -> list[Tensor]:
         return list(tensor.unbind()) if self._stack else [tensor]
@@ -111,19 +139,45 @@ class SavedSlot:
             scales = scales.reshape(*self._stack, *shape)
         return self._local(scales).flatten(lead), own_run
 
-    def _recoded(self, codes: Tensor, scales: Tensor, run: int | None) -> tuple[Tensor, Tensor]:
-        """Encode anew if the map is another, or if a block now spans what were two."""
-        qmap, count = whole_of(self._tensor(self._slot.map_key)), codes.numel()
+    def _kept_or_decoded(
+        self, codes: Tensor, scales: Tensor, run: int | None, codec: Codec
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return codes and scales for `codec`, or else floats and the one scale that they had.
+
+        Codes are kept unless the codec or the map is another, or a block now spans what were two.
+        """
+        key, count = self._slot.map_key, codes.numel()
+        qmap = whole_of(self._tensor(key))
+        if self._codec.is_packed:
+            check_sized(key, qmap, torch.float32, 16, "one for each 4-bit code")
+            is_usual = torch.equal(qmap.cpu().flatten(), self._codec.map_for(self._slot))
+            qmap = as_byte_map(qmap)
+        else:
+            is_usual = is_dynamic_map(key, qmap, self._slot.signed)
         blocks = scales if run is None else for_runs_of(BLOCKSIZE, scales, run, count)
         fits = run is None or run >= BLOCKSIZE
         fits = fits or torch.equal(for_runs_of(run or 0, blocks, BLOCKSIZE, count), scales)
-        if is_dynamic_map(self._slot.map_key, qmap, self._slot.signed) and fits:
+        if codec is self._codec and is_usual and fits:
             return codes, blocks
         factors = scales if run is None else for_runs_of(1, scales, run, count).view(codes.shape)
         values = decode_state(codes, scales.new_ones(1), qmap.to(codes.device), None) * factors
-        return self._encoded(values.view(codes.shape), scales if run is None else None)
+        return values.view(codes.shape), scales if run is None else None
 
-    def _encoded(self, values: Tensor, only_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        qmap = dynamic_map(self._slot.signed).to(values.device)
-        scaling = BLOCKSIZE if only_scale is None else only_scale.to(values.device, torch.float32)
-        return encode_state(values.float(), qmap, scaling, is_square=self._slot.is_square)
+    def _encoded(
+        self, values: Tensor, codec: Codec, only_scale: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        values, is_square = values.float(), self._slot.is_square
+        if codec.is_packed:
+            return encode_nibbles(values, is_square=is_square)
+        qmap = codec.map_for(self._slot).to(values.device)
+        if codec.blocksize:
+            return encode_state(values, qmap, codec.blocksize, is_square=is_square)
+        if only_scale is None:
+            only_scale = self._largest_of_all_shards(values)
+        return encode_state(values, qmap, only_scale.to(values.device), is_square=is_square)
+
+    def _largest_of_all_shards(self, values: Tensor) -> Tensor:
+        largest = values.abs().amax()[None] if values.numel() else values.new_zeros(1)
+        if self._sharding is not None:
+            self._sharding.reduce(largest, torch.distributed.ReduceOp.MAX)
+        return largest

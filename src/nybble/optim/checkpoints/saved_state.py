@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nybble.formats.scales import check_sized
-from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, codec_of
+from nybble.formats.state import nibbles
+from nybble.formats.state.codecs import BLOCKSIZE, CODECS, codec_of
 from nybble.formats.state.rules import RULES, Rule
 from nybble.formats.state.settings import Settings
 from nybble.formats.state.slots import NESTING_KEY, VECTOR_SIZES, Slot
@@ -19,12 +20,10 @@ from nybble.optim.checkpoints.torch_state import from_torch
 from nybble.optim.engine.sharding import local_part, sharding_of
 from nybble.optim.engine.state import Allocator, State
 
-_SLOT_KEYS = {
-    f"{kind}{number}": number
-    for kind in ("state", "qmap", "absmax", "max", "new_max")
-    for number in (1, 2, 3)
-}
+_KINDS = "state", "qmap", "new_max", *filter(None, (codec.scales_name for codec in CODECS.values()))
+_SLOT_KEYS = {f"{kind}{number}": number for kind in _KINDS for number in (1, 2, 3)}
 TENSOR_KEYS = {*_SLOT_KEYS, *VECTOR_SIZES}
+_LISTED = "betas", "ns_coefficients"
 _SETTINGS = {*Settings._fields, *(name for rule in RULES.values() for name in rule.beta_names)}
 
 
@@ -48,20 +47,46 @@ def flattened(saved: object) -> State:
 
 def exported(state: State, param: Tensor, rule: Rule) -> State:
     """The state of a shard becomes DTensors, which distributed checkpoints can reshard."""
-    sharding = sharding_of(param)
+    sharding, codec = sharding_of(param), codec_of(state)
+    if isinstance(state.get("step"), Tensor):
+        state = state | {"step": int(state["step"])}
     if sharding is None:
         return nested(state)
     state, local = dict(state), local_part(param)
     for slot in _keyed_slots(rule):
-        stacked, key = slot.row is not None, BLOCKWISE.scales_key(slot)
-        if slot.values_key in state:
-            state[slot.values_key] = sharding.wrap(state[slot.values_key], param.shape, stacked)
-        if key in state and sharding.is_cut:
+        stacked, key = slot.row is not None, codec.scales_key(slot)
+        if (values := state.get(slot.values_key)) is not None:
+            shape: tuple[int, ...] = param.shape
+            if codec.is_packed:  # by rows, so that no byte belongs to two ranks
+                values, shape = _packed_by_rows(values, local.shape, sharding.rows(param.shape))
+            state[slot.values_key] = sharding.wrap(values, shape, stacked)
+        if key in state and codec.blocksize and sharding.is_cut:
             run, shape = sharding.runs(param.shape)
             scales = for_runs_of(run, state[key], BLOCKSIZE, local.numel())
             scales = scales.reshape(*scales.shape[:-1], *local.shape[: len(shape) - 1], shape[-1])
             state[key] = sharding.wrap(scales, shape, stacked)
     return state
+
+
+def _packed_by_rows(
+    pairs: Tensor, local: torch.Size, rows: tuple[int, ...]
+) -> tuple[Tensor, tuple[int, ...]]:
+    """Return this rank's bytes, and the shape of all ranks'."""
+    *lead, width = rows
+    if width % 2:
+        pairs = nibbles.packed(nibbles.unpacked(pairs, local.numel()).view(-1, width))
+    return pairs.view(*local[: len(lead)], (width + 1) // 2), (*lead, (width + 1) // 2)
+
+
+def keep_rate_tensors(rates: list[Any], groups: list[dict[str, Any]]) -> None:
+    """Put the loaded learning rates into the tensors that the groups had: users write to those."""
+    filled: set[int] = set()
+    for rate, group in zip(rates, groups, strict=True):
+        if isinstance(rate, Tensor):
+            loaded = torch.full_like(rate, float(group["lr"]))
+            is_taken = id(rate) in filled and not torch.equal(rate, loaded)
+            group["lr"] = loaded if is_taken else rate.copy_(loaded)
+            filled.add(id(rate))
 
 
 def check_group(saved: Mapping[str, Any]) -> None:
@@ -71,7 +96,9 @@ def check_group(saved: Mapping[str, Any]) -> None:
             raise ValueError(f"a group's params must be numbers or names, got {brief(index)}")
     for key in _SETTINGS & saved.keys():
         value = saved[key]
-        is_listed = key == "betas" and isinstance(value, list | tuple) and len(value) <= 3
+        if key == "adjust_lr_fn" and isinstance(value, str) and len(value) < 100:
+            continue
+        is_listed = key in _LISTED and isinstance(value, list | tuple) and len(value) <= 3
         for item in value if is_listed else [value]:
             if not (item is None or _is_plain(stored_number(key, item))):
                 raise ValueError(f"{key} cannot be {brief(value)}")
@@ -93,6 +120,9 @@ def shaped_like_state(param: Tensor, saved: State, rule: Rule) -> Tensor:
     if slot.values_key not in saved:
         return param
     shape = stored_tensor(slot.values_key, saved[slot.values_key]).shape[slot.row is not None :]
+    if codec_of(saved).is_packed:  # of which only the size can be told
+        is_own = sharding_of(param) or shape == codec_of(saved).stored_shape(param.shape)
+        shape = param.shape if is_own else torch.Size([2 * shape.numel()])
     return param if shape == param.shape else torch.empty((), device=param.device).expand(shape)
 
 
@@ -101,11 +131,14 @@ def adopted(
 ) -> State:
     """Return checked state for `param` that shares no tensor with `saved`.
 
-    It stays as it was stored, unless it is PyTorch's: that is stored as `settings` ask.
+    It is stored as `settings` ask if it is PyTorch's, or if either side has 4 bits. Otherwise it
+    stays as it was stored, as in bitsandbytes.
     """
-    codec = codec_of(saved)
+    codec, wanted = codec_of(saved), settings.codec_for(param.numel())
     if (converted := from_torch(saved, rule)) is not None:
-        saved, codec = converted, settings.codec_for(param.numel())
+        saved, codec = converted, wanted
+    if codec.is_packed or wanted.is_packed:
+        codec = wanted
     if not saved:
         return {}
     state = {

@@ -1,4 +1,4 @@
-"""The state of `torch.optim`'s Adam, AdamW and SGD, in both directions."""
+"""The state of `torch.optim`'s Adam, AdamW, SGD and Muon, in both directions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 
 from nybble.formats.state.codecs import codec_of
 from nybble.formats.state.rules import RULES, Rule
-from nybble.functional.state_codes import decode_state
-from nybble.optim.engine.sharding import sharding_of
+from nybble.functional.state_codes import decode_nibbles, decode_state
+from nybble.optim.engine.sharding import local_part, sharding_of
 from nybble.optim.engine.state import State
 
 _ALL_KEYS = {"square_avg", "sum", *(key for rule in RULES.values() for key in rule.torch_keys)}
@@ -38,7 +38,10 @@ def to_torch(
         for position, param in zip(indices, group["params"], strict=True):
             if state := by_param.get(param):
                 states[position] = _decoded(state, param, rule)
-        dropped = ("betas", "eps") if rule.beta_names else ("alpha", "t_alpha", "t_beta3")
+        dropped: tuple[str, ...] = (
+            ("betas", "eps") if rule.beta_names else ("alpha", "t_alpha", "t_beta3")
+        )
+        dropped = ("betas",) if rule.orthogonalizes else dropped
         groups.append(
             {key: group[key] for key in group if key not in dropped} | {"params": indices}
         )
@@ -58,7 +61,10 @@ def _decoded(state: State, param: torch.Tensor, rule: Rule) -> State:
             scales, qmap = (
                 state[name].to(values.device) for name in (codec.scales_key(slot), slot.map_key)
             )
-            values = decode_state(values, scales, qmap, codec.blocksize)
+            if codec.is_packed:
+                values = decode_nibbles(values, scales, qmap, local_part(param).shape)
+            else:
+                values = decode_state(values, scales, qmap, codec.blocksize)
         if sharding is not None:
             values = sharding.wrap(values, param.shape, False)
         elif not param.is_contiguous():  # PyTorch's fused kernels assume the parameter's layout

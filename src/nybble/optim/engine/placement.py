@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble.formats.state.codecs import CODECS
 from nybble.functional.paging import GlobalPageManager, get_paged, mark_paged
 
 State = dict[str, Any]
@@ -21,7 +22,8 @@ State = dict[str, Any]
 MIN_PAGED_SIZE = 100_000
 NEARLY_FULL = 0.8  # the rest is for fragments, and for a batch that is larger than any before
 _GPU_TYPES = ("cuda", "xpu")
-_PAGED_KEYS = [f"{kind}{number}" for number in (1, 2, 3) for kind in ("state", "absmax")]
+_PAGED_KINDS = "state", *(codec.scales_name for codec in CODECS.values() if codec.blocksize)
+_PAGED_KEYS = [f"{kind}{number}" for number in (1, 2, 3) for kind in _PAGED_KINDS]
 
 
 def _peak(device: torch.device) -> int:

@@ -21,12 +21,14 @@ class Sharding(NamedTuple):
 
     def combine(self, measures: Tensor) -> None:
         """Turn the measures of this rank's shards into those of the whole tensors."""
-        reduce, kinds = torch.distributed.all_reduce, torch.distributed.ReduceOp
+        self.reduce(measures[:MEASURED_MAXIMA], torch.distributed.ReduceOp.SUM)
+        self.reduce(measures[MEASURED_MAXIMA:], torch.distributed.ReduceOp.MAX)
+
+    def reduce(self, figures: Tensor, kind: Any) -> None:
+        """Reduce in place, over the ranks that hold other shards."""
         for dimension, placement in enumerate(self.placements):
             if not placement.is_replicate():
-                group = self.mesh.get_group(dimension)
-                reduce(measures[:MEASURED_MAXIMA], kinds.SUM, group)
-                reduce(measures[MEASURED_MAXIMA:], kinds.MAX, group)
+                torch.distributed.all_reduce(figures, kind, self.mesh.get_group(dimension))
 
     def wrap(self, local: Tensor, shape: tuple[int, ...], stacked: bool) -> Tensor:
         """Return the DTensor of which `local` is this rank's part. If `stacked`, it holds two."""
@@ -59,9 +61,14 @@ class Sharding(NamedTuple):
 
         So a scale for each run means the same on any number of ranks.
         """
+        *lead, width = self.rows(shape)
+        run = math.gcd(width, BLOCKSIZE)
+        return run, (*lead, width // run)
+
+    def rows(self, shape: torch.Size) -> tuple[int, ...]:
+        """Return `shape` with all dimensions after the last sharded one as one."""
         cut = 1 + max(getattr(placement, "dim", -1) for placement in self.placements)
-        run = math.gcd(shape[cut:].numel(), BLOCKSIZE)
-        return run, (*shape[:cut], shape[cut:].numel() // run)
+        return *shape[:cut], shape[cut:].numel()
 
     def _placements(self, stacked: bool) -> tuple[Any, ...]:
         return tuple(_shifted(placement) if stacked else placement for placement in self.placements)

@@ -8,13 +8,15 @@ import triton
 import triton.language as tl
 
 from nybble.backends import batch as rows
+from nybble.backends.batch import Coefficients
 from nybble.backends.gpu.blockwise.blocks import magnitude_bits, store_rounded
 from nybble.backends.gpu.blockwise.byte_codes import gather
 from nybble.backends.gpu.blockwise.dynamic_map import dynamic_code
-from nybble.backends.gpu.optimizer.rules import apply_rule, round_at_random
-from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, PER_TENSOR
+from nybble.backends.gpu.optimizer.nibbles import load_nibbles, store_nibbles
+from nybble.backends.gpu.optimizer.rules import apply_rule, hashed, round_at_random
+from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, FOUR_BIT, PER_TENSOR
 
-CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name
+CODECS = FLOAT.name, BLOCKWISE.name, PER_TENSOR.name, FOUR_BIT.name
 
 _COUNTS, _STREAMS = tl.constexpr(rows.COUNTS), tl.constexpr(rows.STREAMS)
 _PARAMS, _GRADS = tl.constexpr(rows.PARAMS), tl.constexpr(rows.GRADS)
@@ -27,6 +29,10 @@ _MEASURED_MAXIMA, _MEASURES = tl.constexpr(rows.MEASURED_MAXIMA), tl.constexpr(r
 _GRADIENT_LIMIT = tl.constexpr(rows.GRADIENT_LIMIT)
 _SMALLEST_SCALE = tl.constexpr(rows.SMALLEST_SCALE)
 _FLOAT, _BLOCKWISE = tl.constexpr(FLOAT.name), tl.constexpr(BLOCKWISE.name)
+_FOUR_BIT, _SLOT_MIXERS = tl.constexpr(FOUR_BIT.name), tl.constexpr(rows.SLOT_MIXERS)
+_SKIP, _COEFFICIENTS = tl.constexpr(rows.SKIP), tl.constexpr(rows.COEFFICIENTS)
+_COEFFICIENT_ROWS = tl.constexpr(tuple(range(len(Coefficients._fields))))
+_DRAW, _DRAW_STRIDE = tl.constexpr(rows.DRAW), tl.constexpr(rows.DRAW_STRIDE)
 _BLOCKSIZE = tl.constexpr(BLOCKSIZE)
 
 
@@ -64,6 +70,7 @@ def _load_slot(
     index: tl.tensor,
     mask: tl.tensor,
     block_mask: tl.tensor,
+    inside: tl.tensor,
     SLOT: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
@@ -72,6 +79,10 @@ def _load_slot(
         values = tl.zeros(index.shape, tl.float32)
     elif KIND.codec == _FLOAT:
         values = _load(_pointer(entry, tl.float32, mask is None) + first + index, mask, 0)
+    elif KIND.codec == _FOUR_BIT:
+        pairs = _pointer(entry, tl.uint8, mask is None) + first // 2
+        scales = _load(_block_scales(column, tensors, first, SLOT, index.shape[0]), block_mask, 0)
+        values = load_nibbles(pairs, inside, index.shape[0], KIND.squares >> SLOT & 1) * scales
     else:
         SIGNED: tl.constexpr = KIND.signed >> SLOT & 1
         codes = _load(_pointer(entry, tl.uint8, mask is None) + first + index, mask, 127 * SIGNED)
@@ -95,6 +106,8 @@ def _store_slot(
     index: tl.tensor,
     mask: tl.tensor,
     block_mask: tl.tensor,
+    inside: tl.tensor,
+    hashes: tl.tensor,
     SLOT: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
@@ -104,9 +117,11 @@ def _store_slot(
     elif KIND.codec == _FLOAT:
         tl.store(_pointer(entry, tl.float32, mask is None) + first + index, values, mask=mask)
     else:
-        if KIND.codec == _BLOCKWISE:
+        SQUARE: tl.constexpr = KIND.squares >> SLOT & 1
+        if KIND.codec == _BLOCKWISE or KIND.codec == _FOUR_BIT:
+            LEAST: tl.constexpr = _SMALLEST_SCALE if KIND.codec == _FOUR_BIT and SQUARE else 0.0
             largest = tl.max(tl.abs(values), 1, keep_dims=True)
-            scales = tl.where(largest < _SMALLEST_SCALE, 0.0, largest)
+            scales = tl.where(largest < _SMALLEST_SCALE, LEAST, largest)
             pointers = _block_scales(column, tensors, first, SLOT, index.shape[0])
             tl.store(pointers, scales, mask=block_mask)
         else:
@@ -114,10 +129,18 @@ def _store_slot(
         reciprocals = tl.where(
             scales < _SMALLEST_SCALE, 0.0, 1 / tl.maximum(scales, _SMALLEST_SCALE)
         )
-        codes = dynamic_code(
-            values * reciprocals, KIND.signed >> SLOT & 1, KIND.squares >> SLOT & 1
-        )
-        tl.store(_pointer(entry, tl.uint8, mask is None) + first + index, codes, mask=mask)
+        if KIND.codec == _FOUR_BIT:
+            pairs = _pointer(entry, tl.uint8, mask is None) + first // 2
+            store_nibbles(pairs, values * reciprocals, hashes * _SLOT_MIXERS[SLOT], inside, SQUARE)
+        else:
+            codes = dynamic_code(values * reciprocals, KIND.signed >> SLOT & 1, SQUARE)
+            tl.store(_pointer(entry, tl.uint8, mask is None) + first + index, codes, mask=mask)
+
+
+@triton.jit
+def _live_coefficients(controls: tl.tensor, tensors: tl.tensor) -> Coefficients:
+    at = controls + _COEFFICIENTS * tensors
+    return Coefficients(*[tl.load(at + row * tensors) for row in _COEFFICIENT_ROWS])
 
 
 @triton.jit
@@ -143,10 +166,12 @@ def _update_tile(
     params = _pointer(column + _PARAMS * tensors, KIND.param, mask is None) + first + index
     grads = _pointer(column + _GRADS * tensors, KIND.grad, mask is None) + first + index
     param, grad = _load(params, mask, 0).to(tl.float32), _load(grads, mask, 0).to(tl.float32)
-    old1 = _load_slot(column, tensors, maps, first, index, mask, block_mask, 0, KIND)
-    old2 = _load_slot(column, tensors, maps, first, index, mask, block_mask, 1, KIND)
-    old3 = _load_slot(column, tensors, maps, first, index, mask, block_mask, 2, KIND)
+    old1 = _load_slot(column, tensors, maps, first, index, mask, block_mask, inside, 0, KIND)
+    old2 = _load_slot(column, tensors, maps, first, index, mask, block_mask, inside, 1, KIND)
+    old3 = _load_slot(column, tensors, maps, first, index, mask, block_mask, inside, 2, KIND)
 
+    if KIND.live:
+        c = _live_coefficients(controls, tensors)
     gradient_scale, lr = c.gradient_scale, c.lr
     if controls is not None:
         gradient_scale *= tl.load(controls + _GRADIENT_FACTOR * tensors)
@@ -177,13 +202,31 @@ def _update_tile(
             tl.store(partials + _MEASURED_MAXIMA + row, largest)
     else:
         param = tl.where(is_updated, tl.fma(direction, -lr, c.shrink * param), param)
-        if KIND.stochastic:
+        hashes = None
+        if KIND.stochastic or KIND.codec == _FOUR_BIT:
             stream = tl.load(column + _STREAMS * tensors) + first
-            param = round_at_random(param, stream.to(tl.uint32) + index.to(tl.uint32))
+            if KIND.live:
+                stream += tl.load(controls + _DRAW * tensors).to(tl.int64) * _DRAW_STRIDE
+            hashes = hashed(stream.to(tl.uint32) + index.to(tl.uint32))
+        if KIND.stochastic:
+            param = round_at_random(param, hashes)
         store_rounded(params, param, mask)
-        _store_slot(new1, column, tensors, controls, first, index, mask, block_mask, 0, KIND)
-        _store_slot(new2, column, tensors, controls, first, index, mask, block_mask, 1, KIND)
-        _store_slot(new3, column, tensors, controls, first, index, mask, block_mask, 2, KIND)
+        slots = new1, new2, new3
+        for slot in tl.static_range(3):
+            _store_slot(
+                slots[slot],
+                column,
+                tensors,
+                controls,
+                first,
+                index,
+                mask,
+                block_mask,
+                inside,
+                hashes,
+                slot,
+                KIND,
+            )
 
 
 @triton.jit
@@ -221,6 +264,9 @@ def update(
         if KIND.slots >> slot & 1:
             addresses |= tl.load(column + (_STATES + slot) * tensors)
 
+    if KIND.live and partials is None:  # noqa: SIM102 (the first test is made when compiling)
+        if tl.load(factors + _SKIP * tensors) != 0:
+            return
     if (inside == VALUES) & (addresses & 15 == 0):
         _update_tile(column, tensors, factors, maps, c, sums, first, None, KIND, BLOCKS)
     else:

@@ -79,9 +79,13 @@ def apply_rule(
 
 
 @triton.jit
-def round_at_random(values: tl.tensor, counters: tl.tensor) -> tl.tensor:
-    """Return float32 values that bfloat16 holds, and whose mean over the counters is `values`."""
+def hashed(counters: tl.tensor) -> tl.tensor:
     bits = (counters ^ counters >> 16) * 0x21F0AAAD
-    bits = (bits ^ bits >> 15) * 0x735A2D97
-    rounded = (values.to(tl.uint32, bitcast=True) + (bits >> 16)) >> 16 << 16
+    return (bits ^ bits >> 15) * 0x735A2D97
+
+
+@triton.jit
+def round_at_random(values: tl.tensor, hashes: tl.tensor) -> tl.tensor:
+    """Return float32 values that bfloat16 holds, and whose mean over the hashes is `values`."""
+    rounded = (values.to(tl.uint32, bitcast=True) + (hashes >> 16)) >> 16 << 16
     return tl.where(values != values, values, rounded.to(tl.float32, bitcast=True))

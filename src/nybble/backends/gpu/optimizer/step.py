@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, table_row
+from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, is_live, table_row
 from nybble.backends.gpu.optimizer import kernels, rules
 from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, launcher, target_of
 from nybble.backends.plan import Plan, Step
@@ -36,16 +36,17 @@ class _Kind:
     decays_gradient: tl.constexpr
     skip_zeros: tl.constexpr
     stochastic: tl.constexpr
+    live: tl.constexpr
     ptx: tl.constexpr
 
 
-def _kind_of(batch: Batch, c: Coefficients, has_ptx: bool) -> _Kind:
+def _kind_of(batch: Batch, c: Coefficients, live: bool, has_ptx: bool) -> _Kind:
     rule, codec = batch.rule, batch.codec
     check_handled("Triton", rule, codec, rules.RULES, kernels.CODECS)
     signed = sum(slot.signed << index for index, slot in enumerate(rule.slots))
     squares = sum(slot.is_square << index for index, slot in enumerate(rule.slots))
     dtypes = TRITON_DTYPES[batch.params[0].dtype], TRITON_DTYPES[batch.grads[0].dtype]
-    options = c.coupled_decay != 0, batch.skip_zeros, bool(batch.streams), has_ptx
+    options = c.coupled_decay != 0, batch.skip_zeros, batch.is_stochastic, live, has_ptx
     choices = rule.kernel, codec.name, signed, squares, batch.slots, *dtypes, *options
     return _Kind(*map(tl.constexpr, choices))
 
@@ -74,10 +75,10 @@ def optimizer_step(
 ) -> None:
     """With a tensor for `measures`, this is the planner of `optimizer_measure`."""
     device, maps = plan.device, _maps(plan.device)
-    kind = _kind_of(batch, c, target_of(device).has_ptx)
+    kind = _kind_of(batch, c, is_live(controls), target_of(device).has_ptx)
     # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
     options = {"num_warps": 1, "enable_fp_fusion": False}
-    if kind.ptx and kind.slots != 0b111:
+    if kind.ptx and kind.slots != 0b111 and not kind.live:  # live coefficients take registers
         options["maxnreg"] = _REGISTERS
     floats, sums = Coefficients._make(map(float, c)), torch.float32 if measures else None
     example = torch.int64, len(batch.params), controls, maps, floats, sums  # a dtype for a tensor
