@@ -131,7 +131,7 @@ def test_lora_is_that_of_the_float_model(layer_device, family, no_dense_copy, tm
 
 def test_lora_learns_with_checkpointing_under_autocast(layer_device):
     model, tokens = packed("mixtral", layer_device)[0], tiny_models.tokens(layer_device)
-    model.activation_checkpointing_enable()
+    tiny_models.checkpointed(model)
     model = adapted(model, init_lora_weights=True, lora_alpha=12).train()
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
     for _ in range(6):

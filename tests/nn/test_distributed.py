@@ -53,8 +53,8 @@ def test_two_ranks_follow_one_process(two, engine, name):
     assert (first == second).all()
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_shards_of_4_bits_and_of_muon_train_resume_and_reshard(two, three, name, tmp_path):
+@pytest.mark.parametrize(("name", "limit"), [("4 bits", 0.25), ("muon", 0.04)])
+def test_shards_of_4_bits_and_of_muon_resume_and_reshard(two, three, name, limit, tmp_path):
     run = partial(train, "fsdp", dense, OTHERS[name])
     (losses, expected, _), _ = two.run(run, 6)
     assert relative_error(losses, train(None, dense, OTHERS[name], 6)[0]) < 0.05
@@ -62,7 +62,7 @@ def test_shards_of_4_bits_and_of_muon_train_resume_and_reshard(two, three, name,
     (_, before, _), _ = two.run(run, 3, save=tmp_path)
     assert (two.run(run, 3, seed=5, load=tmp_path)[0][1] == expected).all()
     (_, found, _), *_ = three.run(run, 3, seed=5, load=tmp_path)
-    assert relative_error(found - before, expected - before) < 0.25
+    assert relative_error(found - before, expected - before) < limit
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_it_gives_the_same_bits_and_frees_gradients(layer_device, factory, reent
     first, results, held = tiny_models.llama().to(layer_device, torch.bfloat16).train(), [], []
     for early, model in enumerate((copy.deepcopy(first), first)):
         if reentrant:
-            model.gradient_checkpointing_enable({"use_reentrant": True})
+            tiny_models.checkpointed(model, use_reentrant=True)
         options = {"stochastic_rounding": True, "step_in_backward": bool(early)}
         optimizer = factory(model.named_parameters(), lr=1e-2, **options)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nybble import optim
-from nybble.optim.engine import stepping
+from nybble.optim.engine import job
 
 from support.training import flat, make_params, parameters_of, set_gradients, train
 
@@ -20,7 +20,7 @@ def test_steady_steps_are_not_checked_in_full_again(layer_device, name):
     optimizer = getattr(optim, name)(make_params(layer_device))
     train(optimizer, STEADY - 1)
     optimizer.param_groups[0]["lr"] /= 2
-    with mock.patch.object(stepping, "check_batch") as check:
+    with mock.patch.object(job, "check_batch") as check:
         train(optimizer, 2)
     check.assert_not_called()
     assert [state["step"] for state in optimizer.state.values()] == [STEADY + 1] * 3

@@ -29,10 +29,10 @@ def state_dtypes(optimizer):
     return [optimizer.state[param]["state1"].dtype for param in parameters_of(optimizer)]
 
 
-@pytest.mark.filterwarnings("ignore:paging has no effect")
+@pytest.mark.filterwarnings("ignore:paging has no effect", "ignore:Muon cannot tell")
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_class_has_the_state_of_its_name_and_descends(name):
-    factory = getattr(optim, name)
+    factory, bits = getattr(optim, name), {"4bit": 4, "8bit": 8}.get(name[-4:], 32)
     takes_momentum = "momentum" in inspect.signature(factory).parameters
     params = make_params()
     optimizer = factory(params, lr=0.01, **({"momentum": 0.5} if takes_momentum else {}))
@@ -43,11 +43,11 @@ def test_each_class_has_the_state_of_its_name_and_descends(name):
         optimizer.step()
     assert flat(params).norm() < start.norm() - 0.01
     assert state_dtypes(optimizer)[:2] == [
-        torch.uint8 if "8bit" in name else torch.float32,
+        torch.uint8 if bits < 32 else torch.float32,
         torch.float32,
     ]
     assert optimizer.is_paged == name.startswith("Paged")
-    assert optimizer.args.optim_bits == (8 if "8bit" in name else 32)
+    assert optimizer.args.optim_bits == bits
 
 
 def test_min_8bit_size_and_args_choose_the_storage():
@@ -305,7 +305,7 @@ def test_state_takes_two_bytes_a_weight_and_a_step_allocates_little():
         ("Adam", {"eps": "1e-8"}, "eps must be"),
         ("Adam", {"betas": (0.9, 1.0)}, r"betas\[1\] must lie in \[0, 1\)"),
         ("Adam", {"betas": 0.9}, "betas must be 2 numbers"),
-        ("Adam", {"optim_bits": 4}, "optim_bits must be 8 or 32"),
+        ("Adam", {"optim_bits": 16}, "optim_bits must be 4, 8 or 32"),
         ("Adam", {"is_paged": 100}, "is_paged must be True or False"),
         ("Adam", {"percentile_clipping": 101}, "percentile_clipping must be an integer"),
         ("PagedAdam", {"capturable": True}, "cannot go with paging"),

@@ -62,9 +62,10 @@ def outputs_under_ddp(format):
 
 
 def muon(params):
+    """These gradients have a low rank, so further iterations would magnify the rounding."""
     groups = [[x for x in params if (x.dim() == 2) is flag] for flag in (True, False)]
     groups = [{"params": x, "use_muon": x[0].dim() == 2} for x in groups]
-    return nybble.optim.Muon8bit(groups, lr=2e-2, adamw_lr=2e-3, min_8bit_size=100)
+    return nybble.optim.Muon8bit(groups, lr=2e-2, adamw_lr=2e-3, min_8bit_size=100, ns_steps=1)
 
 
 def whole(tensor):

@@ -80,3 +80,10 @@ def save(model, folder):
 
 def tokens(device="cpu"):
     return torch.arange(4, 28, device=device).view(2, 12)
+
+
+def checkpointed(model, **options):
+    """Later versions of transformers have renamed the method."""
+    renamed = getattr(model, "activation_checkpointing_enable", None)
+    (renamed or model.gradient_checkpointing_enable)(options or None)
+    return model

@@ -24,14 +24,6 @@ def is_fused(counts, **changes):
     return all(counts[name] == count for name, count in (ALL_FUSED | changes).items())
 
 
-def checkpoint(model, **options):
-    name = "activation_checkpointing_enable"
-    getattr(model, name if hasattr(model, name) else "gradient_checkpointing_enable")(
-        options or None
-    )
-    return model
-
-
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(functions, "MLP_CHUNK", 192 * 10)
@@ -46,7 +38,7 @@ def test_each_family(layer_device, family, small_chunks):
     assert is_fused(counts, cross_entropy=3 if layer_device.type == "cpu" else 4)
 
     # Gate and up are computed again, but the last product only where a norm needs its result.
-    counts = compare(checkpoint(model), inputs | {"use_cache": False})
+    counts = compare(tiny_models.checkpointed(model), inputs | {"use_cache": False})
     assert counts["gated_backward"] == 6
     assert counts["gated"] == (12 if "gemma" in family else 6)
 
@@ -101,7 +93,7 @@ def test_dropout_draws_the_masks_that_peft_would_on_the_cpu(family, reentrant, s
     changes = {"resid_pdrop": 0.1, "attention_dropout": 0.1} if family == "phi3" else {}
     model = tuned(family, adapter=lora(lora_dropout=0.3), **changes)
     if reentrant is not None:
-        checkpoint(model, use_reentrant=reentrant)
+        tiny_models.checkpointed(model, use_reentrant=reentrant)
     assert compare(model, batch() | {"use_cache": False})["gated_backward"]
 
 
@@ -109,7 +101,7 @@ def test_a_checkpoint_draws_its_masks_again_alike(layer_device, small_chunks):
     model = tuned("llama", layer_device, adapter=lora(lora_dropout=0.3))
     nybble.accelerate(model)
     expected = step(model, batch(layer_device))
-    assert_same_step(step(checkpoint(model), batch(layer_device)), expected)
+    assert_same_step(step(tiny_models.checkpointed(model), batch(layer_device)), expected)
 
 
 def test_adapters_may_be_switched_combined_disabled_and_merged(layer_device):
@@ -197,7 +189,9 @@ def test_offloaded_inputs_come_back_in_time(layer_device, reentrant, monkeypatch
         copy_(parked, target, source)
 
     monkeypatch.setattr(_Parked, "_copy", noted)
-    model = checkpoint(tuned("llama", layer_device, num_hidden_layers=3), use_reentrant=reentrant)
+    model = tiny_models.checkpointed(
+        tuned("llama", layer_device, num_hidden_layers=3), use_reentrant=reentrant
+    )
     compare(model, batch(layer_device) | {"use_cache": False}, options={"offload": True})
     # The last input has not left the device when the backward pass begins.
     assert copies[3:] == [copies[1], copies[0]]
