@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nybble.ops.op import LIBRARY
 from nybble.optim.engine.job import Scaling
 
 
@@ -47,7 +48,7 @@ def add_step(handle: str, groups: list[dict[str, Any]], scaling: Scaling) -> Non
     if params:
         grads, rates = [param.grad for param in params], [_rate(group["lr"]) for group in groups]
         with torch.no_grad():
-            _step(handle, gindices, pindices, params, grads, rates, *scaling)
+            _STEP(handle, gindices, pindices, params, grads, rates, *scaling)
 
 
 def _rate(lr: float | Tensor) -> Tensor:
@@ -55,11 +56,7 @@ def _rate(lr: float | Tensor) -> Tensor:
     return lr if isinstance(lr, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * lr
 
 
-# The compiler's own CUDA graphs would not know of the state, which loading replaces.
-@torch.library.custom_op(
-    "nybble::capturable_step", mutates_args=["params"], tags=[torch.Tag.cudagraph_unsafe]
-)
-def _step(
+def _run_step(
     handle: str,
     gindices: list[int],
     pindices: list[int],
@@ -73,3 +70,13 @@ def _step(
     assert update is not None
     places = list(zip(gindices, pindices, strict=True))
     update(Operands(places, params, grads, rates, Scaling(grad_scale, found_inf)))
+
+
+# The compiler's own CUDA graphs would not know of the state, which loading replaces.
+LIBRARY.define(
+    "capturable_step" + torch.library.infer_schema(_run_step, mutates_args=["params"]),
+    tags=[torch.Tag.cudagraph_unsafe],
+)
+LIBRARY.impl("capturable_step", _run_step, "CompositeExplicitAutograd")
+torch.library.register_fake("nybble::capturable_step", lambda *_: None, lib=LIBRARY)
+_STEP = torch.ops.nybble.capturable_step.default

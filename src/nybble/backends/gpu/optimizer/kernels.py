@@ -31,7 +31,7 @@ _SMALLEST_SCALE = tl.constexpr(rows.SMALLEST_SCALE)
 _FLOAT, _BLOCKWISE = tl.constexpr(FLOAT.name), tl.constexpr(BLOCKWISE.name)
 _FOUR_BIT, _SLOT_MIXERS = tl.constexpr(FOUR_BIT.name), tl.constexpr(rows.SLOT_MIXERS)
 _SKIP, _COEFFICIENTS = tl.constexpr(rows.SKIP), tl.constexpr(rows.COEFFICIENTS)
-_COEFFICIENT_ROWS = tl.constexpr(tuple(range(len(Coefficients._fields))))
+_COEFFICIENT_ROWS = tl.constexpr(len(Coefficients._fields))
 _DRAW, _DRAW_STRIDE = tl.constexpr(rows.DRAW), tl.constexpr(rows.DRAW_STRIDE)
 _BLOCKSIZE = tl.constexpr(BLOCKSIZE)
 
@@ -139,8 +139,10 @@ def _store_slot(
 
 @triton.jit
 def _live_coefficients(controls: tl.tensor, tensors: tl.tensor) -> Coefficients:
-    at = controls + _COEFFICIENTS * tensors
-    return Coefficients(*[tl.load(at + row * tensors) for row in _COEFFICIENT_ROWS])
+    values = ()  # type: tuple[tl.tensor, ...]
+    for row in tl.static_range(_COEFFICIENT_ROWS):
+        values += (tl.load(controls + (_COEFFICIENTS + row) * tensors),)
+    return Coefficients(*values)
 
 
 @triton.jit
