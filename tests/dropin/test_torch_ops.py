@@ -40,11 +40,15 @@ def test_the_results_are_those_of_the_original(original, layer_device, case):
     # The original has no kernel on the CPU for these.
     if name == "int8_double_quant":
         expected = F.int8_double_quant(args[0], threshold=args[1])
+    elif name.startswith("gemv_4bit"):
+        # With AVX512-BF16 the original's op takes only a layout of its own, so its decoding judges.
+        decoding = max(index for index in range(case) if NAMES[index] == "dequantize_4bit")
+        (weight,) = original[1][decoding]
+        found, expected = found[-1:], [(args[0].cpu().float() @ weight.float().T).half()]
     elif name.endswith(".out"):
         found, expected = found[-1:], original[1][case - 1]
-    elif (
-        name == "optimizer_update_32bit" and args[0] == "lars"
-    ):  # there its `unorm_vec` gets the norm, and not the square
+    elif name == "optimizer_update_32bit" and args[0] == "lars":
+        # On the CPU, the original's `unorm_vec` gets the norm and not its square.
         found[-1] = found[-1].sqrt()
     for ours, theirs in zip(found, expected, strict=True):
         if ours is None or theirs is None:
