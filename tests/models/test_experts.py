@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import nybble
+from nybble.cli import main
 from nybble.formats.weight import FORMATS
 from nybble.models.experts.stack import Stack, stacks_of
 from nybble.models.quantize.dequantize import dequantize_model
@@ -152,6 +153,23 @@ def test_pefts_own_merge_rounds_again_and_says_so():
         x.model.layers[0].mlp.experts.down_proj for x in (merged, dense.merge_and_unload())
     )
     assert relative_error(ours.materialize(), exact) < 0.11 < 0.3 < relative_error(before, exact)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("base", [0, 1], ids=["packed", "float"])
+def test_our_merge_keeps_a_lora_on_the_experts(family, base, tmp_path):
+    model, tokens = packed(family)[base], tiny_models.tokens()
+    untuned = model(tokens).logits
+    tiny_models.save(model, tmp_path / "base")
+    model = adapted(model)
+    model.save_pretrained(tmp_path / "adapter")
+    expected = model(tokens).logits
+    assert relative_error(untuned, expected) > 0.05
+    folders = [str(tmp_path / name) for name in ("base", "adapter", "merged")]
+    assert main(["merge", *folders, "--dtype", "float32", "--device", "cpu"]) == 0
+    merged = nybble.merge_lora(model, dtype=torch.float32)[0]
+    for item in merged, nybble.load_model(folders[2], None, "cpu").model:
+        assert relative_error(item(tokens).logits, expected) < 2e-4
 
 
 def divergence(model, dense, tokens):
