@@ -37,15 +37,14 @@ def test_the_schemas_are_those_of_the_original(original):
 def test_the_results_are_those_of_the_original(original, layer_device, case):
     name, args = shared.calls(layer_device)[case]
     found, expected = shared.results(name, args), original[1][case]
-    # The original has no kernel on the CPU for these.
-    if name == "int8_double_quant":
+    if name == "int8_double_quant":  # the original has no kernel on the CPU
         expected = F.int8_double_quant(args[0], threshold=args[1])
     elif name.startswith("gemv_4bit"):
         # With AVX512-BF16 the original's op takes only a layout of its own, so its decoding judges.
         decoding = max(index for index in range(case) if NAMES[index] == "dequantize_4bit")
         (weight,) = original[1][decoding]
         found, expected = found[-1:], [(args[0].cpu().float() @ weight.float().T).half()]
-    elif name.endswith(".out"):
+    elif name.endswith(".out"):  # the original has no kernel on the CPU
         found, expected = found[-1:], original[1][case - 1]
     elif name == "optimizer_update_32bit" and args[0] == "lars":
         # On the CPU, the original's `unorm_vec` gets the norm and not its square.
