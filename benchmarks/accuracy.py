@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, nargs="+", default=[texts.EVALUATION_TEXT])
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--quant", nargs="+", default=["nf4"])
+    parser.add_argument("--experts", action="store_true", help="quantize fused experts too")
     parser.add_argument(
         "--variants", nargs="+", choices=[*VARIANTS, "bnb"], default=["bnb", "search", "gptq"]
     )
@@ -69,7 +70,9 @@ def main() -> None:
         for variant, settings in VARIANTS.items():
             if variant in ("absmax", *options.variants):
                 models[variant] = copy.deepcopy(reference)
-                reports[variant] = nybble.quantize_model(models[variant], quant, **settings)
+                reports[variant] = nybble.quantize_model(
+                    models[variant], quant, experts=options.experts, **settings
+                )
         if bnb is not None:
             names = reports["absmax"].quantized
             models["bnb"] = with_peer_layers(bnb, copy.deepcopy(reference), quant, names)

@@ -66,14 +66,14 @@ class Contender:
             self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
         return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(clock[1:]))
 
-    def add_adapters(self) -> None:
+    def add_adapters(self, **targets: Any) -> None:
         import bitsandbytes
         import peft
 
         # As if the library stood in for bitsandbytes, which one process can have only once.
         layer = (self.library or bitsandbytes).nn.Linear4bit
         with mock.patch.object(bitsandbytes.nn, "Linear4bit", layer), self.accounting():
-            config = peft.LoraConfig(r=16, target_modules="all-linear")
+            config = peft.LoraConfig(r=16, **targets or {"target_modules": "all-linear"})
             self.model = peft.get_peft_model(self.model, config).train()
 
     def start_training(self, dtype: torch.dtype, autocasts: bool) -> None:
@@ -85,8 +85,8 @@ class Contender:
                 param.data = param.data.to(dtype)
             self.optimizer = (self.library.optim.AdamW8bit if self.library else fused)(adapters)
 
-    def train(self) -> None:
-        tokens = self.tokens(1, TRAINING_TOKENS)
+    def train(self, length: int = TRAINING_TOKENS) -> None:
+        tokens = self.tokens(1, length)
         with self.accounting():
             with torch.autocast(tokens.device.type, torch.bfloat16, self.autocasts):
                 loss = self.model(tokens, labels=tokens, use_cache=False).loss

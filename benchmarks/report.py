@@ -26,6 +26,12 @@ CAPTIONS = {
     "first-use": "First use, with an empty compile cache",
     "cliffs": f"Batches over {NOISE:.0%} slower than the next larger one, microseconds a call",
     "dropin": "transformers and peft on a Llama-3-8B shape, milliseconds a step",
+    "qlora": "An accelerated QLoRA step on a Llama-3-8B shape, milliseconds",
+    "eight-bit": "An NF4 layer of 14336 x 4096 that multiplies in 8 bits, microseconds a call",
+    "longest": "A checkpointed QLoRA step on a Llama-3-8B shape, with offloading",
+    "full": "Training all weights of a Llama-3-8B shape with AdamW4bit",
+    "experts": "Eight blocks of Qwen3-30B-A3B's shape",
+    "all-experts": "A checkpointed QLoRA step of 2048 tokens on all of Qwen3-30B-A3B's shape",
 }
 PLOTTED = {
     "nybble": "nybble NF4",

@@ -44,6 +44,12 @@ PARTS = {
     "first-use": "generate.first_use_rows",
     "cliffs": "cliffs.rows",
     "dropin": "dropin.rows",
+    "qlora": "training.qlora_rows",
+    "eight-bit": "training.eight_bit_rows",
+    "longest": "training.longest_rows",
+    "full": "training.full_rows",
+    "experts": "experts.rows",
+    "all-experts": "experts.whole_rows",
 }
 ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
 ON_GPU = [x for x in PARTS if x not in ("nf4-bf16", "smollm", "compiled") and "cpu" not in x]

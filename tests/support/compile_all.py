@@ -10,6 +10,7 @@ from nybble.backends.batch import LIVE_CONTROLS, Batch, Coefficients
 from nybble.backends.gpu.blockwise import centered
 from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
+from nybble.backends.gpu.experts.product import grouped_linear
 from nybble.backends.gpu.four_bit import codec as four_bit
 from nybble.backends.gpu.four_bit import padding
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
@@ -163,12 +164,23 @@ def launch_training(kernels):
         build(eight_bit.recode_4bit, packed(NF4, NESTED), to_fp8, to_fp8, *outs)
 
 
+def launch_experts():
+    stack = packed(NF4, NESTED, (16, 1024, 1024))
+    for tokens, transpose in [(1, True), (1, False), (16, True), (256, False), (2048, True)]:
+        x, choices = (
+            empty(tokens, 2, 1024, dtype=torch.bfloat16),
+            empty(tokens, 2, dtype=torch.int64),
+        )
+        build(grouped_linear, x, stack, empty(16, 1024), choices, transpose, x)
+
+
 def main(gpu):
     with compiling_for(gpu) as kernels:
         launch_blocks()
         launch_optimizers()
         launch_decoder()
         launch_training(kernels)
+        launch_experts()
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
     for kernel in kernels:

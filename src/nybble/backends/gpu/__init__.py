@@ -16,6 +16,7 @@ def load() -> Backend:
     from nybble.backends.gpu.blockwise.codec import dequantize_blockwise, quantize_blockwise
     from nybble.backends.gpu.decoder.attention import attend
     from nybble.backends.gpu.decoder.between import add_and_norm, gated, rotate_and_store
+    from nybble.backends.gpu.experts.product import grouped_linear
     from nybble.backends.gpu.four_bit.codec import dequantize_4bit, quantize_4bit
     from nybble.backends.gpu.four_bit.product import matmul_4bit, matmuls_4bit
     from nybble.backends.gpu.int8.product import int8_linear, int8_matmul, int8_quantize_rows
@@ -26,7 +27,7 @@ def load() -> Backend:
     kernels = SHARED | by_name(
         [
             *(quantize_blockwise, quantize_centered, dequantize_blockwise),
-            *(quantize_4bit, dequantize_4bit, matmul_4bit),
+            *(quantize_4bit, dequantize_4bit, matmul_4bit, grouped_linear),
             *(int8_quantize_rows, int8_matmul, int8_linear),
             *(optimizer_step, optimizer_measure),
             *(add_and_norm, gated, rotate_and_store, attend),

@@ -27,7 +27,7 @@ from nybble.formats.scales import Scales, block_count
 from nybble.formats.weight import PackedWeight
 from nybble.internals.triton import gluon_descriptor, gluon_kernels
 
-_MIN_RUN = 32
+MIN_RUN = 32
 _OVERLAPPED = f"{__package__}.overlapped"
 
 
@@ -73,12 +73,12 @@ def _decode_while_multiplying(
 ) -> bool:
     """Plan the fastest fused kernel. Returns False if dequantizing first is faster than all."""
     target, (rows, columns), operands = target_of(plan.device), weight.shape, (x, weight, bias, out)
-    batch, address, run = out.numel() // rows, weight.codes.data_ptr(), _run_length(weight)
+    batch, address, run = out.numel() // rows, weight.codes.data_ptr(), run_length(weight)
     if target.is_hopper and cuda.accepts(x, weight, bias):
         tile = cuda.choose_tile(target.multiprocessors, batch, rows, columns)
         if tile is not None and attempt("CUDA 4-bit", cuda.matmul, plan, tile, *operands):
             return True
-    if run < _MIN_RUN or address % 8:
+    if run < MIN_RUN or address % 8:
         return False
     if (choice := choose_tile(target, x.dtype, batch, rows, columns)) is None:
         return False
@@ -89,9 +89,9 @@ def _decode_while_multiplying(
     return may_overlap and attempt("Gluon 4-bit", fused_matmul, plan, *choice, *operands)
 
 
-def _run_length(weight: PackedWeight) -> int:
+def run_length(weight: PackedWeight) -> int:
     """Return the longest run, up to 64, that neither a row's end nor a block's ever cuts."""
-    columns = weight.shape[1]
+    columns = weight.shape[-1]
     return min(64, Scales.of(weight).blocksize, columns & -columns)
 
 
@@ -106,7 +106,7 @@ def fused_matmul(
 ) -> None:
     """Plan one tile shape. Rows must be whole runs, the codes aligned to 8 bytes and `x` to 16."""
     target, (rows, columns), scales = target_of(plan.device), weight.shape, Scales.of(weight)
-    batch, run, name = out.numel() // rows, _run_length(weight), weight.format.name
+    batch, run, name = out.numel() // rows, run_length(weight), weight.format.name
     constants = {
         "N": rows,
         "K": columns,
