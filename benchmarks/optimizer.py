@@ -29,6 +29,7 @@ WORK = {
 
 
 def step_of(factory: Any, grads: list[torch.Tensor]) -> harness.Call:
+    """A capturable optimizer's step is replayed as a graph."""
     params = [torch.nn.Parameter(torch.randn_like(grad)) for grad in grads]
     optimizer = factory(params)
     # Changing gradients first, so that the state holds the spread of codes that training gives.
@@ -36,7 +37,11 @@ def step_of(factory: Any, grads: list[torch.Tensor]) -> harness.Call:
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad.roll(shift) if shift else grad
         optimizer.step()
-    return optimizer.step
+    if not getattr(optimizer, "capturable", False):
+        return optimizer.step
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    return lambda keeping=optimizer: graph.replay()
 
 
 def paged_out(params: list[torch.Tensor]) -> torch.optim.Optimizer:
@@ -58,6 +63,8 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         # A paged optimizer would leave room for what earlier benchmarks have allocated.
         torch.get_device_module(device).reset_peak_memory_stats(device)
         factories["nybble paged"] = nybble.optim.PagedAdamW8bit
+    if device.type == "cuda" and factories["nybble 4-bit"]:  # which the first release lacks too
+        factories["nybble graph"] = functools.partial(nybble.optim.AdamW8bit, capturable=True)
     if options.paged:
         factories["nybble paged out"] = paged_out
     for tensors, size, dtype in WORK["cpu" if device.type == "cpu" else "cuda"]:
@@ -67,4 +74,6 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             timers = {name: harness.wall_timer([step], 0.1) for name, step in steps.items()}
             times = harness.take_turns(timers, rounds=7)
             work = f"{tensors} x {size >> 10}k {str(dtype).removeprefix('torch.')}"
-            yield Row({"work": work, **threads}, times, speedups(times, "fused AdamW", "bnb"))
+            ratios = speedups(times, "fused AdamW", "bnb")
+            ratios |= speedups(times, "fused AdamW", of="nybble graph")
+            yield Row({"work": work, **threads}, times, ratios)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -68,9 +69,13 @@ def qlora_rows(options: argparse.Namespace) -> Iterator[Row]:
         contenders["bnb + Liger"] = contender_of(dense, bnb, WithLiger)
     contenders["nybble"] = contender_of(dense, nybble, compute=None)
     contenders["FP8"] = contender_of(dense, nybble, compute="fp8")
+    offloading = contender_of(dense, nybble, offload=True)
     del dense
+    gc.collect()
+    gc.freeze()  # else a collection would walk all the models, and one contender would pay
     for length, checkpoints in CASES:
         timers = {}
+        contenders |= {"offloading": offloading} if length == CASES[-1][0] else {}
         for name, contender in contenders.items():
             if checkpoints:
                 contender.model.gradient_checkpointing_enable()
@@ -123,7 +128,7 @@ def eight_bit_rows(options: argparse.Namespace) -> Iterator[Row]:
     }
     for compute in eight_bit.COMPUTES:
         layers[compute] = [
-            lambda x, w=w, kind=compute: eight_bit.product(x, w, None, True, kind) for w in weights
+            lambda x, w=w, kind=compute: eight_bit.product(x, (w,), True, kind) for w in weights
         ]
     for batch in options.batches or (256, 512, 1024, 2048, 4096):
         x = dense.new_empty(batch, dense.shape[1]).normal_()

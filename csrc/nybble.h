@@ -13,7 +13,7 @@
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 4 };
+enum { NYBBLE_ABI_VERSION = 5 };
 
 typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 

@@ -9,8 +9,10 @@ NYBBLE_API int nybble_add_and_norm(int64_t context, const void* x, NybbleDtype d
                                    int64_t size, const void* own_weight, float factor,
                                    const void* residual, const void* weight, float eps,
                                    float offset, void* total, void* normed);
-NYBBLE_API int nybble_gated(int64_t context, const void* gate, NybbleDtype dtype, int64_t count,
-                            const void* up, int64_t activation, void* out);
+// The rows of `gate` and `up` are `stride` values apart.
+NYBBLE_API int nybble_gated(int64_t context, const void* gate, NybbleDtype dtype, int64_t rows,
+                            int64_t size, int64_t stride, const void* up, int64_t activation,
+                            void* out);
 NYBBLE_API int nybble_rotate_and_store(int64_t context, const void* queries, NybbleDtype dtype,
                                        int64_t rows, int64_t tokens, int64_t heads, int64_t size,
                                        int64_t key_heads, int64_t capacity, void* keys,

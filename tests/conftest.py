@@ -23,6 +23,8 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # `nybble quantize` notes there where each folder came from.
 os.environ.setdefault("HF_ASSETS_CACHE", os.path.join(tempfile.gettempdir(), "nybble-test-assets"))
+# What `nybble tune` has chosen on this machine must not change the tests.
+os.environ["NYBBLE_CACHE"] = os.path.join(tempfile.gettempdir(), "nybble-test-choices")
 
 import nybble
 from nybble.backends.cpu import builds
@@ -183,6 +185,14 @@ def layer_device(request):
 def triton_device(request):
     with running_on(request.param) as found:
         yield found
+
+
+@pytest.fixture
+def target():
+    """What the planners know of the GPU."""
+    from nybble.backends.gpu.runtime.target import target_of
+
+    return target_of(torch.device("cuda", 0))
 
 
 @pytest.fixture(scope="session")

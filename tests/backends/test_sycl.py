@@ -59,7 +59,9 @@ def test_every_op_has_a_kernel_of_its_own():
     helpers = "dequantize matmul_dequantized add_and_norm gated rotate_and_store attend"
     helpers += " rms_norm rms_norm_backward gated_backward rotate cross_entropy"  # for training
     helpers += " grouped_linear"  # which loops over the plain product
-    helpers += " recode_4bit fp8_linear"
+    helpers += " joined_linear project"  # and so do these
+    helpers += " recode_4bit fp8_linear store_and_attend rotate_backward"
+    helpers += " join_adapters split_adapters"
     assert shared == set(helpers.split())
 
 

@@ -26,7 +26,8 @@ def test_gated(device, dtype, activation):
     gate, up = randn(device, dtype, 3, 700) * 3, randn(device, dtype, 3, 700)
     x, functional = exact(gate), torch.nn.functional
     x = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
-    assert_rounded(ops.gated(gate, up, activation), x * exact(up))
+    for operands in (gate, up), (torch.cat([gate, up], 1), None):
+        assert_rounded(ops.gated(*operands, activation), x * exact(up))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -85,6 +86,27 @@ def check_attention(device, dtype, lengths, heads, key_heads, size, window, soft
 )
 def test_attention_reads_only_what_it_may_see(device, dtype, case):
     check_attention(device, dtype, *case)
+
+
+@pytest.mark.parametrize(("dtype", "has_all"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_storing_and_attending_at_once_is_the_one_and_then_the_other(device, dtype, has_all):
+    heads, lengths = (
+        randn(device, dtype, 3, 1, 10, 48),
+        torch.tensor([0, 299, 128]).int().to(device),
+    )
+    cache = [randn(device, dtype, 3, 2, 300, 48) for _ in range(2)] + [None]
+    if has_all:
+        cache = [(x * 30).char() for x in cache[:2]] + [randn(device, dtype, 3, 2, 300, 2) / 30]
+    weights = [randn(device, dtype, 48) if has_all else None for _ in range(2)]
+    turning = randn(device, torch.float32, 300, 2, 16), *weights, EPS, 1.0
+    attending, twin = (
+        (0.05, 100 * has_all, 0.0, None),
+        [x if x is None else x.clone() for x in cache],
+    )
+    found = ops.store_and_attend(heads, *cache, lengths, *turning, *attending)
+    queries = ops.rotate_and_store(*heads.split([6, 2, 2], 2), *twin, lengths, *turning)
+    assert_rounded(found, exact(ops.attend(queries, *twin, lengths, *attending)), 2)
+    torch.testing.assert_close(cache, twin)
 
 
 def test_a_sink_takes_its_share_of_the_attention(device):

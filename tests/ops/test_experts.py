@@ -80,6 +80,17 @@ def test_blocks_and_groups_in_any_place(device, format, shape, transpose):
     check(format, shape, 6, torch.float32, transpose, device)
 
 
+@pytest.mark.parametrize("inputs", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_token_among_many_experts(fast_device, dtype, inputs):
+    weight, values = stack_of(NF4(64, 256), (13, 200, 768), fast_device)
+    x, bias = (torch.randn(size).to(fast_device, dtype) for size in ((3, inputs, 768), (13, 200)))
+    choices = torch.tensor([[12, 0], [5, 13], [-1, 5]], device=fast_device)
+    out = ops.grouped_linear(x, weight, bias, choices, True)
+    assert_grouped(out, x, values, bias, choices, True)
+    assert not out[(choices < 0) | (choices > 12)].any()
+
+
 @pytest.mark.parametrize("tokens", [2, 300])
 def test_threads_share_the_experts(fast_device, tokens):
     check(NF4(64, 256), (5, 256, 512), tokens, torch.bfloat16, True, fast_device)

@@ -38,22 +38,25 @@ def test_gated_backward(device, dtype, activation):
     x, factors = leaf(gate), leaf(up)
     value = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
     (expected := value * factors).backward(exact(grad))
-    found = ops.gated_backward(gate, up, activation, grad)
-    for pair in zip(found, (x.grad, factors.grad, expected), strict=True):
+    found = ops.gated_backward(torch.cat([gate, up], 1), activation, grad)
+    for pair in zip(found, (torch.cat([x.grad, factors.grad], 1), expected), strict=True):
         assert_rounded(*pair, 8 if dtype == torch.float32 else 1)  # 1 + tanh cancels
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("rows", "size", "pairs"), [(1, 128, 64), (2, 96, 12)])
 def test_rotate(device, dtype, rows, size, pairs):
-    heads = [randn(device, dtype, 2, 3, count, size) for count in (6, 2)]
+    heads = [randn(device, dtype, 2, 3, count, size) for count in (6, 2, 2)]
     angles = randn(device, torch.float32, rows, 3, pairs).repeat(1, 1, 2)
     turns = torch.polar(torch.ones((), dtype=torch.float64), exact(angles)[:, :, None, :pairs])
-    for back in (False, True):
-        results = ops.rotate(*heads, angles.cos(), angles.sin(), back)
-        for x, found in zip(heads, results, strict=True):
+    angles = angles.cos(), angles.sin()
+    forward = ops.rotate(torch.cat(heads, 2), 2, *angles)
+    backward = ops.rotate_backward(*heads, *angles).split([6, 2, 2], 2)
+    for (*results, values), factors in (forward, turns), (backward, turns.conj()):
+        assert torch.equal(values, heads[2])
+        for x, found in zip(heads, results, strict=False):
             *halves, rest = exact(x).split([pairs, pairs, size - 2 * pairs], -1)
-            turned = torch.complex(*halves) * (turns.conj() if back else turns)
+            turned = torch.complex(*halves) * factors
             assert_rounded(found, torch.cat([turned.real, turned.imag, rest], -1))
 
 
@@ -86,8 +89,8 @@ def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="grad must have shape"):
         ops.rms_norm_backward(x, x[0], EPS, 0.0, x[:2])
     with pytest.raises(ValueError, match="grad must have shape"):
-        ops.gated_backward(x, x, "silu", x[:2])
-    with pytest.raises(ValueError, match="do not fit the queries"):
-        ops.rotate(heads, heads, x[None, :2], x[None, :2], False)
+        ops.gated_backward(x, "silu", x)
+    with pytest.raises(ValueError, match="do not fit the heads"):
+        ops.rotate(heads, 1, x[None, :2], x[None, :2])
     with pytest.raises(ValueError, match=r"targets must have shape \(3,\)"):
         ops.cross_entropy(x, torch.tensor([1, 2]), -100, 1.0, 0.0, torch.ones(1))

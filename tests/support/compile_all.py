@@ -2,9 +2,12 @@
 
 import itertools
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
+import triton
 
 from nybble.backends.batch import LIVE_CONTROLS, Batch, Coefficients
 from nybble.backends.gpu.blockwise import centered
@@ -12,15 +15,15 @@ from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
 from nybble.backends.gpu.experts.product import grouped_linear
 from nybble.backends.gpu.four_bit import codec as four_bit
-from nybble.backends.gpu.four_bit import padding
+from nybble.backends.gpu.four_bit import cuda, padding
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
 from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.optimizer import step as optimizer
+from nybble.backends.gpu.training import adapters, eight_bit, loss
 from nybble.backends.gpu.training import between as training
-from nybble.backends.gpu.training import eight_bit, loss
 from nybble.backends.plan import Plan
 from nybble.formats.scales import Scales
 from nybble.formats.state.codecs import CODECS
@@ -31,8 +34,7 @@ from nybble.formats.weights.four_bit import FP4, NF4
 from support.offline import GPUS, compiling_for
 from support.plans import plan_of
 
-# What the smallest GPU that gets these tiles can give one program.
-SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+PIPELINED = "narrow_matmul", "wide_matmul", "matmul", "grouped_matmul", "_attend_to_share"
 SHAPE = (4096, 4096)
 COUNT = 4096 * 4096
 
@@ -100,14 +102,12 @@ def launch_int8(target):
     weight, scales = empty(*SHAPE, dtype=torch.int8), empty(4096)
     build(padded_rows, empty(4095, 4093, dtype=torch.int8))
     for dtype, splits in [(torch.bfloat16, 2), (torch.float32, 1)]:
-        for tile in int8_tiles.tiles_for(target, dtype).values():
+        for tile in int8_tiles.candidates(target, dtype):
             x = empty(tile.batch, 4096, dtype=dtype)
-            build(int8.tiled_linear, tile, splits, x, weight, scales, x[0], 6.0, x)
-    streamed = [int8_tiles.STREAMED] if target.is_hopper else []
-    for tile, threshold in itertools.product(streamed, (0.0, 6.0)):
-        x = empty(tile.batch, 4096, dtype=torch.bfloat16)
-        build(int8.tiled_linear, tile, 1, x, weight, scales, x[0], threshold, x)
-    for tile in [*int8_tiles.tiles_for(target, torch.int8).values(), *streamed]:
+            own = 1 if tile in (int8_tiles.STREAMED, int8_tiles.VENDOR) else splits
+            for threshold in (0.0, 6.0) if tile == int8_tiles.STREAMED else (6.0,):
+                build(int8.tiled_linear, tile, own, x, weight, scales, x[0], threshold, x)
+    for tile in int8_tiles.candidates(target, torch.int8):
         build(
             int8.tiled_matmul, tile, 1, weight[None], weight[None], empty(*SHAPE, dtype=torch.int32)
         )
@@ -141,7 +141,8 @@ def launch_decoder():
         cache, norms = (keys, keys, scales, lengths), (weight, weight, 1e-6, 1.0)
         build(between.rotate_and_store, *[queries] * 3, *cache, empty(4096, 2, 48), *norms, queries)
         rivals = (0.0, None) if weight is None else (50.0, empty(queries.shape[2]))
-        build(attention.attend, queries, *cache, 0.1, 0, *rivals, queries)
+        turning, heads = (empty(4096, 2, 48), *norms), queries.new_empty(1, 1, 48, size)
+        build(attention.store_and_attend, heads, *cache, *turning, 0.1, 0, *rivals, queries)
 
 
 def launch_training(kernels):
@@ -152,8 +153,9 @@ def launch_training(kernels):
         first = len(kernels)
         build(training.rms_norm, wide, x[0], 1e-6, 0.0, x.dtype, x)
         build(training.rms_norm_backward, wide, x[0], 1e-6, 0.0, x, wide, x)
-        build(training.gated_backward, x, x, "silu", x, x, x, x)
-        build(training.rotate, heads, heads, angles, angles, True, heads, heads)
+        build(training.gated_backward, x, "silu", x, x, x)
+        build(training.rotate, heads, 32, angles, angles, heads, heads, heads)
+        build(training.rotate_backward, heads, heads, heads, angles, angles, heads)
         build(loss.cross_entropy, scores, targets, -100, 0.5, 30.0, empty(1), empty(tokens))
         build(eight_bit.fp8_linear, x, CODES.view(SHAPE), wide[0], True, x)
         return [kernel.hash for kernel in kernels[first:]]
@@ -161,17 +163,53 @@ def launch_training(kernels):
     assert launch(2048) == launch(777) == launch(1), "a new length must not compile anything"
     for to_fp8 in (False, True):
         outs = empty(*SHAPE, dtype=torch.int8), empty(4096)
-        build(eight_bit.recode_4bit, packed(NF4, NESTED), to_fp8, to_fp8, *outs)
+        build(eight_bit.recode_4bit, (packed(NF4, NESTED),) * 2, to_fp8, to_fp8, *outs)
+    build(four_bit.dequantize_joined, (packed(NF4, NESTED),) * 3, empty(1, dtype=torch.float16))
+    downs, ups, places = (empty(16, 4096),) * 2, (empty(4096, 16),) * 2, ((0, 4096), (2.0, 2.0))
+    both = empty(32, 4096, dtype=torch.float16), empty(8192, 32, dtype=torch.float16)
+    build(adapters.join_adapters, downs, ups, *places, 8192, None, *both)
+    build(adapters.split_adapters, *both, (16, 16), None, *places, None, *downs, *ups)
 
 
 def launch_experts():
-    stack = packed(NF4, NESTED, (16, 1024, 1024))
+    stack = packed(NF4, NESTED, (16, 1024, 1088))  # the CUDA kernel does not take these rows
     for tokens, transpose in [(1, True), (1, False), (16, True), (256, False), (2048, True)]:
         x, choices = (
-            empty(tokens, 2, 1024, dtype=torch.bfloat16),
+            empty(tokens, 2, 1024, dtype=torch.float16),
             empty(tokens, 2, dtype=torch.int64),
         )
         build(grouped_linear, x, stack, empty(16, 1024), choices, transpose, x)
+
+
+def constants_of(kernel):
+    return [value for value in kernel.src.constants.values() if type(value) is int]
+
+
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size: (\d+)", kernel.asm["amdgcn"])[1])
+    return stack_bytes(kernel.asm["cubin"])
+
+
+def stack_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def cuda_faults(target):
+    """The tallest tiles need the most registers."""
+    tallest = {tile.batch_tiles: tile for tile in cuda.tiles_for(target)}
+    dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
+    fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
+    for tile, macros in [(tallest[1], fused), (tallest[2], {"PARTS": 3}), (tallest[4], {})]:
+        spilled = stack_bytes(
+            cuda.compile_tile(target, tile, dtype, NESTED=1, COLUMNS=4096, **macros)
+        )
+        if spilled or tile.shared_bytes(target) > target.shared_bytes:
+            yield f"CUDA {tile}: spills {spilled}, shares {tile.shared_bytes(target)}"
 
 
 def main(gpu):
@@ -183,8 +221,20 @@ def main(gpu):
         launch_experts()
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
+    target = GPUS[gpu][1]
+    faults = list(cuda_faults(target)) if target.has_ptx else []
     for kernel in kernels:
-        assert kernel.metadata.shared <= SHARED_MEMORY[gpu], (kernel.name, kernel.metadata.shared)
+        # On Hopper two kernels are given few registers on purpose, and were measured that way.
+        spilled = (
+            0 if (getattr(kernel.metadata, "maxnreg", 0) or 255) < 255 else spilled_bytes(kernel)
+        )
+        if spilled or kernel.metadata.shared > target.shared_bytes:
+            name = f"{kernel.name} {constants_of(kernel)}"
+            faults.append(f"{name}: spills {spilled}, shares {kernel.metadata.shared}")
+    assert not faults, "\n".join(faults)
+    for kernel in kernels:
+        if kernel.name in PIPELINED and target.capability >= 80 and kernel.metadata.num_stages > 1:
+            assert re.search(r"cp\.async\.(cg|bulk)", kernel.asm["ptx"]), kernel.name
         if kernel.name in ("wide_matmul", "overlapped_matmul") and gpu == "sm_90":
             # A product that is left running over the loop's end gives occasional wrong results.
             assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", kernel.asm["ptx"])) == {"0"}

@@ -8,12 +8,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nybble.backends.gpu.runtime import launch
+from nybble.backends.gpu.runtime import target as targets
+from nybble.backends.gpu.runtime.target import Target
 from nybble.internals import triton as internals
 
 GPUS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), launch.Target(True, False, 108)),
-    "sm_90": (GPUTarget("cuda", 90, 32), launch.Target(True, True, 132)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Target(False, False, 304)),
+    **{
+        f"sm_{number}": (GPUTarget("cuda", number, 32), Target(number, multiprocessors))
+        for number, multiprocessors in {
+            75: 40,
+            80: 108,
+            86: 82,
+            89: 128,
+            90: 132,
+            100: 148,
+            120: 170,
+        }.items()
+    },
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(0, 304)),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), Target(0, 96)),
 }
 
 
@@ -27,13 +40,13 @@ def compiling_for(name):
         get_current_stream=lambda _: 0,
         get_current_target=lambda: gpu,
     )
-    launch.target_of.cache_clear()
+    targets.target_of.cache_clear()
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(launch, "is_direct", return_value=True),
-        mock.patch.object(launch, "_query_target", return_value=target),
+        mock.patch.object(targets, "_query_target", return_value=target),
         mock.patch.object(internals, "stream_finder"),
         mock.patch.object(internals, "_launcher", lambda kernel, *_: compiled.append(kernel)),
     ):
         yield compiled
-    launch.target_of.cache_clear()
+    targets.target_of.cache_clear()

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from nybble.backends.gpu.runtime.target import Target
 from nybble.backends.plan import Operand, Plan, map_tensors
 
 
@@ -46,6 +47,8 @@ def _compiled(kernel, examples, settings):
     def restore(value, example):
         if is_descriptor(example):
             return with_base(value, _tensor_at(value.base.data_ptr(), example.base))
+        if type(example) is tuple:
+            return tuple(map(restore, value, example))
         return _tensor_at(value, example) if isinstance(example, Operand) else value
 
     def run(*call):
@@ -81,9 +84,9 @@ def shipped_tiles(family):
     """Return each tile of a module `tiles` with each dtype it is chosen for, but for Gluon's."""
     pairs = [
         (tile, dtype)
-        for is_hopper in (True, False)
+        for capability in (90, 80, 0)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
-        for tile in family.tiles_for(SimpleNamespace(is_hopper=is_hopper), dtype).values()
+        for tile in family.tiles_for(Target(capability, 1), dtype).values()
         if getattr(tile, "kernel", None) != "overlapped"
     ]
     return sorted(dict.fromkeys(pairs), key=lambda pair: pair[1] == torch.float32)

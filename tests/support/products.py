@@ -5,19 +5,23 @@ product of the upstream gradient and `weight.T`.
 """
 
 import math
+import os
 
 import pytest
 import torch
 
 import nybble.functional as F
+from nybble.backends import nvidia
 from nybble.backends.cpu import builds
 from nybble.formats.weights.four_bit import with_state
 
 from support.numerics import PRODUCT_ERROR, ROUNDING_ERROR, Guarded, on_reference, relative_error
 
-needs_hopper = pytest.mark.needs(
-    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-)
+CAPABILITY = nvidia.capability(torch.device("cuda", 0)) if torch.cuda.is_available() else 0
+needs_hopper = pytest.mark.needs(CAPABILITY == 90)
+# For Triton's kernels, which the SYCL run leaves out.
+needs_nvidia = pytest.mark.needs(CAPABILITY >= 75 and os.environ.get("NYBBLE_BACKEND") != "sycl")
+HALF = torch.bfloat16 if CAPABILITY >= 80 else torch.float16  # that the CUDA kernel takes
 
 # AVX2 multiplies small batches in fixed point. These are the errors of a weight, relative to
 # itself, and of an input, relative to the largest of its neighbours.

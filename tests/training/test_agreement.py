@@ -17,7 +17,7 @@ from support.tuning import assert_same_step, base_of, batch, compare, lora, step
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"]
-ALL_FUSED = {"rotate": 4, "gated": 2, "gated_backward": 2, "cross_entropy": 1}
+ALL_FUSED = {"rotate": 2, "rotate_backward": 2, "gated": 2, "gated_backward": 2, "cross_entropy": 1}
 
 
 def is_fused(counts, **changes):

@@ -23,9 +23,10 @@ on_each_kernel = pytest.mark.not_on("cpu-portable", "cpu-avx2", "cpu-avx512bw", 
 def test_each_code_is_the_nearest_one(device, format, to_fp8, transpose):
     values = torch.randn(70, 192) * torch.randn(70, 3).mul(3).exp().repeat_interleave(64, 1)
     values[5] *= bool(format.nested_blocksize)  # a nested scale is never quite zero
-    weight = format.quantize(values.to(device))
-    codes, scales = (item.cpu() for item in ops.recode_4bit(weight, to_fp8, transpose))
-    exact, codes = ops.dequantize(weight, torch.float32).cpu(), codes.T if transpose else codes
+    weights = tuple(format.quantize(part.to(device)) for part in values.split([67, 3]))
+    codes, scales = (item.cpu() for item in ops.recode_4bit(weights, to_fp8, transpose))
+    exact = torch.cat([ops.dequantize(weight, torch.float32).cpu() for weight in weights])
+    codes = codes.T if transpose else codes
     torch.testing.assert_close(scales, exact.abs().amax(1), rtol=1e-4, atol=0)
     wanted = (exact / scales[:, None]).nan_to_num() * (448 if to_fp8 else 127)
     found, nearest = (codes.view(FP8), wanted.to(FP8)) if to_fp8 else (codes, wanted.round())
@@ -76,7 +77,8 @@ def test_a_step_stays_close(layer_device, compute):
     model, inputs = tuned("llama", layer_device), batch(layer_device, 4, 64)
     limit = 0.3 if compute == "fp8" else 0.08
     counts = compare(model, inputs, limit=limit, options={"compute": compute})
-    assert counts["recode_4bit"] + counts["dequantize"] == 25  # the first input needs no gradient
+    # A GPU recodes the layers with one input at once. The first input needs no gradient.
+    assert (counts["recode_4bit"], counts["dequantize"]) in ((15, 0), (0, 25))
 
 
 def test_int8_stands_in_where_there_is_no_fp8_and_other_names_are_refused():

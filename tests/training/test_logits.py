@@ -135,6 +135,6 @@ def test_a_step_under_autocast_holds_little(monkeypatch):
     # The largest allocation is the head's weight in 16 bits; the logits would be larger.
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 2000 * 64 * 2
     wide = [x for x in saved.values() if x.numel() >= 80 * 192]
-    assert [(*x.shape, x.dtype) for x in wide] == [(80, 192, torch.bfloat16)] * 4  # gates and ups
+    assert [(*x.shape, x.dtype) for x in wide] == [(80, 384, torch.bfloat16)] * 2  # gates and ups
     # The residual stream is float32 here, and each norm keeps that and nothing else.
     assert sum(x.dtype == torch.float32 and x.numel() == 80 * 64 for x in saved.values()) == 5

@@ -85,7 +85,7 @@ def test_hooks_still_run():
     layers[1].mlp.register_full_backward_hook(lambda _, grads, __: (grads[0] * 3,))
     layers[1].self_attn.register_forward_hook(lambda *call: (call[2][0] / 2, None))
     with pytest.warns(RuntimeWarning, match="a LlamaAttention has a hook"):
-        assert compare(model)["rotate"] == 2
+        assert compare(model)["rotate"] == 1
 
 
 def test_hidden_states_and_the_cache_are_still_returned():
@@ -95,7 +95,7 @@ def test_hidden_states_and_the_cache_are_still_returned():
         keys = out["cache" if "cache" in out else "past_key_values"].layers[1].keys
         return out.loss + out.hidden_states[1].square().mean() + keys.square().mean()
 
-    assert compare(model, batch() | options, loss_of)["rotate"] == 4
+    assert compare(model, batch() | options, loss_of)["rotate"] == 2
 
 
 def test_a_batch_of_mixed_adapters_is_left_to_peft():
@@ -112,7 +112,7 @@ def test_a_dispatched_model_keeps_the_hooks_of_accelerate():
     expected, report = step(model, batch()), nybble.accelerate(model)
     with counting_ops() as counts:
         assert_same_step(step(model, batch()), expected)
-    assert (counts["rotate"], counts["cross_entropy"]) == (4, 1)
+    assert (counts["rotate"], counts["cross_entropy"]) == (2, 1)
     report.undo()
     assert type(model(**batch()).logits) is torch.Tensor
 

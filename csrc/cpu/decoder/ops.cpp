@@ -36,17 +36,19 @@ int nybble_add_and_norm(int64_t context, const void* x, NybbleDtype dtype, int64
     });
 }
 
-int nybble_gated(int64_t context, const void* gate, NybbleDtype dtype, int64_t count,
-                 const void* up, int64_t activation, void* out) {
+int nybble_gated(int64_t context, const void* gate, NybbleDtype dtype, int64_t rows, int64_t size,
+                 int64_t stride, const void* up, int64_t activation, void* out) {
     constexpr int64_t kPiece = 1024;
-    const OpenMpTeam team = {useful_threads(context, count)};
-    team.run(ceil_div(count, kPiece), [&](int, int64_t piece) {
-        const int64_t first = piece * kPiece, size = std::min(kPiece, count - first);
+    const int64_t pieces = ceil_div(size, kPiece);
+    const OpenMpTeam team = {useful_threads(context, rows * size)};
+    team.run(rows * pieces, [&](int, int64_t piece) {
+        const int64_t row = piece / pieces, first = piece % pieces * kPiece;
+        const int64_t count = std::min(kPiece, size - first);
         float gates[kPiece], ups[kPiece];
-        read_floats({gate, dtype}, first, size, gates);
-        read_floats({up, dtype}, first, size, ups);
-        apply_gate(gates, ups, size, activation);
-        write_floats(gates, size, out, dtype, first);
+        read_floats({gate, dtype}, row * stride + first, count, gates);
+        read_floats({up, dtype}, row * stride + first, count, ups);
+        apply_gate(gates, ups, count, activation);
+        write_floats(gates, count, out, dtype, row * size + first);
     });
     return 0;
 }

@@ -7,7 +7,7 @@ are contiguous and on one device, and their sizes agree.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from nybble.backends.plan import Plan, Step, in_pytorch
@@ -20,8 +20,6 @@ class Backend:
     description: str
     device_types: Collection[str] | None  # None: any device
     kernels: dict[str, Planner]
-    # For a product's kernel, a planner of several products with one input. It may return False.
-    together: Mapping[str, Callable[..., bool]] = dataclasses.field(default_factory=dict)
 
     def runs_on(self, device_type: str) -> bool:
         return self.device_types is None or device_type in self.device_types

@@ -180,11 +180,14 @@ def address_filler(args: Sequence[Any]) -> Callable[[list[int]], list[Any]]:
         for place, arg in enumerate(args)
         if isinstance(arg, Operand)
     ]
+    inner = [(at, address_filler(arg)) for at, arg in enumerate(args) if type(arg) is tuple]
 
     def fill(addresses: list[int]) -> list[Any]:
         filled = template.copy()
         for place, slot, offset in places:
             filled[place] = addresses[slot] + offset
+        for place, fill_tuple in inner:
+            filled[place] = tuple(fill_tuple(addresses))
         return filled
 
     return fill

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 
 import nybble
-from nybble.cli import chat, doctor, eval, generate, merge, quantize, run
+from nybble.cli import chat, doctor, eval, generate, merge, quantize, run, tune
 from nybble.errors import BackendError, ModelError
 
 # As a shell reports them.
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )
-    for command in (generate, chat, quantize, eval, merge, run, doctor):
+    for command in (generate, chat, quantize, eval, merge, run, doctor, tune):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

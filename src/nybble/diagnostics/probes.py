@@ -58,6 +58,10 @@ def _weights(randn: Callable[..., Tensor]) -> Iterator[Probe]:
         stack = weight.format.reshape(weight._replace(format=weight.format.exact()), (5, 14, 192))
         routed = randn(3, 1, 192).to(dtype), stack, randn(5, 14), randn(3, 5).topk(2).indices
         yield ops.grouped_linear, (*routed, True), limit
+    x, norm = randn(2, 256).bfloat16(), (randn(256).bfloat16(), 1e-6, 0.0)
+    pair = tuple(FORMATS["nf4"].from_options(64, True, 0.0).quantize(randn(32, 256)) for _ in "gu")
+    yield ops.project, (x, pair, (None, None), *norm, "silu", None, 1.0), 2e-2
+    yield ops.joined_linear, (randn(3, 64), pair, False), _PRODUCT_ERROR[torch.float32]
 
 
 def _int8(randn: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -106,20 +110,30 @@ def _decoder(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.gated, (x, randn(3, 96), "silu"), 1e-5
     yield ops.rotate_and_store, (queries, *new, *cache, randn(80, 2, 16), *norms), 1e-5
     yield ops.attend, (queries, *cache, 0.2, 50, 30.0, randn(queries.shape[2])), 1e-5
+    turning = randn(80, 2, 16), *norms
+    yield ops.store_and_attend, (randn(2, 1, 8, 32), *cache, *turning, 0.2, 0, 0.0, None), 1e-5
 
 
 def _training(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     x, norm, angles = randn(3, 96), (randn(96), 1e-6, 1.0), (randn(1, 3, 24), randn(1, 3, 24))
     yield ops.rms_norm, (x, *norm, torch.float32), 1e-5
     yield ops.rms_norm_backward, (x, *norm, randn(3, 96)), 1e-5
-    yield ops.gated_backward, (x, randn(3, 96), "silu", randn(3, 96)), 1e-5
-    yield ops.rotate, (randn(2, 3, 4, 32), randn(2, 3, 2, 32), *angles, False), 1e-5
+    yield ops.gated_backward, (x, "silu", randn(3, 48)), 1e-5
+    yield ops.rotate, (randn(2, 3, 8, 32), 2, *angles), 1e-5
+    yield ops.rotate_backward, (*(randn(2, 3, heads, 32) for heads in (4, 2, 2)), *angles), 1e-5
+    downs, ups, places = (
+        (randn(2, 9), randn(3, 9)),
+        (randn(4, 2), randn(6, 3)),
+        ((0, 5), (2.0, 0.5)),
+    )
+    yield ops.join_adapters, (downs, ups, *places, 11, torch.float32), 1e-6
+    yield ops.split_adapters, (randn(5, 9), randn(11, 5), (2, 3), (4, 6), *places, x.dtype), 1e-6
     targets = x.new_tensor([5, -100, 95], dtype=torch.int64)
     yield ops.cross_entropy, (randn(3, 96), targets, -100, 0.5, 3.0, randn(1)), 1e-5
     # A few codes may fall on the other side of a midpoint.
     weight = FORMATS["nf4"].from_options(32, False, 0.0).quantize(randn(48, 96))
-    yield ops.recode_4bit, (weight, False, True), 2e-3
-    yield ops.fp8_linear, (x, *ops.recode_4bit(weight, True, False), False), 1e-2
+    yield ops.recode_4bit, ((weight,), False, True), 2e-3
+    yield ops.fp8_linear, (x, *ops.recode_4bit((weight,), True, False), False), 1e-2
 
 
 def _toolkit(randn: Callable[..., Tensor]) -> Iterator[Probe]:

@@ -17,41 +17,13 @@ from torch import Tensor
 from nybble import ops
 from nybble.errors import ModelError
 from nybble.generation.cache import Cache, Layout
+from nybble.generation.layers import Layers, Stream
 from nybble.generation.prompt_attention import attend_to_prompt
 from nybble.models.annotations import Model
 from nybble.models.families import Family, family_of
-from nybble.nn import QuantizedLinear
 
 # Tokens of prompts that are read at a time. Each chunk on a GPU dequantizes all weights once.
 GPU_CHUNK, SMALL_CHUNK = 4096, 512
-
-
-def _projector(owner: Any, names: Sequence[str], sizes: list[int]) -> Callable[..., Any]:
-    """Return what applies the linear layers `names` to one input. One layer gives all `sizes`."""
-    layers = [getattr(owner, name) for name in names]
-    if len(layers) == 1:
-        return lambda x: layers[0](x).split(sizes, dim=-1)
-
-    def project(x: Tensor) -> Sequence[Tensor]:
-        if x.shape[1] == 1 and all(
-            type(layer).forward is QuantizedLinear.forward
-            and layer.compute_dtype in (None, x.dtype)
-            for layer in layers
-        ):
-            weights = tuple(layer.packed_weight() for layer in layers)
-            if all(weights):
-                return ops.linear.several(x, weights, tuple(layer.bias for layer in layers))
-        return [layer(x) for layer in layers]
-
-    return project
-
-
-def _mlp_of(block: Any, family: Family, config: Any) -> Callable[[Tensor], Tensor]:
-    mlp, activation = getattr(block, family.mlp), getattr(config, family.activation_key)
-    if family.router_of(block) is not None:  # the module's own call has its adapters
-        return lambda x: out[0] if isinstance(out := mlp(x), tuple) else out
-    inputs = _projector(mlp, family.mlp_inputs, [config.intermediate_size] * 2)
-    return lambda x: mlp.down_proj(ops.gated(*inputs(x), activation))
 
 
 class Span(NamedTuple):
@@ -65,10 +37,14 @@ class Span(NamedTuple):
 class _Block:
     def __init__(self, block: Any, family: Family, config: Any, layer_type: str | None) -> None:
         attention, self.layer_type = block.self_attn, layer_type
-        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
-        sizes = [count * attention.head_dim for count in heads]
-        self.attention_inputs = _projector(attention, family.attention_inputs, sizes)
-        self.attention_output, self.mlp = attention.o_proj, _mlp_of(block, family, config)
+        self.head_counts = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        self.attention_inputs = Layers(attention, family.attention_inputs)
+        self.attention_output = Layers(attention, ["o_proj"])
+        mlp, activation = getattr(block, family.mlp), getattr(config, family.activation_key)
+        # A mixture is left to its module, whose own call has its adapters.
+        self.mixture = None if family.router_of(block) is None else mlp
+        if self.mixture is None:
+            self.mlp = Layers(mlp, family.mlp_inputs, activation), Layers(mlp, ["down_proj"])
         self.norms = [name and getattr(block, name).weight for name in family.norms]
         self.head_norms = [None, None]
         if family.norms_heads:
@@ -164,45 +140,43 @@ class Decoder:
         """Return the logits after `tokens`, which go to the places `lengths`. It can repeat."""
         return self._logits(self._hidden(self.tokens, self._attend_once)[:, 0])
 
-    def _store(self, block: _Block, new: Sequence[Tensor], *cache: Any) -> Tensor:
-        rotations, norming = self._rotations[block.layer_type], self._norming
-        return ops.rotate_and_store(*new, *cache, rotations, *block.head_norms, *norming)
+    def _turning(self, block: _Block) -> tuple[Any, ...]:
+        return self._rotations[block.layer_type], *block.head_norms, *self._norming
 
-    def _attend_once(self, block: _Block, stored: Sequence[Any], new: Sequence[Tensor]) -> Tensor:
-        queries = self._store(block, new, *stored, self.lengths)
-        return ops.attend(queries, *stored, self.lengths, *block.attending)
+    def _attend_once(self, block: _Block, stored: Sequence[Any], stream: Stream) -> Tensor:
+        new = stream.read(block.norms[0], block.attention_inputs)
+        heads, cache = new.unflatten(-1, (-1, self._head_size)), (*stored, self.lengths)
+        return ops.store_and_attend(heads, *cache, *self._turning(block), *block.attending)
 
     def _attend_in(
-        self, spans: list[Span], starts: Any, block: _Block, stored: Any, new: Sequence[Tensor]
+        self, spans: list[Span], starts: Any, block: _Block, stored: Any, stream: Stream
     ) -> Tensor:
+        parts = block.attention_inputs.apart(stream.normed(block.norms[0]))
+        new: Sequence[Tensor] = [part.unflatten(-1, (-1, self._head_size)) for part in parts]
+        new = new if new[1:] else new[0].split(block.head_counts, 2)
         sizes, results = [span.end - span.start for span in spans], []
         for span, start, *own in zip(spans, starts, *(x.split(sizes, 1) for x in new), strict=True):
             row = [x if x is None else x[span.row, None] for x in stored]
-            queries = self._store(block, own, *row, start)
+            queries = ops.rotate_and_store(*own, *row, start, *self._turning(block))
             results.append(attend_to_prompt(queries, row, span.start, *block.attending))
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     def _hidden(self, tokens: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        body, family, config = self._body, self._family, self._config
-        norming, factor, share = self._norming, 1.0, 1.0
-        if family.has_multipliers:
-            factor, share = config.embedding_multiplier, config.residual_multiplier
+        factor, share = 1.0, 1.0
+        if self._family.has_multipliers:
+            factor, share = self._config.embedding_multiplier, self._config.residual_multiplier
 
-        x, own_norm, residual = body.embed_tokens(tokens), None, None
+        stream = Stream(self._body.embed_tokens(tokens), factor, self._norming)
         for block, stored in zip(self._blocks, self._cache._of_blocks(), strict=True):
-            before_attention, after_attention, before_mlp, after_mlp = block.norms
-            residual, x = ops.add_and_norm(
-                x, own_norm, factor, residual, before_attention, *norming
-            )
-            new = [part.unflatten(-1, (-1, self._head_size)) for part in block.attention_inputs(x)]
-            x = block.attention_output(attend(block, stored, new).flatten(2))
-
-            residual, x = ops.add_and_norm(
-                x, after_attention, share, residual, before_mlp, *norming
-            )
-            x = block.mlp(x)
-            own_norm, factor = after_mlp, share
-        return ops.add_and_norm(x, own_norm, factor, residual, body.norm.weight, *norming)[1]
+            _, after_attention, before_mlp, after_mlp = block.norms
+            attended = attend(block, stored, stream).flatten(2)
+            stream.add(attended, block.attention_output, after_attention, share)
+            if block.mixture is None:
+                stream.add(stream.read(before_mlp, block.mlp[0]), block.mlp[1], after_mlp, share)
+            else:
+                out = block.mixture(stream.normed(before_mlp))
+                stream.add(out[0] if isinstance(out, tuple) else out, None, after_mlp, share)
+        return stream.normed(self._body.norm.weight)
 
     def _apply_head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

@@ -193,6 +193,8 @@ not_compiled = _private("_disable_dynamo", torch.compiler.disable)
 has_avx512bf16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
 # Within a backward pass, calls a function when that ends. The public way calls it at once.
 after_backward = _private("autograd.Variable._execution_engine.queue_callback", lambda call: call())
+# Of int8 matrices. On some CPUs it is inexact, so only GPUs may use it.
+integer_product = _private("_int_mm", lambda left, right: (left.double() @ right.double()).int())
 copy_each = _private("_foreach_copy_", lambda *lists: list(map(Tensor.copy_, *lists)))
 
 

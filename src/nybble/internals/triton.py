@@ -101,6 +101,21 @@ def gluon_descriptor(base: Any, *geometry: list[int]) -> Any:
     return TensorDescriptor(base, *geometry, layout)
 
 
+def gluon_loads() -> tuple[Any, Any]:
+    """Return the loads to shared memory by descriptor and by pointers. Triton 3.9 renamed both."""
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+    name = "async_load" if hasattr(tma, "async_load") else "async_copy_global_to_shared"
+    return getattr(tma, name), getattr(async_copy, name)
+
+
+def gluon_reinterpret() -> Any:
+    """Return the method that gives shared memory another type. Triton 3.9 made it public."""
+    from triton.experimental.gluon.language import shared_memory_descriptor as kind
+
+    return getattr(kind, "reinterpret", None) or kind._reinterpret
+
+
 def _cache_managers() -> Any:
     manager = triton.runtime.cache.get_cache_manager
     expect(manager("00").get_file("absent") is None)

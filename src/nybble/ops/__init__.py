@@ -8,7 +8,7 @@ from nybble.ops.blockwise import (
     quantize_unscaled,
 )
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
-from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store
+from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store, store_and_attend
 from nybble.ops.eight_bit import fp8_linear, recode_4bit
 from nybble.ops.experts import grouped_linear
 from nybble.ops.four_bit import quantize_4bit
@@ -19,12 +19,20 @@ from nybble.ops.int8 import (
     int8_quantize_rows,
     int8_scale_product,
 )
+from nybble.ops.joined import join_adapters, joined_linear, project, split_adapters
 from nybble.ops.layout import columns_from_layout, from_layout, to_layout
 from nybble.ops.op import OPS
 from nybble.ops.optimizer import optimizer_measure, optimizer_step
 from nybble.ops.sparse import sparse_matmul
 from nybble.ops.statistics import estimate_quantiles, histogram_2d
-from nybble.ops.training import cross_entropy, gated_backward, rms_norm, rms_norm_backward, rotate
+from nybble.ops.training import (
+    cross_entropy,
+    gated_backward,
+    rms_norm,
+    rms_norm_backward,
+    rotate,
+    rotate_backward,
+)
 from nybble.ops.weight import dequantize, linear
 
 __all__ = [
@@ -50,10 +58,13 @@ __all__ = [
     "int8_quantize_both_ways",
     "int8_quantize_rows",
     "int8_scale_product",
+    "join_adapters",
+    "joined_linear",
     "linear",
     "matmul_4bit",
     "optimizer_measure",
     "optimizer_step",
+    "project",
     "quantize_4bit",
     "quantize_blockwise",
     "quantize_centered",
@@ -63,6 +74,9 @@ __all__ = [
     "rms_norm_backward",
     "rotate",
     "rotate_and_store",
+    "rotate_backward",
     "sparse_matmul",
+    "split_adapters",
+    "store_and_attend",
     "to_layout",
 ]

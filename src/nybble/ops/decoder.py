@@ -9,6 +9,8 @@ With `scales`, float32 [batch, key heads, capacity, 2], keys and values are int8
 times its scale, which is its largest magnitude over 127.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,11 +29,18 @@ def check_like(
             raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
 
 
-def check_gate(gate: Tensor, up: Tensor, activation: str) -> None:
-    check_float("gate", gate.dtype)
-    check_like("up", up, gate.shape, gate.dtype)
+def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+
+
+def gated_shape(gate: Tensor, up: Tensor | None, activation: str) -> tuple[int, ...]:
+    check_float("gate", gate.dtype)
+    check_like("up", up, gate.shape, gate.dtype)
+    check_activation(activation)
+    if gate.dim() == 0 or (up is None and gate.shape[-1] % 2):
+        raise ValueError(f"a tensor of shape {tuple(gate.shape)} holds no gate")
+    return gate.shape if up is not None else (*gate.shape[:-1], gate.shape[-1] // 2)
 
 
 def _check_cache(
@@ -75,11 +84,19 @@ def add_and_norm(
     return (x.shape, x.dtype), (x.shape, x.dtype)
 
 
-@define_op("(Tensor gate, Tensor up, str activation) -> Tensor")
-def gated(gate: Tensor, up: Tensor, activation: str) -> tuple[Output, ...]:
-    """Return `activation(gate) * up`."""
-    check_gate(gate, up, activation)
-    return ((gate.shape, gate.dtype),)
+@define_op("(Tensor gate, Tensor? up, str activation) -> Tensor")
+def gated(gate: Tensor, up: Tensor | None, activation: str) -> tuple[Output, ...]:
+    """Return `activation(gate) * up`. Without `up`, each row of `gate` holds both."""
+    return ((gated_shape(gate, up, activation), gate.dtype),)
+
+
+def _check_turning(queries: Tensor, capacity: int, rotations: Tensor, *weights: Any) -> None:
+    size = queries.shape[-1]
+    for name, weight in zip(("query_weight", "key_weight"), weights, strict=True):
+        check_like(name, weight, (size,), queries.dtype)
+    check_dtype("rotations", rotations, torch.float32)
+    if rotations.shape[:-1] != (capacity, 2) or not 0 < 2 * rotations.shape[-1] <= size:
+        raise ValueError(f"rotations of shape {tuple(rotations.shape)} do not fit the cache")
 
 
 @define_op(
@@ -111,11 +128,7 @@ def rotate_and_store(
     (batch, tokens, _, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
     check_like("new_keys", new_keys, (batch, tokens, key_heads, size), queries.dtype)
     check_like("new_values", new_values, new_keys.shape, queries.dtype)
-    check_like("query_weight", query_weight, (size,), queries.dtype)
-    check_like("key_weight", key_weight, (size,), queries.dtype)
-    check_dtype("rotations", rotations, torch.float32)
-    if rotations.shape[:-1] != (capacity, 2) or not 0 < 2 * rotations.shape[-1] <= size:
-        raise ValueError(f"rotations of shape {tuple(rotations.shape)} do not fit the cache")
+    _check_turning(queries, capacity, rotations, query_weight, key_weight)
     return ((queries.shape, queries.dtype),)
 
 
@@ -141,7 +154,42 @@ def attend(
     value is zero. The rest of the cache is never read.
     """
     _check_cache(queries, keys, values, scales, lengths)
-    check_like("sinks", sinks, queries.shape[2:3], torch.float32)
-    if queries.shape[1] != 1 or window < 0:
-        raise ValueError("attend takes one token for each row, and a window of 0 or more")
+    _check_step(queries, queries.shape[2], window, sinks)
     return ((queries.shape, queries.dtype),)
+
+
+def _check_step(x: Tensor, heads: int, window: int, sinks: Tensor | None) -> None:
+    check_like("sinks", sinks, (heads,), torch.float32)
+    if x.shape[1] != 1 or window < 0:
+        raise ValueError("attend takes one token for each row, and a window of 0 or more")
+
+
+@define_op(
+    "(Tensor heads, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? scales, Tensor lengths, "
+    "Tensor rotations, Tensor? query_weight, Tensor? key_weight, float eps, float offset, "
+    "float scale, int window, float softcap, Tensor? sinks) -> Tensor"
+)
+def store_and_attend(
+    heads: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    lengths: Tensor,
+    rotations: Tensor,
+    query_weight: Tensor | None,
+    key_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None,
+) -> tuple[Output, ...]:
+    """`rotate_and_store` and then `attend`. `heads` are the queries, new keys and new values."""
+    _check_cache(heads, keys, values, scales, lengths)
+    batch, tokens, count, size = heads.shape
+    if (count := count - 2 * keys.shape[1]) <= 0:
+        raise ValueError(f"heads of shape {tuple(heads.shape)} hold no queries")
+    _check_turning(heads, keys.shape[2], rotations, query_weight, key_weight)
+    _check_step(heads, count, window, sinks)
+    return (((batch, tokens, count, size), heads.dtype),)

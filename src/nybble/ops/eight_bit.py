@@ -13,6 +13,7 @@ from nybble.formats.weight import PackedWeight
 from nybble.ops.checks import check_dtype, check_features, check_float, check_matrix
 from nybble.ops.decoder import check_like
 from nybble.ops.int8 import int8_quantize_rows
+from nybble.ops.joined import joined_shape
 from nybble.ops.op import Output, define_op
 from nybble.ops.weight import dequantize
 
@@ -23,21 +24,28 @@ def _has_whole_blocks(weight: PackedWeight) -> bool:
     return weight.shape[1] > 0 and weight.shape[1] % Scales.of(weight).blocksize == 0
 
 
-@define_op("(PackedWeight weight, bool to_fp8, bool transpose) -> (Tensor, Tensor)")
-def recode_4bit(weight: PackedWeight, to_fp8: bool, transpose: bool) -> tuple[Output, ...]:
-    """Return the 8-bit codes of W, or of W.T, and for each row of W its largest block scale."""
-    weight.format.check(weight)
-    if not _has_whole_blocks(weight):
+@define_op("(PackedWeight[] weights, bool to_fp8, bool transpose) -> (Tensor, Tensor)")
+def recode_4bit(
+    weights: tuple[PackedWeight, ...], to_fp8: bool, transpose: bool
+) -> tuple[Output, ...]:
+    """Return the 8-bit codes of W, or of W.T, and for each row of W its largest block scale.
+
+    W is the weights, one below the other.
+    """
+    shape = joined_shape(weights)
+    if not _has_whole_blocks(weights[0]):
         raise ValueError("recode_4bit needs a 4-bit matrix whose rows are whole blocks")
-    shape = tuple(weight.shape)
     return (shape[::-1] if transpose else shape, torch.int8), (shape[:1], torch.float32)
 
 
-def recode(weight: PackedWeight, to_fp8: bool, transpose: bool) -> tuple[Tensor, Tensor]:
-    """Like `recode_4bit`, for any weight. Only a GPU has a kernel that does it in one pass."""
-    if weight.codes.is_cuda and _has_whole_blocks(weight):
-        return recode_4bit(weight, to_fp8, transpose)
-    values = dequantize(weight, torch.float32)
+def recode(
+    weights: tuple[PackedWeight, ...], to_fp8: bool, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    """Like `recode_4bit`, for any weights. Only a GPU has a kernel that does it in one pass."""
+    if weights[0].codes.is_cuda and _has_whole_blocks(weights[0]):
+        return recode_4bit(weights, to_fp8, transpose)
+    parts = [dequantize(weight, torch.float32) for weight in weights]
+    values = torch.cat(parts) if parts[1:] else parts[0]
     codes, scales = fp8_rows(values) if to_fp8 else int8_quantize_rows(values, 0.0)[:2]
     return codes.T.contiguous() if transpose else codes, scales
 

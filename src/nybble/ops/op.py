@@ -40,7 +40,10 @@ OPS: dict[str, "RegisteredOp"] = {}
 
 
 def define_op(schema: str) -> Callable[[Describe], "Op"]:
-    """Declare an op. `schema` may hold `Scales scales` or `PackedWeight weight`."""
+    """Declare an op. `schema` may hold `Scales scales` or `PackedWeight weight`.
+
+    It may also hold `PackedWeight[] weights`, which share a format. Callers give lists as tuples.
+    """
     return functools.partial(Op, schema)
 
 
@@ -82,13 +85,13 @@ class Op(RegisteredOp):
     def __init__(self, schema: str, describe: Describe) -> None:
         self._describe = describe
         self._names = list(inspect.signature(describe).parameters)
-        self._weight_at, self._scales_at = (
+        self._weight_at, self._weights_at, self._scales_at = (
             self._names.index(text.split()[1]) if text in schema else None
-            for text in ("PackedWeight weight", "Scales scales")
+            for text in ("PackedWeight weight", "PackedWeight[] weights", "Scales scales")
         )
         self._written = re.findall(r"!\)\?? (\w+)", schema)
         schema = schema.replace("Scales scales", SCALES_SCHEMA)
-        super().__init__(describe, schema.replace("PackedWeight weight", _WEIGHT_SCHEMA))
+        super().__init__(describe, re.sub(r"PackedWeight\S* \w+", _WEIGHT_SCHEMA, schema))
 
     def __call__(self, *args: Any, out: Buffers | None = None) -> Any:
         """Run the op. `out` may give a buffer for each result, to be filled and returned."""
@@ -128,12 +131,13 @@ class Op(RegisteredOp):
 
     def _named_tensors(self, args: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         for name, arg in zip(self._names, args, strict=True):
-            if type(arg) is PackedWeight:
-                yield from zip(arg.format.tensor_names, arg.tensors, strict=True)
-            elif type(arg) is Scales:
-                yield from zip(Scales._fields, arg, strict=True)
-            else:
-                yield name, arg
+            for item in arg if type(arg) is tuple else (arg,):
+                if type(item) is PackedWeight:
+                    yield from zip(item.format.tensor_names, item.tensors, strict=True)
+                elif type(item) is Scales:
+                    yield from zip(Scales._fields, item, strict=True)
+                else:
+                    yield name, item
 
     def _dense(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Return arguments that a kernel can read, or None if one has no memory of its own."""
@@ -180,16 +184,30 @@ class Op(RegisteredOp):
         if (at := self._weight_at) is not None:
             format, shape, _, tensors = args[at]
             return *args[:at], list(tensors), format.name, format.settings, shape, *args[at + 1 :]
+        if (at := self._weights_at) is not None:
+            format, shapes = args[at][0].format, [size for x in args[at] for size in x.shape]
+            tensors = [tensor for weight in args[at] for tensor in weight.tensors]
+            return *args[:at], tensors, format.name, format.settings, shapes, *args[at + 1 :]
         if (at := self._scales_at) is not None:
             return *args[:at], *args[at], *args[at + 1 :]
         return tuple(args)
 
     def _unflatten(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        flat = tuple(tuple(item) if isinstance(item, list) else item for item in flat)
         if (at := self._weight_at) is not None:
             tensors, name, settings, shape, *rest = flat[at:]
-            format = restore_format(name, settings)
-            weight = PackedWeight(format, tuple(shape), torch.float32, tuple(tensors))
+            weight = PackedWeight(restore_format(name, settings), shape, torch.float32, tensors)
             return *flat[:at], weight, *rest
+        if (at := self._weights_at) is not None:
+            tensors, name, settings, sizes, *rest = flat[at:]
+            count = len((format := restore_format(name, settings)).tensor_names)
+            weights = tuple(
+                PackedWeight(
+                    format, sizes[2 * i :][:2], torch.float32, tensors[count * i :][:count]
+                )
+                for i in range(len(sizes) // 2)
+            )
+            return *flat[:at], weights, *rest
         if (at := self._scales_at) is not None:
             end = at + len(Scales._fields)
             return *flat[:at], Scales(*flat[at:end]), *flat[end:]
@@ -204,7 +222,7 @@ class Op(RegisteredOp):
         return self._run(dense, None, is_dispatched=True)
 
     def _fake(self, *flat: Any) -> Any:
-        first = flat[0][0] if self._weight_at == 0 else flat[0]
+        first = flat[0] if isinstance(flat[0], Tensor) else flat[0][0]
         outputs = self._describe(*self._unflatten(flat))
         results = tuple(first.new_empty(shape, dtype=dtype) for shape, dtype in outputs)
         return results[0] if len(results) == 1 else results

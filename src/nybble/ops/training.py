@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.ops.checks import check_dtype, check_float, check_matrix
-from nybble.ops.decoder import check_gate, check_like
+from nybble.ops.decoder import check_like, gated_shape
 from nybble.ops.op import Output, define_op
 
 
@@ -38,35 +38,51 @@ def rms_norm_backward(
     return (x.shape, x.dtype), (x.shape, grad.dtype)
 
 
-@define_op("(Tensor gate, Tensor up, str activation, Tensor grad) -> (Tensor, Tensor, Tensor)")
-def gated_backward(gate: Tensor, up: Tensor, activation: str, grad: Tensor) -> tuple[Output, ...]:
-    """Return the gradients of `gate` and `up`, and the result of `gated` again."""
-    check_gate(gate, up, activation)
-    check_like("grad", grad, gate.shape, gate.dtype)
-    return ((gate.shape, gate.dtype),) * 3
+@define_op("(Tensor both, str activation, Tensor grad) -> (Tensor, Tensor)")
+def gated_backward(both: Tensor, activation: str, grad: Tensor) -> tuple[Output, ...]:
+    """Return the gradient of `both`, the gate and up side by side, and the result of `gated`."""
+    check_like("grad", grad, gated_shape(both, None, activation), both.dtype)
+    return (both.shape, both.dtype), (grad.shape, grad.dtype)
+
+
+def _check_angles(heads: Tensor, cosines: Tensor, sines: Tensor) -> None:
+    check_float("the heads", heads.dtype)
+    check_float("cosines", cosines.dtype)
+    if heads.dim() != 4 or cosines.dim() != 3:
+        raise ValueError("heads need four dimensions, and cosines three")
+    (batch, tokens, _, size), (rows, places, turning) = heads.shape, cosines.shape
+    check_like("sines", sines, cosines.shape, cosines.dtype)
+    if rows not in (1, batch) or places != tokens or turning % 2 or not 0 < turning <= size:
+        raise ValueError(f"cosines of shape {tuple(cosines.shape)} do not fit the heads")
 
 
 @define_op(
-    "(Tensor queries, Tensor keys, Tensor cosines, Tensor sines, bool back) -> (Tensor, Tensor)"
+    "(Tensor heads, int key_heads, Tensor cosines, Tensor sines) -> (Tensor, Tensor, Tensor)"
 )
-def rotate(
-    queries: Tensor, keys: Tensor, cosines: Tensor, sines: Tensor, back: bool
-) -> tuple[Output, ...]:
-    """Rotate queries and keys, both [batch, tokens, heads, size]. `back` gives their gradients.
+def rotate(heads: Tensor, key_heads: int, cosines: Tensor, sines: Tensor) -> tuple[Output, ...]:
+    """Split [batch, tokens, heads, size] into queries, keys and values, and rotate the first two.
 
     Cosines and sines are [batch or 1, tokens, 2 * pairs], as transformers makes them. Only their
     first halves are read. Entry `i` of a head pairs with `i + pairs`; later ones stay as they are.
     """
-    check_float("the queries", queries.dtype)
-    check_float("cosines", cosines.dtype)
-    if queries.dim() != 4 or keys.dim() != 4 or cosines.dim() != 3:
-        raise ValueError("queries and keys need four dimensions, and cosines three")
-    (batch, tokens, _, size), (rows, places, turning) = queries.shape, cosines.shape
-    check_like("keys", keys, (batch, tokens, keys.shape[2], size), queries.dtype)
-    check_like("sines", sines, cosines.shape, cosines.dtype)
-    if rows not in (1, batch) or places != tokens or turning % 2 or not 0 < turning <= size:
-        raise ValueError(f"cosines of shape {tuple(cosines.shape)} do not fit the queries")
-    return (queries.shape, queries.dtype), (keys.shape, keys.dtype)
+    _check_angles(heads, cosines, sines)
+    batch, tokens, count, size = heads.shape
+    if not 0 < 2 * key_heads < count:
+        raise ValueError(f"{count} heads cannot hold queries and {key_heads} keys and values")
+    counts = count - 2 * key_heads, key_heads, key_heads
+    return tuple(((batch, tokens, own, size), heads.dtype) for own in counts)
+
+
+@define_op("(Tensor queries, Tensor keys, Tensor values, Tensor cosines, Tensor sines) -> Tensor")
+def rotate_backward(
+    queries: Tensor, keys: Tensor, values: Tensor, cosines: Tensor, sines: Tensor
+) -> tuple[Output, ...]:
+    """Return the gradient of the heads of `rotate`, for those of its results."""
+    _check_angles(queries, cosines, sines)
+    (batch, tokens, count, size), key_heads = queries.shape, keys.shape[2:3].numel()
+    for name, tensor in ("keys", keys), ("values", values):
+        check_like(name, tensor, (batch, tokens, key_heads, size), queries.dtype)
+    return (((batch, tokens, count + 2 * key_heads, size), queries.dtype),)
 
 
 @define_op(

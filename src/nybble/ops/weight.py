@@ -1,19 +1,16 @@
 """Decoding a `PackedWeight` of any format, and multiplying by it. The format names the kernel."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble.backends.plan import Plan, map_tensors
 from nybble.formats.weight import PackedWeight
-from nybble.internals.pytorch import guards, is_traced
 from nybble.ops import selection
 from nybble.ops.checks import check_bias, check_features, check_float
-from nybble.ops.op import LIBRARY, Op, Output, on_device
-from nybble.ops.plans import remember_and_run, run_known
+from nybble.ops.op import LIBRARY, Op, Output
+from nybble.ops.plans import run_known
 
 
 class _Dequantize(Op):
@@ -39,29 +36,6 @@ class _Linear(Op):
         is_plain = type(x) is Tensor
         result = run_known(*self._take_apart(x, weight, bias, transpose)) if is_plain else None
         return self(x, weight, bias, transpose) if result is None else result
-
-    def several(
-        self, x: Tensor, weights: tuple[PackedWeight, ...], biases: tuple[Tensor | None, ...]
-    ) -> Sequence[Tensor]:
-        """Return `x @ W.T + bias` for each weight, in one launch if the backend can do that."""
-        calls = [(x, *pair, True) for pair in zip(weights, biases, strict=True)]
-        name = selection.backend_for(kernel := self.kernel_name(*calls[0]), x.device.type)
-        planner = selection.load_backend(name).together.get(kernel)
-        if planner and len(calls) > 1 and not torch.compiler.is_compiling() and not is_traced():
-            key, tensors = Op._take_apart(self, x, weights, biases)
-            if (results := run_known(key, tensors)) is not None:
-                return results
-            outputs, plan = [self._describe(*args)[0] for args in calls], Plan(name, x.device)
-            is_plain = all(self._dense(args) is not None for args in calls) and all(
-                item.is_contiguous() and item.numel() and not item.is_neg() for item in tensors
-            )
-            if is_plain and len(set(map(id, tensors))) == len(tensors):
-                operands = map_tensors(plan.given, (x, weights, biases))
-                plan.outputs = [plan.temporary(*output) for output in outputs]
-                with on_device(x.device):
-                    if planner(plan, *operands, plan.outputs):
-                        return remember_and_run(key, guards(tensors), plan, tensors)
-        return [self(*args) for args in calls]
 
 
 @functools.partial(_Dequantize, "(PackedWeight weight, ScalarType dtype) -> Tensor")

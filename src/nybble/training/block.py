@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nybble.internals.transformers import attention_function, attention_of, checkpointer_of
@@ -97,7 +98,7 @@ class _Call:
         before_attention, after_attention, before_mlp, after_mlp = self._norms
         is_replay, self._has_run = self._has_run, True
         out = self._attend(self._project(x, before_attention, slice(-1)))
-        (out,) = self._project(out.reshape(*x.shape[:2], -1), None, slice(-1, None))
+        out = self._project(out.reshape(*x.shape[:2], -1), None, slice(-1, None))
         x = self._add(x, _normalize(after_attention, out), "resid_attn_dropout")
 
         if isinstance(self._mlp, nn.Module):
@@ -115,10 +116,10 @@ class _Call:
             x, norm = norm(x), None
         return x.flatten(0, 1), norm
 
-    def _project(self, x: Tensor, norm: Any, which: slice) -> Sequence[Tensor]:
+    def _project(self, x: Tensor, norm: Any, which: slice) -> Tensor:
         if any(isinstance(linear, nn.Module) for linear in self._linears[which]):
             x = _normalize(norm, x)
-            return [layer(x) for layer in self._layers[which]]
+            return torch.cat([layer(x) for layer in self._layers[which]], -1)
         return functions.project(*self._fusable(x, norm), self._linears[which])
 
     def _add(self, x: Tensor, change: Tensor, dropout: str) -> Tensor:
@@ -127,15 +128,14 @@ class _Call:
             change = module(change)
         return x.add(change, alpha=block.residual_multiplier if self._family.has_multipliers else 1)
 
-    def _attend(self, parts: Sequence[Tensor]) -> Tensor:
-        attention, config = self._attention, self._attention.config
-        if len(parts) == 1:
-            counts = config.num_attention_heads, *[config.num_key_value_heads] * 2
-            parts = parts[0].split([count * attention.head_dim for count in counts], -1)
-        queries, keys, values = (part.view(*self._shape, -1, attention.head_dim) for part in parts)
-        queries, keys = map(_normalize, self._head_norms, (queries, keys))
-        dtype = autocast_dtype(values) or values.dtype
-        queries, keys = functions.rotate(queries.to(dtype), keys.to(dtype), *self._angles)
+    def _attend(self, joined: Tensor) -> Tensor:
+        attention, key_heads = self._attention, self._attention.config.num_key_value_heads
+        heads = joined.view(*self._shape, -1, attention.head_dim)
+        if self._family.norms_heads:
+            parts = heads.split([heads.shape[2] - 2 * key_heads, key_heads, key_heads], 2)
+            heads = torch.cat([*map(_normalize, (*self._head_norms, None), parts)], 2)
+        heads = heads.to(autocast_dtype(heads) or joined.dtype)
+        queries, keys, values = functions.rotate(heads, key_heads, *self._angles)
 
         package = sys.modules[reading.origin_of(attention).partition(":")[0]]
         function = attention_function(attention, package.eager_attention_forward)

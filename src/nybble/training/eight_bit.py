@@ -25,18 +25,15 @@ def available(compute: str, weight: PackedWeight) -> str:
     return compute if fits and has_fp8(weight.codes.device) else "int8"
 
 
-def product(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, transpose: bool, compute: str
-) -> Tensor:
-    """Like `ops.linear`, for a matrix `x`."""
-    is_fp8 = available(compute, weight) == "fp8"
-    codes, scales = recode(weight, is_fp8, not transpose)
+def product(x: Tensor, weights: tuple[PackedWeight, ...], transpose: bool, compute: str) -> Tensor:
+    """Like `ops.joined_linear`."""
+    is_fp8 = all(available(compute, weight) == "fp8" for weight in weights)
+    codes, scales = recode(weights, is_fp8, not transpose)
     if is_fp8:
-        out = ops.fp8_linear(x, codes, scales, not transpose)
-        return out if bias is None else out.add_(bias)
+        return ops.fp8_linear(x, codes, scales, not transpose)
     if transpose:
-        return ops.linear(x, with_scales(codes, scales, Int8.of(_OUTLIER, True)), bias, True)
+        return ops.linear(x, with_scales(codes, scales, Int8.of(_OUTLIER, True)), None, True)
     largest = scales.max().clamp(min=torch.finfo(torch.float32).tiny)
     shares = (scales / largest).to(x.dtype)  # the scales themselves could underflow float16
     matrix = with_scales(codes, largest.repeat(len(codes)), Int8.of(0.0, True))
-    return ops.linear(x * shares, matrix, bias, True)
+    return ops.linear(x * shares, matrix, None, True)

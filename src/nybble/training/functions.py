@@ -35,14 +35,14 @@ class _Normalize(torch.autograd.Function):
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, *angles: Tensor) -> Any:
+    def forward(ctx: Any, heads: Tensor, key_heads: int, *angles: Tensor) -> Any:
         ctx.angles = angles  # all blocks share them, so they are not worth offloading
-        return ops.rotate(queries.contiguous(), keys.contiguous(), *angles, False)
+        return ops.rotate(heads.contiguous(), key_heads, *angles)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return *ops.rotate(*(grad.contiguous() for grad in grads), *ctx.angles, True), None, None
+        return ops.rotate_backward(*map(Tensor.contiguous, grads), *ctx.angles), None, None, None
 
 
 normalize, rotate = _Normalize.apply, _Rotate.apply
@@ -54,7 +54,7 @@ class Projection(NamedTuple):
     norm: Norm | None
     products: Products
 
-    def forward(self, x: Tensor, factors: Factors) -> tuple[list[Tensor], Any]:
+    def forward(self, x: Tensor, factors: Factors) -> tuple[Tensor, Any]:
         return self.products.forward(self._input(x), factors)
 
     def _input(self, x: Tensor) -> Tensor:
@@ -62,16 +62,16 @@ class Projection(NamedTuple):
         return x.to(dtype) if self.norm is None else ops.rms_norm(x, *self.norm, dtype)
 
     def backward(
-        self, x: Tensor, low: Any, grads: Sequence[Tensor], factors: Factors, needs_input: bool
+        self, x: Tensor, low: Any, grad: Tensor, factors: Factors, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         products = self.products
-        grad_low = products.low_gradient(grads, factors)
-        grad_x = products.input_gradient(grads, factors, grad_low) if needs_input else None
+        grad_low = products.low_gradient(grad, factors)
+        grad_x = products.input_gradient(grad, factors, grad_low) if needs_input else None
         if needs_input and self.norm is not None:
             grad_x, x = ops.rms_norm_backward(x, *self.norm, grad_x)
         elif products.parameters:
             x = self._input(x)
-        return grad_x, products.parameter_gradients(x, low, grads, factors, grad_low)
+        return grad_x, products.parameter_gradients(x, low, grad, factors, grad_low)
 
 
 class _Project(torch.autograd.Function):
@@ -79,21 +79,21 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, projection: Projection, *parameters: Tensor) -> Any:
         factors = projection.products.factors(x.shape[0])
         x = x.contiguous() if projection.norm else x.to(projection.products.dtype).contiguous()
-        outs, low = projection.forward(x, factors)
+        out, low = projection.forward(x, factors)
         ctx.projection = projection
         ctx.save_for_backward(x if parameters or projection.norm else None, low, *factors)
-        return tuple(outs)
+        return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x, low, *factors), dense = ctx.saved_tensors, [grad.contiguous() for grad in grads]
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, low, *factors), dense = ctx.saved_tensors, grad.contiguous()
         grad_x, others = ctx.projection.backward(x, low, dense, factors, ctx.needs_input_grad[0])
         return grad_x, None, *others
 
 
-def project(x: Tensor, norm: Norm | None, linears: Sequence[Linear]) -> Sequence[Tensor]:
-    """Return what each layer makes of the norm of the matrix `x`."""
+def project(x: Tensor, norm: Norm | None, linears: Sequence[Linear]) -> Tensor:
+    """Return what the layers make of the norm of the matrix `x`, side by side."""
     products = Products(linears, x)
     return _Project.apply(x, Projection(norm, products), *products.parameters)
 
@@ -105,28 +105,23 @@ class _FeedForward(NamedTuple):
     chunks: list[slice] | None  # if given, the backward pass computes gate and up again
     skips: bool
 
-    def halves(self, outs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return outs if len(outs) == 2 else [half.contiguous() for half in outs[0].chunk(2, 1)]
-
     def forward(self, x: Tensor, first: Factors, second: Factors) -> tuple[Tensor, list[Any]]:
         """Return the result, and what `backward` can use."""
-        outs, low = self.first.forward(x, first)
-        gate, up = self.halves(outs)
-        (out,), second_low = self.second.forward(ops.gated(gate, up, self.activation), second)
-        return out, [gate, up, low, second_low]
+        both, low = self.first.forward(x, first)
+        out, second_low = self.second.forward(ops.gated(both, None, self.activation), second)
+        return out, [both, low, second_low]
 
     def backward(
         self, x: Tensor, first: Factors, second: Factors, grad: Tensor, kept: Any, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        outs, low = (kept[:2], kept[2]) if kept else self.first.forward(x, first)
-        grad_low = self.second.low_gradient([grad], second)
-        pull = self.second.input_gradient([grad], second, grad_low)
-        *grads, gated = ops.gated_backward(*self.halves(outs), self.activation, pull)
-        second_low = kept[3] if kept else self.second.low(gated, second)
-        later = self.second.parameter_gradients(gated, second_low, [grad], second, grad_low)
-        del outs, pull, gated  # the largest tensors of a block
-        grads = grads if len(self.first.products.linears) == 2 else [torch.cat(grads, 1)]
-        grad_x, earlier = self.first.backward(x, low, grads, first, needs_input)
+        both, low = kept[:2] if kept else self.first.forward(x, first)
+        grad_low = self.second.low_gradient(grad, second)
+        pull = self.second.input_gradient(grad, second, grad_low)
+        grad_both, gated = ops.gated_backward(both, self.activation, pull)
+        second_low = kept[2] if kept else self.second.low(gated, second)
+        later = self.second.parameter_gradients(gated, second_low, grad, second, grad_low)
+        del both, pull, gated  # the largest tensors of a block
+        grad_x, earlier = self.first.backward(x, low, grad_both, first, needs_input)
         return grad_x, earlier + later
 
     def of_rows(self, rows: slice, x: Tensor, first: Factors, second: Factors) -> Any:

@@ -30,7 +30,7 @@ class Head(NamedTuple):
         return self.products.linears[0].weight.shape[0]
 
     def logits(self) -> Tensor:
-        (logits,), _ = self.products.forward(self.hidden.detach(), self.factors)
+        logits, _ = self.products.forward(self.hidden.detach(), self.factors)
         logits = logits if self.scale == 1 else logits.mul_(self.scale)
         return logits.tanh_().mul_(self.cap) if self.cap else logits
 
@@ -40,9 +40,9 @@ class Head(NamedTuple):
         if self.cap:
             grad *= self.cap - self.logits().float().square() / self.cap
         low = self.products.low(self.hidden, self.factors)
-        grads = [grad.to(self.products.dtype)]
+        grad = grad.to(self.products.dtype)
         projection = Projection(None, self.products)
-        grad_x, others = projection.backward(self.hidden, low, grads, self.factors, True)
+        grad_x, others = projection.backward(self.hidden, low, grad, self.factors, True)
         return [grad_x, *others]
 
 
@@ -56,10 +56,10 @@ def _sweep(
     sums, projection = Sums(head.hidden, len(chunks)), Projection(None, products)
     for rows in chunks:
         x, factors = head.hidden[rows], products.of_rows(head.factors, rows)
-        (scores,), low = products.forward(x, factors)
+        scores, low = products.forward(x, factors)
         losses.append(ops.cross_entropy(scores, targets[rows], ignored, head.scale, head.cap, gain))
         if differentiates:
-            sums.add(rows, *projection.backward(x, low, [scores], factors, True))
+            sums.add(rows, *projection.backward(x, low, scores, factors, True))
         del scores
     return torch.cat(losses).sum(), [sums.input, *sums.parameters]
 

@@ -45,7 +45,7 @@ def _shaped(out: Tensor, x: Tensor, last: reading.Linear) -> Tensor:
 def _linear(module: nn.Module, x: Tensor, linear: reading.Linear) -> Tensor:
     if module is scored_head.get():
         return logits.defer(x, linear, is_fsdp_managed(module))
-    return _shaped(functions.project(x.reshape(-1, x.shape[-1]), None, [linear])[0], x, linear)
+    return _shaped(functions.project(x.reshape(-1, x.shape[-1]), None, [linear]), x, linear)
 
 
 def _mlp(_: nn.Module, x: Tensor, mlp: reading.Mlp) -> Tensor:

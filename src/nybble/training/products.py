@@ -1,8 +1,9 @@
 """Linear layers that share an input, with their adapters: the products and their gradients.
 
-For each layer, `out = x @ W.T + bias + sum of scale * (dropout(x) @ A.T) @ B.T`. All the A are
-stacked, so one product gives `low`, the inputs of all the B side by side. Nothing here is recorded
-by autograd, and all tensors are matrices in one working dtype.
+For each layer, `out = x @ W.T + bias + sum of scale * (dropout(x) @ A.T) @ B.T`. The layers count
+as one, whose outputs lie side by side, and so do all their adapters: few large products take the
+host less time than many small ones. `low` is the input of B. Nothing here is recorded by autograd,
+and all tensors are matrices in one working dtype.
 """
 
 import copy
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.formats.weight import PackedWeight
+from nybble.ops.joined import can_join
 from nybble.training import eight_bit
 from nybble.training.reading import Linear
 
-# The stacked A, each B, and each adapter's dropout mask or None. It is flat, so it can be saved.
+# The joined A and B, and each adapter's dropout mask or None. It is flat, so it can be saved.
 Factors = Sequence[Any]
 
 
@@ -28,50 +30,52 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def _product(a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
+def _product(a: Tensor, b: Tensor) -> Tensor:
     """Autocast leaves this form alone, wherever the backward pass is called from."""
-    return a.new_empty(a.shape[0], b.shape[1]).addmm_(a, b, beta=0, alpha=scale)
+    return a.new_empty(a.shape[0], b.shape[1]).addmm_(a, b, beta=0)
 
 
 class Products:
     def __init__(self, linears: Sequence[Linear], like: Tensor) -> None:
         self.linears, self._autocast = list(linears), autocast_dtype(like)
         self.dtype = self._autocast or like.dtype
-        self._adapters = [
-            (index, adapter) for index, item in enumerate(linears) for adapter in item.adapters
-        ]
-        self._ranks = [adapter.down.shape[0] for _, adapter in self._adapters]
-        self._drops = any(adapter.dropout for _, adapter in self._adapters)
+        self.sizes = [item.weight.shape[0] for item in linears]
+        firsts = [*itertools.accumulate(self.sizes, initial=0)]
+        self._adapters = [adapter for item in linears for adapter in item.adapters]
+        self._starts = tuple(firsts[at] for at, item in enumerate(linears) for _ in item.adapters)
+        self._downs, self._ups, self._scales, drops = (
+            zip(*self._adapters, strict=True) if self._adapters else [()] * 4
+        )
+        self._ranks, self._drops = tuple(down.shape[0] for down in self._downs), any(drops)
         self._own: list[Any] = [
-            (index, tensor)
-            for index, item in enumerate(linears)
-            for tensor in (item.weight, item.bias)
+            (slice(firsts[at], firsts[at + 1]), tensor)
+            for at, item in enumerate(linears)
+            for tensor in item[:2]
             if getattr(tensor, "requires_grad", False)
         ]
-        self.factor_count = 1 + 2 * len(self._adapters)
+        self._are_alike = can_join([item.weight for item in linears]) and (
+            len({(item.compute_dtype, item.eight_bit) for item in linears}) == 1
+        )
+        self.factor_count = 2 + self._drops * len(self._adapters)
         # In the order of `parameter_gradients`.
-        self.parameters: list[Any] = [
-            *itertools.chain.from_iterable(adapter[:2] for _, adapter in self._adapters),
-            *(tensor for _, tensor in self._own),
-        ]
+        self.parameters: list[Any] = [*self._downs, *self._ups, *(item for _, item in self._own)]
 
     def factors(self, rows: int) -> Factors:
-        """Cast the adapters, and draw the masks for one call."""
-        adapters = [adapter for _, adapter in self._adapters]
-        if not adapters:
-            return (None,)
-        down = torch.cat([item.down for item in adapters]) if adapters[1:] else adapters[0].down
-        masks = [
+        """Join the adapters, and draw the masks for one call."""
+        if not self._adapters:
+            return None, None
+        places = self._starts, self._scales, sum(self.sizes)
+        down, up = ops.join_adapters(self._downs, self._ups, *places, self.dtype)
+        masks = (
             down.new_empty(rows, down.shape[1], dtype=torch.bool).bernoulli_(1 - item.dropout)
             if item.dropout
             else None
-            for item in adapters
-        ]
-        return down.to(self.dtype), *(item.up.to(self.dtype) for item in adapters), *masks
+            for item in (self._adapters if self._drops else ())
+        )
+        return down, up, *masks
 
     def of_rows(self, factors: Factors, rows: slice | Tensor) -> Factors:
-        first = 1 + len(self._adapters)
-        return *factors[:first], *(None if mask is None else mask[rows] for mask in factors[first:])
+        return *factors[:2], *(None if mask is None else mask[rows] for mask in factors[2:])
 
     def with_cast_weights(self) -> "Products":
         """For one who calls many times, and can spare the memory."""
@@ -84,27 +88,35 @@ class Products:
         ]
         return twin
 
-    def _base(self, x: Tensor, linear: Linear, transpose: bool) -> Tensor:
-        weight, bias = linear.weight, linear.bias if transpose else None
-        if not isinstance(weight, PackedWeight):
-            out = _product(x, (weight.T if transpose else weight).to(x.dtype))
-            return out if bias is None else out.add_(bias)
-        if self._autocast is None and linear.compute_dtype not in (None, x.dtype):
-            x = x.to(linear.compute_dtype)
-        if linear.eight_bit and x.shape[0] >= eight_bit.MIN_ROWS:
-            out = eight_bit.product(x, weight, bias, transpose, linear.eight_bit)
-        else:
-            weight = weight if transpose else PackedWeight(weight.format.exact(), *weight[1:])
-            out = ops.linear.eagerly(x, weight, bias, transpose)
-        return out if out.dtype is self.dtype else out.to(self.dtype)
+    def _by_weights(self, x: Tensor, transpose: bool) -> Tensor:
+        if self._are_alike or len(self.linears) == 1:
+            return self._by_alike(x, self.linears, transpose)
+        if transpose:
+            return torch.cat([self._by_alike(x, [item], True) for item in self.linears], 1)
+        parts = zip(x.split_with_sizes(self.sizes, 1), self.linears, strict=True)
+        first, *others = (self._by_alike(part, [item], False) for part, item in parts)
+        return sum(others, first)
 
-    def _columns(self, low: Tensor) -> Sequence[Tensor]:
-        return low.split_with_sizes(self._ranks, 1) if len(self._ranks) > 1 else (low,)
+    def _by_alike(self, x: Tensor, linears: Sequence[Linear], transpose: bool) -> Tensor:
+        first, weights = linears[0], tuple[Any, ...](item.weight for item in linears)
+        if not isinstance(first.weight, PackedWeight):
+            return _product(x, (first.weight.T if transpose else first.weight).to(x.dtype))
+        if self._autocast is None and first.compute_dtype not in (None, x.dtype):
+            x = x.to(first.compute_dtype)
+        if not transpose and (exact := first.weight.format.exact()) is not first.weight.format:
+            weights = tuple(PackedWeight(exact, *weight[1:]) for weight in weights)
+        if first.eight_bit and x.shape[0] >= eight_bit.MIN_ROWS:
+            out = eight_bit.product(x, weights, transpose, first.eight_bit)
+        elif weights[1:]:
+            out = ops.joined_linear(x, weights, transpose)
+        else:
+            out = ops.linear.eagerly(x, weights[0], None, transpose)
+        return out if out.dtype is self.dtype else out.to(self.dtype)
 
     def _dropped(self, factors: Factors, low: Tensor) -> Any:
         """Yield each adapter's mask, its A, and its columns of `low`."""
-        masks, downs = factors[-len(self._ranks) :], factors[0].split_with_sizes(self._ranks)
-        return zip(masks, downs, self._columns(low), strict=True)
+        parts = factors[0].split_with_sizes(self._ranks), low.split_with_sizes(self._ranks, 1)
+        return zip(factors[2:], *parts, strict=True)
 
     def low(self, x: Tensor, factors: Factors) -> Any:
         if not self._drops:
@@ -114,28 +126,21 @@ class Products:
             part.addmm_(x if mask is None else x * mask, down.T, beta=0)
         return low
 
-    def forward(self, x: Tensor, factors: Factors) -> tuple[list[Tensor], Any]:
-        """Return each layer's output, and `low`."""
-        outs = [self._base(x, linear, True) for linear in self.linears]
+    def forward(self, x: Tensor, factors: Factors) -> tuple[Tensor, Any]:
+        """Return the outputs, and `low`."""
+        out, biases = self._by_weights(x, True), [item.bias for item in self.linears]
+        if any(bias is not None for bias in biases):
+            pairs = zip(biases, self.sizes, strict=True)
+            out += torch.cat([out.new_zeros(size) if own is None else own for own, size in pairs])
         if (low := self.low(x, factors)) is not None:
-            parts = zip(self._adapters, factors[1:], self._columns(low), strict=False)
-            for (index, adapter), up, part in parts:
-                outs[index].addmm_(part, up.T, alpha=adapter.scale)
-        return outs, low
+            out.addmm_(low, factors[1].T)
+        return out, low
 
-    def low_gradient(self, grads: Sequence[Tensor], factors: Factors) -> Any:
-        if not self._adapters:
-            return None
-        grad_low = grads[0].new_empty(grads[0].shape[0], sum(self._ranks))
-        parts = zip(self._adapters, factors[1:], self._columns(grad_low), strict=False)
-        for (index, adapter), up, part in parts:
-            part.addmm_(grads[index], up, beta=0, alpha=adapter.scale)
-        return grad_low
+    def low_gradient(self, grad: Tensor, factors: Factors) -> Any:
+        return _product(grad, factors[1]) if self._adapters else None
 
-    def input_gradient(self, grads: Sequence[Tensor], factors: Factors, grad_low: Any) -> Tensor:
-        total = self._base(grads[0], self.linears[0], False)
-        for grad, linear in zip(grads[1:], self.linears[1:], strict=True):
-            total += self._base(grad, linear, False)
+    def input_gradient(self, grad: Tensor, factors: Factors, grad_low: Any) -> Tensor:
+        total = self._by_weights(grad, False)
         if self._drops:
             for mask, down, part in self._dropped(factors, grad_low):
                 own = _product(part, down)
@@ -145,23 +150,25 @@ class Products:
         return total
 
     def parameter_gradients(
-        self, x: Tensor, low: Any, grads: Sequence[Tensor], factors: Factors, grad_low: Any
+        self, x: Tensor, low: Any, grad: Tensor, factors: Factors, grad_low: Any
     ) -> list[Tensor]:
-        """They are in the working dtype, and autograd casts them."""
+        """Autograd casts those that are not in their parameter's dtype."""
         found: list[Tensor] = []
         if self._adapters:
             if self._drops:
-                downs: Sequence[Tensor] = [
-                    _product(part.T, x if mask is None else x * mask)
-                    for mask, _, part in self._dropped(factors, grad_low)
-                ]
+                dropped = self._dropped(factors, grad_low)
+                down = torch.cat(
+                    [_product(part.T, x if mask is None else x * mask) for mask, _, part in dropped]
+                )
             else:
-                downs = _product(grad_low.T, x).split_with_sizes(self._ranks)
-            parts = zip(self._adapters, downs, self._columns(low), strict=True)
-            for (index, adapter), down, part in parts:
-                found += down, _product(grads[index].T, part, adapter.scale)
-        for index, tensor in self._own:
-            found.append(_product(grads[index].T, x) if tensor.dim() == 2 else grads[index].sum(0))
+                down = _product(grad_low.T, x)
+            heights, dtypes = zip(*((up.shape[0], up.dtype) for up in self._ups), strict=True)
+            dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.float32
+            places = self._ranks, heights, self._starts, self._scales
+            found += ops.split_adapters(down, _product(grad.T, low), *places, dtype)
+        for columns, tensor in self._own:
+            part = grad[:, columns]
+            found.append(_product(part.T, x) if tensor.dim() == 2 else part.sum(0))
         return found
 
 

@@ -11,16 +11,18 @@ from nybble.backends.gpu.four_bit.product import fused_matmul
 from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.runtime import fallback
+from nybble.backends.gpu.runtime.target import Target
 from nybble.errors import BuildError
 from nybble.formats.weights.int8 import Int8, with_scales
 
 from support.plans import planned, shipped_tiles
-from support.products import Product, assert_int8_product, needs_hopper
+from support.products import CAPABILITY, Product, assert_int8_product, needs_hopper
 
 CASES, INT8_CASES = (
     [
-        pytest.param(tile, dtype, id=f"{tile.batch}x{tile.rows}x{tile.stages}-{dtype}")
+        pytest.param(tile, dtype, id=f"{'x'.join(map(str, tile))}-{dtype}")
         for tile, dtype in shipped_tiles(family)
+        if not CAPABILITY or tile in family.tiles_for(Target(CAPABILITY, 1), dtype).values()
     ]
     for family in (four_bit_tiles, int8_tiles)
 )
@@ -60,6 +62,7 @@ def test_the_overlapped_kernel(dtype, batch, shape, splits, options):
     )
 
 
+@pytest.mark.needs(CAPABILITY in (0, 90))
 @pytest.mark.parametrize("batch", [65, 127, 128])
 def test_halves_that_overlap(triton_device, batch):
     tile = next(tile for tile, _ in shipped_tiles(four_bit_tiles) if tile.is_halved)
@@ -101,6 +104,16 @@ def test_int8_ragged_edges(triton_device, tile, dtype, columns, splits, outlier_
     check_int8_tile(tile, splits, x, tile.rows + 5, outlier_step)
 
 
+@pytest.mark.parametrize(("batch", "columns", "outlier_step"), [(3, 1040, 50), (40, 333, 2)])
+def test_int8_on_the_vendors_sums(triton_device, batch, columns, outlier_step, monkeypatch):
+    if triton_device.type == "cpu":  # where PyTorch's integer product may be inexact
+        monkeypatch.setattr(int8, "integer_product", lambda a, b: a.int() @ b.int())
+    x = torch.randn(batch, columns).to(triton_device, torch.float16)
+    for threshold in (6.0, 0.0):
+        check_int8_tile(int8_tiles.VENDOR, 1, x.clone(), 69, outlier_step, threshold=threshold)
+
+
+@pytest.mark.needs(CAPABILITY != 75)
 @pytest.mark.parametrize("splits", [1, 4])
 @pytest.mark.parametrize("count", [0, 1, 16, 17, 32, 33])
 def test_int8_counts_each_outlier_column_once(triton_device, count, splits):
@@ -111,6 +124,7 @@ def test_int8_counts_each_outlier_column_once(triton_device, count, splits):
     check_int8_tile(tile, splits, x.to(triton_device, torch.float16), 128, outlier_step=None)
 
 
+@pytest.mark.needs(CAPABILITY != 75)
 @pytest.mark.parametrize("outlier_step", [50, 2])
 def test_int8_with_more_rows_for_each_gathering_program(triton_device, outlier_step):
     x = torch.randn(130, 272).to(triton_device, torch.float16)

@@ -1,5 +1,6 @@
 """The work between a transformer's products: the arguments of each op's C function."""
 
+import math
 from typing import Any
 
 from nybble.backends.native.bindings import Calls, typed
@@ -10,8 +11,12 @@ def add_and_norm(call: Calls, x: Operand, *rest: Any) -> None:
     call("add_and_norm", *typed(x), x.shape[:-1].numel(), x.shape[-1], *rest)
 
 
-def gated(call: Calls, gate: Operand, up: Operand, activation: str, out: Operand) -> None:
-    call("gated", *typed(gate), gate.numel(), up, activation != "silu", out)
+def gated(call: Calls, gate: Operand, up: Operand | None, activation: str, out: Operand) -> None:
+    *rows, size = out.shape
+    up = up or gate.part((gate.numel() - size,), size)
+    call(
+        "gated", *typed(gate), math.prod(rows), size, gate.shape[-1], up, activation != "silu", out
+    )
 
 
 def _heads(queries: Operand, keys: Operand) -> tuple[Any, ...]:

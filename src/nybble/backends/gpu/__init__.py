@@ -14,27 +14,32 @@ def load() -> Backend:
         raise BackendError(f"Triton cannot be imported ({error})") from error
     from nybble.backends.gpu.blockwise.centered import quantize_centered
     from nybble.backends.gpu.blockwise.codec import dequantize_blockwise, quantize_blockwise
-    from nybble.backends.gpu.decoder.attention import attend
+    from nybble.backends.gpu.decoder.attention import attend, store_and_attend
     from nybble.backends.gpu.decoder.between import add_and_norm, gated, rotate_and_store
     from nybble.backends.gpu.experts.product import grouped_linear
     from nybble.backends.gpu.four_bit.codec import dequantize_4bit, quantize_4bit
-    from nybble.backends.gpu.four_bit.product import matmul_4bit, matmuls_4bit
+    from nybble.backends.gpu.four_bit.joined import joined_linear, project
+    from nybble.backends.gpu.four_bit.product import matmul_4bit
     from nybble.backends.gpu.int8.product import int8_linear, int8_matmul, int8_quantize_rows
     from nybble.backends.gpu.optimizer.step import optimizer_measure, optimizer_step
-    from nybble.backends.gpu.training import between, eight_bit, loss
+    from nybble.backends.gpu.runtime.fallback import check_toolchain, or_reference
+    from nybble.backends.gpu.training import adapters, between, eight_bit, loss
     from nybble.internals.triton import INTERPRETED
 
-    kernels = SHARED | by_name(
+    if not INTERPRETED:
+        check_toolchain()
+    own = by_name(
         [
             *(quantize_blockwise, quantize_centered, dequantize_blockwise),
             *(quantize_4bit, dequantize_4bit, matmul_4bit, grouped_linear),
             *(int8_quantize_rows, int8_matmul, int8_linear),
             *(optimizer_step, optimizer_measure),
-            *(add_and_norm, gated, rotate_and_store, attend),
+            *(add_and_norm, gated, rotate_and_store, attend, store_and_attend),
+            *(joined_linear, project, *adapters.PLANNERS),
             *(*between.PLANNERS, *eight_bit.PLANNERS, loss.cross_entropy),
         ]
     )
-    together = {"matmul_4bit": matmuls_4bit}
+    kernels = SHARED | {name: or_reference(name, planner) for name, planner in own.items()}
     if INTERPRETED:
         return Backend(f"Triton {triton.__version__}, interpreted", ("cpu", "cuda"), kernels)
-    return Backend(f"Triton {triton.__version__}", ("cuda", "xpu"), kernels, together)
+    return Backend(f"Triton {triton.__version__}", ("cuda", "xpu"), kernels)

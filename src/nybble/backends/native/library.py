@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble.backends.native.declarations import find_built, functions
 from nybble.errors import BackendError
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 
 
 def find_library(name: str) -> Path | None:

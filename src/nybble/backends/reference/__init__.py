@@ -11,6 +11,7 @@ from nybble.backends.reference import (
     experts,
     four_bit,
     int8,
+    joined,
     layout,
     optimizer,
     sparse,
@@ -19,8 +20,11 @@ from nybble.backends.reference import (
 )
 
 # These only combine PyTorch's operators. A backend may replace them.
-HELPERS = by_name([*dequantized.HELPERS, *map(one_step, decoder.KERNELS)])
-HELPERS |= by_name(map(one_step, (*training.KERNELS, *eight_bit.KERNELS, *experts.KERNELS)))
+HELPERS = by_name(dequantized.HELPERS) | by_name(
+    one_step(kernel)
+    for family in (decoder, training, eight_bit, experts, joined)
+    for kernel in family.KERNELS
+)
 # PyTorch's own operators already do these at full speed, so the other backends share them.
 SHARED = HELPERS | by_name(
     one_step(kernel)

@@ -24,7 +24,8 @@ def add_and_norm(
     normed.copy_(_normed(total, weight, eps, offset))
 
 
-def gated(gate: Tensor, up: Tensor, activation: str, out: Tensor) -> None:
+def gated(gate: Tensor, up: Tensor | None, activation: str, out: Tensor) -> None:
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
     x = gate.detach().float()
     x = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
     torch.mul(x, up.detach(), out=out)
@@ -75,4 +76,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scales: Any, *rest: An
             out[row].view_as(groups[row]).copy_(softmax_beside(scores, sinks) @ value)
 
 
-KERNELS = (add_and_norm, gated, rotate_and_store, attend)
+def store_and_attend(heads: Tensor, keys: Tensor, *rest: Any) -> None:
+    (*cache, lengths), turning, (*attending, out) = (keys, *rest[:3]), rest[3:8], rest[8:]
+    new = heads.detach().split([out.shape[2], keys.shape[1], keys.shape[1]], 2)
+    queries = torch.ops.nybble.rotate_and_store.default(*new, *cache, lengths, *turning)
+    out.copy_(torch.ops.nybble.attend.default(queries, *cache, lengths, *attending))
+
+
+KERNELS = (add_and_norm, gated, rotate_and_store, attend, store_and_attend)

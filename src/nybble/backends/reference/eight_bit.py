@@ -1,11 +1,12 @@
 """Large products on the 8-bit tensor cores."""
 
-import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nybble.backends.nvidia import capability
 from nybble.backends.reference.four_bit import dequantize_4bit
 from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
@@ -14,10 +15,8 @@ FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TINY = 2.0**-100  # stands for a smaller scale, whose reciprocal could overflow
 
 
-@functools.cache
 def has_fp8(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+    return capability(device) >= 89
 
 
 def _codes(values: Tensor, scales: Tensor, to_fp8: bool) -> Tensor:
@@ -31,13 +30,15 @@ def fp8_rows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def recode_4bit(
-    weight: PackedWeight, to_fp8: bool, transpose: bool, codes: Tensor, scales: Tensor
+    weights: Sequence[PackedWeight], to_fp8: bool, transpose: bool, codes: Tensor, scales: Tensor
 ) -> None:
-    values, stored = scales.new_empty(weight.shape), Scales.of(weight)
-    dequantize_4bit(weight, values.dtype, values)
-    blocks = torch.arange(stored.absmax.numel(), device=values.device)
-    torch.amax(stored.decode(blocks).abs().view(len(scales), -1), 1, out=scales)
-    (codes.T if transpose else codes).copy_(_codes(values, scales, to_fp8))
+    heights, codes = [weight.shape[0] for weight in weights], codes.T if transpose else codes
+    for weight, out, own in zip(weights, codes.split(heights), scales.split(heights), strict=True):
+        values, stored = scales.new_empty(weight.shape), Scales.of(weight)
+        dequantize_4bit(weight, values.dtype, values)
+        blocks = torch.arange(stored.absmax.numel(), device=values.device)
+        torch.amax(stored.decode(blocks).abs().view(len(own), -1), 1, out=own)
+        out.copy_(_codes(values, own, to_fp8))
 
 
 def fp8_product(

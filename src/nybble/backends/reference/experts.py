@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nybble.backends.reference.joined import linear
 from nybble.formats.weight import PackedWeight
 
 
@@ -18,9 +19,7 @@ def _product(
     x: Tensor, stack: PackedWeight, expert: int, bias: Tensor | None, transpose: bool
 ) -> Tensor:
     if (matrix := stack.format.select(stack, expert)) is not None:
-        format, shape, _, tensors = matrix
-        weight = list(tensors), format.name, format.settings, shape
-        return torch.ops.nybble.linear.default(x, *weight, bias, transpose)
+        return linear(x, matrix, bias, transpose)
     values = decode_experts(stack, torch.tensor(expert, device=x.device), torch.float32)
     with torch.autocast(x.device.type, enabled=False):
         product = x.float() @ (values.T if transpose else values)

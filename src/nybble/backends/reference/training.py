@@ -3,6 +3,7 @@
 The CPU trains with these, so they work in place where they can.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,8 +36,9 @@ def rms_norm_backward(
     torch.mul(unit, factors, out=outs[1])
 
 
-def gated_backward(gate: Tensor, up: Tensor, activation: str, grad: Tensor, *outs: Tensor) -> None:
-    x, up, grad = (item.detach().float() for item in (gate, up, grad))
+def gated_backward(both: Tensor, activation: str, grad: Tensor, *results: Tensor) -> None:
+    x, up, grad = (item.detach().float() for item in (*both.chunk(2, -1), grad))
+    outs = *results[0].chunk(2, -1), results[1]
     if activation == "silu":
         value, slope = functional.silu(x), torch.ops.aten.silu_backward(grad, x)
     else:
@@ -46,17 +48,27 @@ def gated_backward(gate: Tensor, up: Tensor, activation: str, grad: Tensor, *out
         torch.mul(first, second, out=out)
 
 
-def rotate(
-    queries: Tensor, keys: Tensor, cosines: Tensor, sines: Tensor, back: bool, *outs: Tensor
+def _rotate(
+    sources: Sequence[Tensor], cosines: Tensor, sines: Tensor, sign: int, outs: Sequence[Tensor]
 ) -> None:
-    pairs, sign = cosines.shape[-1] // 2, -1 if back else 1
+    pairs = cosines.shape[-1] // 2
     cosines, sines = (item.detach()[:, :, None, :pairs].float() for item in (cosines, sines))
-    sizes = [pairs, pairs, queries.shape[-1] - 2 * pairs]
-    for heads, out in zip((queries, keys), outs, strict=True):
+    sizes = [pairs, pairs, outs[0].shape[-1] - 2 * pairs]
+    for heads, out in zip(sources[:2], outs[:2], strict=True):
         (first, second, rest), parts = heads.detach().split(sizes, -1), out.split(sizes, -1)
         torch.addcmul(first * cosines, second, sines, value=-sign, out=parts[0])
         torch.addcmul(second * cosines, first, sines, value=sign, out=parts[1])
         parts[2].copy_(rest)
+    outs[2].copy_(sources[2].detach())
+
+
+def rotate(heads: Tensor, _: int, cosines: Tensor, sines: Tensor, *outs: Tensor) -> None:
+    _rotate(heads.split([out.shape[2] for out in outs], 2), cosines, sines, 1, outs)
+
+
+def rotate_backward(*tensors: Tensor) -> None:
+    *grads, cosines, sines, out = tensors
+    _rotate(grads, cosines, sines, -1, out.split([grad.shape[2] for grad in grads], 2))
 
 
 def cross_entropy(
@@ -77,4 +89,4 @@ def cross_entropy(
         result[targets == ignored] = 0
 
 
-KERNELS = (rms_norm, rms_norm_backward, gated_backward, rotate, cross_entropy)
+KERNELS = (rms_norm, rms_norm_backward, gated_backward, rotate, rotate_backward, cross_entropy)

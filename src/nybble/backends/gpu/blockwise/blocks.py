@@ -38,6 +38,18 @@ def load_scales(
 
 
 @triton.jit
+def scales_of(
+    weight: tl.tuple, blocks: tl.tensor, mask: tl.tensor, GROUP_SHIFT: tl.constexpr
+) -> tl.tensor:
+    """`load_scales` for the tensors of a 4-bit `PackedWeight`."""
+    if len(weight) > 2:
+        scales = load_scales(weight[1], weight[2], weight[3], weight[4], blocks, mask, GROUP_SHIFT)
+    else:
+        scales = tl.load(weight[1] + blocks, mask=mask, other=0)
+    return scales
+
+
+@triton.jit
 def _decode_scales(
     absmax: tl.tensor,
     nested_absmax: tl.tensor,

@@ -112,15 +112,23 @@ def encode_stochastic(
 
 
 @triton.jit
+def _keys(code: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The index keeps equal entries in their order."""
+    entries = tl.load(code + index)
+    bits = tl.where(entries == 0, 0, entries.to(tl.int32, bitcast=True))
+    return _ordered(bits).to(tl.int64) * 256 + index
+
+
+@triton.jit
 def _sort(code: tl.tensor, sorted_code: tl.tensor) -> None:
     index = tl.arange(0, 256)
     entries = tl.load(code + index)
     rank = index
     if tl.min((tl.load(code + tl.maximum(index - 1, 0)) <= entries).to(tl.int32)) == 0:
-        # The index keeps equal entries in their order.
-        bits = tl.where(entries == 0, 0, entries.to(tl.int32, bitcast=True))
-        keys = _ordered(bits).to(tl.int64) * 256 + index
-        rank = tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), axis=0)
+        keys, rank = _keys(code, index), 0 * index
+        for first in range(0, 256, 32):
+            others = _keys(code, first + tl.arange(0, 32))
+            rank += tl.sum((others[:, None] < keys[None, :]).to(tl.int32), axis=0)
     tl.store(sorted_code + _ENTRIES + rank, entries)
     tl.store(sorted_code + _CODES + rank, index.to(tl.float32))
     tl.debug_barrier()

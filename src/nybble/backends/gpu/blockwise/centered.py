@@ -16,7 +16,8 @@ from nybble.backends.gpu.runtime.hopper import (
     let_next_kernel_start,
     wait_for_previous_kernel,
 )
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import block_count
 
@@ -109,7 +110,7 @@ def fused_centered(
         BLOCKS=blocks,
         BLOCKSIZE=blocksize,
         PTX=target.has_ptx,
-        num_warps=warps,
+        num_warps=warps if target.is_hopper else 2 * warps,
         enable_fp_fusion=False,
         **early_launch(target),
     )

@@ -18,7 +18,8 @@ from nybble.backends.gpu.blockwise.byte_codes import (
     encode_stochastic,
     gather,
 )
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import Scales, block_count
 
@@ -72,7 +73,7 @@ def quantize_blockwise(
     codes: Operand,
     absmax: Operand,
 ) -> None:
-    (size, warps), count, has_ptx = QUANTIZE_TILE, values.numel(), target_of(plan.device).has_ptx
+    (size, warps), count, target = QUANTIZE_TILE, values.numel(), target_of(plan.device)
     use_cells, blocks = noise is None and count >= MIN_COUNT_FOR_CELLS, block_count(size, blocksize)
     step = launch(
         plan,
@@ -82,11 +83,11 @@ def quantize_blockwise(
         *(count, 0 if noise is None else noise.numel()),
         BLOCKS=blocks,
         BLOCKSIZE=blocksize,
-        PTX=has_ptx,
+        PTX=target.has_ptx,
         num_warps=warps,
         enable_fp_fusion=False,
         # The search, which is then rare, would take so many registers that few programs fit.
-        **({"maxnreg": _REGISTERS} if use_cells and has_ptx else {}),
+        **({"maxnreg": _REGISTERS} if use_cells and target.is_hopper else {}),
     )
     plan.main.append(step)
 

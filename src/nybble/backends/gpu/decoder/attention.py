@@ -12,12 +12,14 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu.blockwise.blocks import store_rounded
+from nybble.backends.gpu.decoder.between import rotated, store_in_cache
 from nybble.backends.gpu.runtime.hopper import (
     early_launch,
     let_next_kernel_start,
     wait_for_previous_kernel,
 )
-from nybble.backends.gpu.runtime.launch import float_operands, launch, target_of
+from nybble.backends.gpu.runtime.launch import float_operands, launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 
 # Programs that fill a multiprocessor, bytes of keys in one step, and steps in flight. Hopper's are
@@ -33,6 +35,7 @@ def _attend_to_share(
     values: tl.tensor,
     scales: tl.tensor,
     lengths: tl.tensor,
+    turning: tl.tuple,
     sums: tl.tensor,
     statistics: tl.tensor,
     scale: tl.tensor,
@@ -44,24 +47,54 @@ def _attend_to_share(
     PADDED_GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
     STEP: tl.constexpr,
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is the key head of a row, and the share of its places."""
+    """The grid is the key head of a row, and the share of its places.
+
+    With `PAIRS`, `queries` also holds the new keys and values, and `turning` the rotations, the two
+    norms' weights, their eps and their offset. Whoever has the last place then fills it first.
+    """
     let_next_kernel_start(OVERLAP)
     wait_for_previous_kernel(OVERLAP)
     key_head, splits = tl.program_id(0).to(tl.int64), tl.num_programs(1)
     member, k = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED)[None, :]
     heads, wanted = key_head * GROUP + member, (member < GROUP)[:, None] & (k < SIZE)
-    query = tl.load(queries + heads[:, None] * SIZE + k, mask=wanted, other=0).to(OPERAND)
-
-    end = tl.minimum(tl.load(lengths + key_head // KEY_HEADS) + 1, capacity)
-    start = tl.maximum(end - window, 0)
-    share = tl.cdiv(end - start, STEP * splits) * STEP
+    row = key_head // KEY_HEADS
+    length = tl.minimum(tl.maximum(tl.load(lengths + row), 0) + 1, capacity)
+    start = tl.maximum(length - window, 0)
+    share = tl.cdiv(length - start, STEP * splits) * STEP
     start += tl.program_id(1) * share
-    end = tl.minimum(start + share, end)
+    end = tl.minimum(start + share, length)
+
+    if PAIRS == 0:
+        query = tl.load(queries + heads[:, None] * SIZE + k, mask=wanted, other=0)
+    else:
+        angles = turning[0] + (length - 1).to(tl.int64) * (2 * PAIRS)
+        queries += row * (2 * KEY_HEADS * SIZE)
+        own, is_member = queries + heads[:, None] * SIZE, (member < GROUP)[:, None]
+        query = rotated(
+            own, is_member, angles, turning[1], turning[3], turning[4], SIZE, PADDED, PAIRS
+        )
+        if (start < length) & (end == length):
+            new = queries + ((row + 1) * (KEY_HEADS * GROUP) + key_head % KEY_HEADS) * SIZE
+            store_in_cache(
+                (new, new + KEY_HEADS * SIZE),
+                (keys, values, scales),
+                key_head * capacity + length - 1,
+                angles,
+                turning[2],
+                turning[3],
+                turning[4],
+                SIZE,
+                PADDED,
+                PAIRS,
+            )
+        tl.debug_barrier()
+    query = query.to(OPERAND)
 
     largest = tl.full((PADDED_GROUP,), -1e30, tl.float32)
     total = tl.zeros((PADDED_GROUP,), tl.float32)
@@ -118,9 +151,17 @@ def _join_shares(
     store_rounded(out + head * SIZE + k, joined, k < SIZE)
 
 
-def attend(plan: Plan, queries: Operand, keys: Operand, values: Operand, *rest: Any) -> None:
-    (scales, lengths, scale, window, softcap, sinks, out), target = rest, target_of(plan.device)
-    (batch, _, heads, size), (_, key_heads, capacity, _) = queries.shape, keys.shape
+def attend(plan: Plan, queries: Operand, *rest: Any) -> None:
+    _plan(plan, queries, rest[:4], None, *rest[4:])
+
+
+def store_and_attend(plan: Plan, heads: Operand, *rest: Any) -> None:
+    _plan(plan, heads, rest[:4], (*rest[4:7], *map(float, rest[7:9])), *rest[9:])
+
+
+def _plan(plan: Plan, queries: Operand, cache: Any, turning: Any, *rest: Any) -> None:
+    (scale, window, softcap, sinks, out), target = rest, target_of(plan.device)
+    (batch, _, heads, size), (_, key_heads, capacity, _) = out.shape, cache[0].shape
     group, padded = heads // key_heads, max(triton.next_power_of_2(size), 16)
     resident, step_bytes, stages = HOPPER_TILE if target.is_hopper else OTHER_TILE
     room = min(resident * target.multiprocessors // (batch * key_heads), _MAX_SPLITS)
@@ -132,13 +173,15 @@ def attend(plan: Plan, queries: Operand, keys: Operand, values: Operand, *rest: 
         plan,
         _attend_to_share,
         (batch * key_heads, splits, 1),
-        *(queries, keys, values, scales, lengths, sums, statistics),
+        *(queries, *cache, turning, sums, statistics),
         *(float(scale), float(softcap) or None, min(window or capacity, capacity), capacity),
         KEY_HEADS=key_heads,
         GROUP=group,
-        PADDED_GROUP=max(triton.next_power_of_2(group), 16),
+        PADDED_GROUP=max(triton.next_power_of_2(group), 16 if target.capability >= 80 else 1),
+        PAIRS=turning[0].shape[-1] if turning else 0,
         STEP=min(max(step_bytes // (padded * queries.dtype.itemsize), 16), 128),
         num_stages=stages,
+        num_warps=4 if target.has_ptx else 8 if padded <= 128 else 16,
         **float_operands(target, queries.dtype) | shared,
     )
     plan.main.append(shares)

@@ -15,7 +15,8 @@ from nybble.backends.gpu.runtime.hopper import (
     let_next_kernel_start,
     wait_for_previous_kernel,
 )
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import block_count
 
@@ -75,29 +76,32 @@ def _gated(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     IS_GELU: tl.constexpr,
     VALUES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     let_next_kernel_start(OVERLAP)
     wait_for_previous_kernel(OVERLAP)
-    at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
-    x, factors = _load(gate + at, at < count), _load(up + at, at < count)
+    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
+    x, factors = _load(gate + row * STRIDE + k, k < SIZE), _load(up + row * STRIDE + k, k < SIZE)
     # (1 + tanh(z)) / 2 is sigmoid(2 z), and the first constant is 2 sqrt(2 / pi).
     z = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else x
-    store_rounded(out + at, x * tl.sigmoid(z) * factors, at < count)
+    store_rounded(out + row * SIZE + k, x * tl.sigmoid(z) * factors, k < SIZE)
 
 
-def gated(plan: Plan, gate: Operand, up: Operand, activation: str, out: Operand) -> None:
-    settings = {"IS_GELU": activation != "silu", "VALUES": _GATED_VALUES}
-    settings |= early_launch(target_of(plan.device))
-    programs = block_count(out.numel(), _GATED_VALUES)
-    plan.main.append(launch(plan, _gated, programs, gate, up, out, out.numel(), **settings))
+def gated(plan: Plan, gate: Operand, up: Operand | None, activation: str, out: Operand) -> None:
+    size = out.shape[-1]
+    settings = {"SIZE": size, "STRIDE": gate.shape[-1], "IS_GELU": activation != "silu"}
+    settings |= {"VALUES": _GATED_VALUES} | early_launch(target_of(plan.device))
+    grid = out.numel() // size, block_count(size, _GATED_VALUES), 1
+    up = up or gate.part((gate.numel() - size,), size)
+    plan.main.append(launch(plan, _gated, grid, gate, up, out, **settings))
 
 
 @triton.jit
-def _rotated(
+def rotated(
     heads: tl.tensor,
     wanted: tl.tensor,
     angles: tl.tensor,
@@ -154,20 +158,39 @@ def _rotate_and_store(
     place = tl.minimum(tl.maximum(tl.load(lengths + row) + token % tokens, 0), capacity - 1)
     angles, k = rotations + place * (2 * PAIRS), tl.arange(0, PADDED)[None, :]
 
-    member, one = tl.arange(0, PADDED_GROUP)[:, None], tl.arange(0, 1)[:, None]
+    member = tl.arange(0, PADDED_GROUP)[:, None]
     starts, wanted = (head * GROUP + member) * SIZE, member < GROUP
-    turned = _rotated(
+    turned = rotated(
         queries + starts, wanted, angles, query_weight, eps, offset, SIZE, PADDED, PAIRS
     )
-    source = new_keys + head * SIZE + one
-    key = _rotated(source, one == 0, angles, key_weight, eps, offset, SIZE, PADDED, PAIRS)
-    value = _load(new_values + head * SIZE + k, k < SIZE)
-    slot = (row * tl.num_programs(1) + key_head) * capacity + place + one
     store_rounded(out + starts + k, turned, wanted & (k < SIZE))
-    if scales is not None:
-        key, value = _as_codes(key, scales + 2 * slot), _as_codes(value, scales + 2 * slot + 1)
-    store_rounded(keys + slot * SIZE + k, key, k < SIZE)
-    store_rounded(values + slot * SIZE + k, value, k < SIZE)
+    new, cache = (new_keys + head * SIZE, new_values + head * SIZE), (keys, values, scales)
+    slot = (row * tl.num_programs(1) + key_head) * capacity + place
+    store_in_cache(new, cache, slot, angles, key_weight, eps, offset, SIZE, PADDED, PAIRS)
+
+
+@triton.jit
+def store_in_cache(
+    new: tl.tuple,
+    cache: tl.tuple,
+    slot: tl.tensor,
+    angles: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """`new` points at one key and its value, and `cache` at the keys, values and scales."""
+    one, k = tl.arange(0, 1)[:, None], tl.arange(0, PADDED)[None, :]
+    key = rotated(new[0] + one, one == 0, angles, weight, eps, offset, SIZE, PADDED, PAIRS)
+    value = _load(new[1] + k, k < SIZE)
+    if cache[2] is not None:
+        scales = cache[2] + 2 * slot + one
+        key, value = _as_codes(key, scales), _as_codes(value, scales + 1)
+    store_rounded(cache[0] + slot * SIZE + k, key, k < SIZE)
+    store_rounded(cache[1] + slot * SIZE + k, value, k < SIZE)
 
 
 @triton.jit

@@ -3,14 +3,16 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of
 from nybble.backends.gpu.experts.kernels import grouped_matmul, sort_pairs
+from nybble.backends.gpu.four_bit import cuda
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder
 from nybble.backends.gpu.four_bit.product import MIN_RUN, run_length
-from nybble.backends.gpu.runtime.launch import Target, float_operands, launch, target_of
+from nybble.backends.gpu.runtime.fallback import attempt
+from nybble.backends.gpu.runtime.launch import float_operands, launch
+from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.backends.reference.experts import decode_experts
 from nybble.formats.scales import Scales, block_count
@@ -33,18 +35,22 @@ def choose_tile(
 ) -> Tile:
     """`load` is the mean number of pairs for an expert, and `depth` the number of inputs."""
     if load <= _UNSORTED_SHARE:
-        depth = min(max(triton.next_power_of_2(depth), 64), 2048)
-        return Tile(1, 8192 // depth, depth, 4, 1) if transpose else Tile(1, 64, 128, 4, 1)
+        step = 1024 if depth % 1024 == 0 else 256
+        return Tile(1, 8, step, 4 if step > 256 else 2, 1) if transpose else Tile(1, 64, 128, 4, 1)
+    if not target.has_fast_dot:
+        return Tile(16, 64, 64, 8, 2)
     if dtype == torch.float32:
-        return Tile(32, 64, 64, 4, 2)
+        return Tile(32, 64, 64, 8, 2)
     if load <= 12:
         return Tile(16, 64, 128, 4, 3)
-    return Tile(128, 128, 64, 8, 3) if load > 64 and target.is_hopper else Tile(64, 128, 64, 4, 2)
+    return Tile(64, 128, 64, 4, 3) if target.has_ptx else Tile(64, 64, 64, 8, 2)
 
 
 def grouped_linear(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> None:
     (bias, choices, transpose, out), (experts, rows, columns) = rest, weight.shape
     target, pairs = target_of(plan.device), choices.numel()
+    if pairs <= _UNSORTED_SHARE * experts and transpose and _in_cuda(plan, x, weight, *rest):
+        return
     tile = choose_tile(target, x.dtype, pairs / experts, x.shape[-1], transpose)
     tiles, order, counts = pairs, None, None
     if tile.pairs > 1:
@@ -75,6 +81,19 @@ def grouped_linear(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> 
         **reading | float_operands(target, operand),
     )
     plan.main.append(step)
+
+
+def _in_cuda(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> bool:
+    (bias, choices, _, out), target = rest, target_of(plan.device)
+    is_four_bit = weight.format.product_kernel(True) == "matmul_4bit"
+    if not (is_four_bit and cuda.accepts(target, x, weight, bias)):
+        return False
+    experts, rows, columns = weight.shape
+    tile = cuda.choose_tile(target, 1, [rows] * choices.numel(), columns)
+    if tile is None or experts * rows * columns > cuda.MAX_WEIGHTS:
+        return False
+    operands = x, [weight], [bias], cuda.Extras(choices=choices), out
+    return attempt("CUDA 4-bit", cuda.project, plan, tile._replace(batch_tiles=1), *operands)
 
 
 def _readable(

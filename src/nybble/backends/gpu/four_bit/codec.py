@@ -1,5 +1,9 @@
 """NF4 and FP4 quantization: value = table[nibble] * scale of its block."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -7,11 +11,12 @@ import triton.language as tl
 from nybble.backends.gpu.blockwise.blocks import (
     decoding_settings,
     load_normalized,
-    load_scales,
+    scales_of,
     store_rounded,
 )
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.four_bit import encoding
 from nybble.formats.scales import Scales, block_count
@@ -113,47 +118,49 @@ def quantize_4bit(
 
 @triton.jit
 def _dequantize(
-    packed: tl.tensor,
-    absmax: tl.tensor,
-    nested_absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_offset: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
+    weights: tl.tuple,
+    outs: tl.tuple,
+    counts: tl.tuple,
     DECODER: tl.constexpr,
     BLOCK_SHIFT: tl.constexpr,
     GROUP_SHIFT: tl.constexpr,
     VALUES: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ) -> None:
+    """Axis 1 of the grid is the weight."""
     # A row of eight values is one thread's, so that a warp's stores are contiguous.
-    first = tl.program_id(0).to(tl.int64) * VALUES
-    inside = tl.minimum(count - first, VALUES).to(tl.int32)
-    rows = 8 * tl.arange(0, VALUES // 8)[:, None]
+    first, rows = tl.program_id(0).to(tl.int64) * VALUES, 8 * tl.arange(0, VALUES // 8)[:, None]
     byte_index, index = rows // 2 + tl.arange(0, 4)[None, :], rows + tl.arange(0, 8)[None, :]
-    row_mask = rows < inside
-    byte_mask = row_mask if WHOLE_ROWS else 2 * byte_index < inside
-
-    pairs = tl.load(packed + first // 2 + byte_index, mask=byte_mask, other=0)
-    blocks = (first + rows) >> BLOCK_SHIFT
-    scales = load_scales(
-        absmax, nested_absmax, nested_code, nested_offset, blocks, row_mask, GROUP_SHIFT
-    )
-    values = decode_bytes(pairs, DECODER, tl.float32).reshape(VALUES // 8, 8) * scales
-    store_rounded(out + first + index, values, row_mask if WHOLE_ROWS else index < inside)
+    for i in tl.static_range(len(weights)):
+        if len(weights) == 1 or (tl.program_id(1) == i) & (first < counts[i]):
+            inside = tl.minimum(counts[i] - first, VALUES).to(tl.int32)
+            row_mask = rows < inside
+            byte_mask = row_mask if WHOLE_ROWS else 2 * byte_index < inside
+            pairs = tl.load(weights[i][0] + first // 2 + byte_index, mask=byte_mask, other=0)
+            scales = scales_of(weights[i], (first + rows) >> BLOCK_SHIFT, row_mask, GROUP_SHIFT)
+            values = decode_bytes(pairs, DECODER, tl.float32).reshape(VALUES // 8, 8) * scales
+            mask = row_mask if WHOLE_ROWS else index < inside
+            store_rounded(outs[i] + first + index, values, mask)
 
 
 def dequantize_4bit(plan: Plan, weight: PackedWeight, dtype: torch.dtype, out: Operand) -> None:
-    (size, warps), count, scales = DEQUANTIZE_TILE, out.numel(), Scales.of(weight)
+    dequantize_joined(plan, (weight,), out)
+
+
+def dequantize_joined(plan: Plan, weights: Sequence[PackedWeight], out: Operand) -> None:
+    """Decode weights of one format, one after the other."""
+    (size, warps), counts = DEQUANTIZE_TILE, tuple(math.prod(item.shape) for item in weights)
+    starts = itertools.accumulate(counts, initial=0)
+    outs = tuple(out.part((count,), start) for count, start in zip(counts, starts, strict=False))
     step = launch(
         plan,
         _dequantize,
-        block_count(count, size),
-        *(weight.codes, *scales.tensors(), out, count),
-        DECODER=byte_decoder(weight.format.name, torch.float32, target_of(plan.device).has_ptx),
+        (block_count(max(counts), size), len(weights), 1),
+        *(tuple(weight.tensors for weight in weights), outs, counts),
+        DECODER=byte_decoder(weights[0].format.name, torch.float32, target_of(plan.device).has_ptx),
         VALUES=size,
-        WHOLE_ROWS=count % 8 == 0,
+        WHOLE_ROWS=all(count % 8 == 0 for count in counts),
         num_warps=warps,
-        **decoding_settings(scales),
+        **decoding_settings(Scales.of(weights[0])),
     )
     plan.main.append(step)

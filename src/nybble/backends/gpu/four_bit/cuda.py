@@ -4,6 +4,7 @@ This is the one kernel that Triton cannot express.
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from importlib import resources
@@ -12,16 +13,17 @@ from typing import Any, NamedTuple
 import torch
 
 from nybble.backends.gpu.runtime import cuda
+from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan, Step
 from nybble.formats.four_bit import TABLES
 from nybble.formats.scales import Scales, block_count
 from nybble.formats.weight import PackedWeight
 
 _WARPS, _SLICE, _BLOCKSIZE = 8, 256, 64
+_TABLE_BYTES, _SLOT_BYTES = 34 << 10, 2304
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
-# Beyond this batch, it is the fastest for products of at most so many multiplications.
-_ANY_WEIGHT_BATCH, _MAX_BATCH, _MAX_WORK = 32, 128, 1 << 30
-_MAX_WEIGHTS = 1 << 36  # blocks are counted in 32 bits
+_ACTIVATIONS = None, "silu", "gelu_pytorch_tanh"
+MAX_WEIGHTS = 1 << 36  # blocks are counted in 32 bits
 _MAX_COLUMNS = 1 << 22  # and so are places within a tile
 
 
@@ -29,105 +31,125 @@ class Tile(NamedTuple):
     row_tiles: int  # of 16
     batch_tiles: int  # of 8
 
-    @property
-    def slots(self) -> int:
-        return 6 if self.batch_tiles == 1 else 8
+    def slots(self, target: Target) -> int:
+        if target.capability < 80:  # copies wait in registers
+            return 1
+        room = (target.shared_bytes - _TABLE_BYTES) // (_WARPS * _SLOT_BYTES)
+        return min(6 if self.batch_tiles == 1 else 8, room)
 
-    @property
-    def shared_bytes(self) -> int:
-        return 33 * 1024 + _WARPS * self.slots * 2304
+    def shared_bytes(self, target: Target) -> int:
+        sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
+        return max(_TABLE_BYTES + _WARPS * self.slots(target) * _SLOT_BYTES, _WARPS * sums)
 
     def blocks(self, batch: int, rows: int) -> int:
         return block_count(rows, 16 * self.row_tiles) * block_count(batch, 8 * self.batch_tiles)
 
 
-# As many rows as the registers have room for.
-TILES = [
-    Tile(row_tiles, batch_tiles)
-    for batch_tiles, most in ((1, 8), (2, 8), (4, 4))
-    for row_tiles in range(1, most + 1)
-]
+class Extras(NamedTuple):
+    """What `ops.project` does around its products, and the choices of `ops.grouped_linear`."""
+
+    norm: Operand | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+    activation: str | None = None
+    residual: Operand | None = None
+    factor: float = 1.0
+    choices: Operand | None = None
+
+
+def tiles_for(target: Target) -> list[Tile]:
+    """As many rows as the registers and the shared memory have room for."""
+    limits = (1, 8), (2, 8), (4, 3)
+    tiles = [Tile(rows, batch) for batch, most in limits for rows in range(1, most + 1)]
+    return [tile for tile in tiles if tile.shared_bytes(target) <= target.shared_bytes]
 
 
 def choose_tile(
-    multiprocessors: int, batch: int, heights: int | Sequence[int], columns: int
+    target: Target, batch: int, heights: Sequence[int], columns: int, is_gated: bool = False
 ) -> Tile | None:
-    """Return the quickest tile for weights of so many rows, or None to use another kernel."""
-    heights = [heights] if isinstance(heights, int) else heights
-    rows, fewest = sum(heights), min(heights)
+    """Return the quickest tile for weights of so many rows, or None if it has none for them."""
+    fits = min(heights) >= 16 and 0 < columns <= _MAX_COLUMNS and columns % _SLICE == 0
+    if not fits or sum(heights) * columns > MAX_WEIGHTS:
+        return None
     # One tile serves all batches up to a power of two, so that few are compiled.
-    batch = max(1 << (batch - 1).bit_length(), 8)
-    fits = fewest >= 16 and 0 < columns <= _MAX_COLUMNS and rows * columns <= _MAX_WEIGHTS
-    if not fits or columns % _SLICE:
-        return None
-    if batch > _ANY_WEIGHT_BATCH and (batch > _MAX_BATCH or batch * rows * columns > _MAX_WORK):
-        return None
+    batch, heights = max(1 << (batch - 1).bit_length(), 8), heights[: 1 if is_gated else None]
 
     def nanoseconds(tile: Tile) -> int:
         a_slice = tile.row_tiles * (55 + 13 * tile.batch_tiles) + 45 * tile.batch_tiles
-        waves = block_count(sum(tile.blocks(batch, each) for each in heights), multiprocessors)
-        return waves * (1500 + columns // _SLICE * a_slice)
+        blocks = sum(tile.blocks(batch, each) for each in heights)
+        slices = columns // _SLICE * (1 + is_gated)
+        return block_count(blocks, target.multiprocessors) * (1500 + slices * a_slice)
 
-    return min((tile for tile in TILES if 16 * tile.row_tiles <= fewest), key=nanoseconds)
+    return min((x for x in tiles_for(target) if 16 * x.row_tiles <= min(heights)), key=nanoseconds)
 
 
-def accepts(x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
+def accepts(target: Target, x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
     packed, scales = weight.codes, Scales.of(weight)
     return (
-        x.dtype in _ELEMENTS
+        target.capability >= (80 if x.dtype == torch.bfloat16 else 75)
+        and x.dtype in _ELEMENTS
         and scales.blocksize == _BLOCKSIZE
-        and (packed.data_ptr() | scales.absmax.data_ptr()) % 16 == 0
+        and (x.data_ptr() | packed.data_ptr() | scales.absmax.data_ptr()) % 16 == 0
         and (bias is None or bias.dtype in (x.dtype, torch.float32))
     )
 
 
-def compile_tile(
-    tile: Tile, dtype: torch.dtype, columns: int, nested: bool, parts: int = 1
-) -> bytes:
-    macros = {
-        "ELEMENT": f'"{_ELEMENTS[dtype]}"',
-        "NESTED": int(nested),
-        "COLUMNS": columns,
-        "PARTS": parts,
-        "ROW_TILES": tile.row_tiles,
-        "BATCH_TILES": tile.batch_tiles,
-        "WARPS": _WARPS,
-        "SLOTS": tile.slots,
-        "SHARED_BYTES": tile.shared_bytes,
-    }
+def can_norm(tile: Tile, norm: Operand, offset: float) -> bool:
+    """The input is multiplied by the norm's weight before its size is known: float16 overflows."""
+    is_usual = offset in (0, 1) and norm.data_ptr() % 16 == 0
+    return norm.dtype == torch.bfloat16 and is_usual and tile.batch_tiles == 1
+
+
+def compile_tile(target: Target, tile: Tile, dtype: torch.dtype, **macros: int) -> bytes:
+    """`macros` are NESTED and COLUMNS, and any of PARTS, NORM, ACTIVATION and CHOSEN."""
+    definitions = {"PARTS": 1, "NORM": 0, "ACTIVATION": 0, "CHOSEN": 0} | macros
+    definitions |= {"ROW_TILES": tile.row_tiles, "BATCH_TILES": tile.batch_tiles, "WARPS": _WARPS}
+    definitions |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
+    options = [f"-D{name}={int(value)}" for name, value in definitions.items()]
     source = resources.files(__package__).joinpath("four_bit_matmul.cu").read_text()
-    definitions = (f"-D{name}={value}" for name, value in macros.items())
-    return cuda.compile_cached(source, ["-arch=sm_90", "-std=c++17", *definitions])
+    return cuda.compile_cached(source, target, [f'-DELEMENT="{_ELEMENTS[dtype]}"', *options])
 
 
 @functools.cache
-def _kernel(device: torch.device, tile: Tile, *choices: Any) -> cuda.Kernel:
-    code = compile_tile(tile, *choices)
-    return cuda.Kernel(device.index, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes)
+def _kernel(device: torch.device, tile: Tile, dtype: torch.dtype, **macros: int) -> cuda.Kernel:
+    code = compile_tile(target := target_of(device), tile, dtype, **macros)
+    return cuda.Kernel(device, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes(target))
 
 
-def _arguments(x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand) -> list[Any]:
-    """Return the kernel's struct `Arguments`: its pointers, and then the rest as bytes."""
-    (rows, columns), scales = weight.shape, Scales.of(weight)
-    table = torch.tensor(TABLES[weight.format.name], dtype=x.dtype, device="cpu")
-    numbers = struct.pack(
-        "4I16H",
-        *(x.numel() // columns, rows, max(scales.nested_blocksize.bit_length() - 1, 0)),
-        bias is not None and bias.dtype == torch.float32,
-        *table.view(torch.uint16).tolist(),
-    )
-    return [x, out, weight.codes, *scales.tensors(), bias, numbers]
+def matmul(plan: Plan, tile: Tile, x: Operand, weight: Any, bias: Any, out: Operand) -> None:
+    project(plan, tile, x, [weight], [bias], Extras(), out)
 
 
-def matmul(plan: Plan, tile: Tile, x: Operand, *weight_bias_and_out: Any) -> None:
-    matmuls(plan, tile, x, [weight_bias_and_out])
+def project(
+    plan: Plan,
+    tile: Tile,
+    x: Operand,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Operand | None],
+    extras: Extras,
+    out: Operand,
+) -> None:
+    scales, batch, choices = Scales.of(weights[0]), out.shape[:-1].numel(), extras.choices
+    macros = {"NESTED": scales.nested_absmax is not None, "COLUMNS": x.shape[-1]}
+    macros |= {"PARTS": len(weights), "ACTIVATION": _ACTIVATIONS.index(extras.activation)}
+    macros["NORM"] = 0 if extras.norm is None else 1 + int(extras.offset)
+    kernel = _kernel(plan.device, tile, x.dtype, CHOSEN=choices is not None, **macros)
+    heights = [weight.shape[-2] for weight in weights]
 
+    # The kernel's struct `Arguments`: pointers as operands, and the rest as bytes.
+    table = torch.tensor(TABLES[weights[0].format.name], dtype=x.dtype, device="cpu")
+    sizes = batch, out.shape[-1], max(scales.nested_blocksize.bit_length() - 1, 0)
+    routing = weights[0].shape[0], batch // x.shape[:-1].numel()
+    floats = extras.eps, extras.factor, *table.view(torch.uint16).tolist()
+    fields: list[Any] = [x, out, extras.norm, extras.residual, choices]
+    fields.append(struct.pack("5I2f16H4x", *sizes, *routing, *floats))
+    firsts = itertools.accumulate(heights, initial=0)
+    for weight, bias, first in zip(weights, biases, firsts, strict=False):
+        is_wide = bias is not None and bias.dtype == torch.float32
+        numbers = struct.pack("3I4x", weight.shape[-2], first, is_wide)
+        fields += weight.codes, *Scales.of(weight).tensors(), bias, numbers
 
-def matmuls(plan: Plan, tile: Tile, x: Operand, parts: Sequence[Sequence[Any]]) -> None:
-    """A part is a weight, its bias and its output. The address of `x` must be a multiple of 16."""
-    weights, batch = [weight for weight, _, _ in parts], x.shape[:-1].numel()
-    is_nested = Scales.of(weights[0]).nested_absmax is not None
-    kernel = _kernel(plan.device, tile, x.dtype, x.shape[-1], is_nested, len(parts))
-    blocks = sum(tile.blocks(batch, weight.shape[0]) for weight in weights)
-    run = kernel.launcher(blocks, [field for part in parts for field in _arguments(x, *part)])
-    plan.main.append(Step(f"four_bit_matmul in CUDA (grid {blocks})", run))
+    room = batch if choices is None else 8 * batch  # a pair takes a whole tile of inputs
+    blocks = sum(tile.blocks(room, rows) for rows in heights[: 1 if extras.activation else None])
+    step = Step(f"four_bit_matmul in CUDA (grid {blocks})", kernel.launcher(blocks, fields))
+    plan.main.append(step)

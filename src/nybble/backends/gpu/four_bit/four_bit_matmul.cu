@@ -6,49 +6,68 @@
 // the tensor cores' left operand by one lookup, in a table that has a copy in every bank. The sums
 // of each 64 weights are scaled in float32, and the warps' totals are added in a fixed order.
 //
-// One launch serves PARTS weights that have the same input, and deals its blocks out to them.
+// One launch serves PARTS weights that have the same input, and deals its blocks out to them. With
+// an ACTIVATION (1: SiLU, 2: GELU) there are two, and each block gives half of its warps to each.
+// With a NORM (1: plain, 2: one is added to its weight), x is multiplied by the norm's weight as it
+// is read, and the sums by the inverse of its RMS. A residual is added last.
 //
-// The host defines ELEMENT ("bf16" or "f16"), NESTED, COLUMNS, PARTS, ROW_TILES, BATCH_TILES,
-// WARPS, SLOTS and SHARED_BYTES.
+// With CHOSEN, the one part is a stack of experts. The batch then counts pairs of a token and its
+// choice, and a block takes one pair.
+//
+// The host also defines ELEMENT ("bf16" or "f16"), NESTED, COLUMNS, ROW_TILES, BATCH_TILES, WARPS,
+// SLOTS and SHARED_BYTES.
+
+#define STARTS_EARLY (__CUDA_ARCH__ == 900)
+#define IS_TURING (__CUDA_ARCH__ < 800)
 
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 
-struct Arguments {
-    const u16* x;
-    u16* out;
+struct Part {
     const u8* packed;
     const float* absmax;  // or four codes in each
     const float* nested_absmax;
     const float* nested_code;
     const float* nested_offset;
     const void* bias;
-    u32 batch, rows, group_shift, bias_is_float32;
-    u16 values[16];
+    u32 rows, first_output, bias_is_float32;
 };
 
-struct Parts {
-    Arguments each[PARTS];
+struct Arguments {
+    const u16* x;
+    u16* out;
+    const u16* norm;
+    const u16* residual;
+    const long long* choices;
+    u32 batch, outputs, group_shift, experts, share;  // `share` pairs have the same input
+    float eps, factor;
+    u16 values[16];
+    Part parts[PARTS];
 };
 
 constexpr u32 kThreads = 32 * WARPS, kRows = 16 * ROW_TILES, kBatch = 8 * BATCH_TILES;
+constexpr u32 kTeams = ACTIVATION ? 2 : 1, kTeam = WARPS / kTeams;  // a team shares a weight
 constexpr u32 kSlice = 256, kSlices = COLUMNS / kSlice;
-constexpr u32 kFirstColumns = kSlices < WARPS ? COLUMNS : WARPS * kSlice;
+#ifndef AHEAD
+#define AHEAD 1
+#endif
+constexpr u32 kFirstColumns = kSlices < AHEAD * kTeam ? COLUMNS : AHEAD * kTeam * kSlice;
 // A slot holds 16 rows of a slice of W with their scales, or half a slice of 8 rows of x.
 constexpr int kInputItems = 2 * BATCH_TILES, kItems = kInputItems + ROW_TILES;
 constexpr u32 kScalesAt = 2048, kSlotBytes = 2304, kRingBytes = SLOTS * kSlotBytes;
 constexpr u32 kSumStride = kRows + 4;  // spreads a warp's stores over all banks
 
-struct Shared {
-    uint4 pairs[256][8];
-    float nested_code[256];
-    union {
-        u8 ring[kRingBytes];
-        float sums[kBatch][kSumStride];
-    } warps[WARPS];
+union Shared {
+    struct {
+        uint4 pairs[256][8];
+        float nested_code[2][256];
+        u8 rings[WARPS][kRingBytes];
+    };
+    float sums[WARPS][kBatch][kSumStride];  // after the last row comes the sum of x's squares
 };
 static_assert(kThreads == 256, "a thread copies one entry of the nested code");
+static_assert(!NORM || BATCH_TILES == 1, "there are squares for one tile of inputs");
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host must know the size");
 
 __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -56,24 +75,64 @@ __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_sh
 // The conditions are predicates: a branch would keep the lookups around it from overlapping.
 #define IF_WANTED(instruction) "{.reg .pred p; setp.ne.u32 p, %2, 0; @p " instruction ";}"
 
-__device__ void copy_16(u32 to, const void* from, u32 wanted) {
-    asm volatile(IF_WANTED("cp.async.cg.shared.global [%0], [%1], 16")
-                 :
-                 : "r"(to), "l"(from), "r"(wanted)
-                 : "memory");
-}
+#if IS_TURING
+// It has no asynchronous copy, so the five copies of the one slot wait in registers.
+class Copier {
+public:
+    __device__ void copy_16(int index, u32 to, const void* from, bool wanted) {
+        if (wanted) data_[index] = __ldg(static_cast<const uint4*>(from));
+        to_[index] = wanted ? to : 0;
+    }
 
-__device__ void copy_4(u32 to, const void* from, u32 wanted) {
-    asm volatile(IF_WANTED("cp.async.ca.shared.global [%0], [%1], 4")
-                 :
-                 : "r"(to), "l"(from), "r"(wanted)
-                 : "memory");
-}
+    __device__ void copy_4(int index, u32 to, const void* from, bool wanted) {
+        if (wanted) data_[index].x = __ldg(static_cast<const u32*>(from));
+        to_[index] = wanted ? to : 0;
+    }
 
-__device__ void await_oldest_slot() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 1) : "memory");
-    __syncwarp();
-}
+    __device__ void end_slot() {}
+
+    __device__ void await_oldest_slot() {
+#pragma unroll
+        for (int index = 0; index < 5; ++index) {
+            void* to = __cvta_shared_to_generic(to_[index]);
+            if (NESTED && index == 4) {
+                if (to_[index]) *static_cast<u32*>(to) = data_[index].x;
+            } else {
+                if (to_[index]) *static_cast<uint4*>(to) = data_[index];
+            }
+            to_[index] = 0;
+        }
+        __syncwarp();
+    }
+
+private:
+    uint4 data_[5];
+    u32 to_[5] = {};  // 0 is the table's address, so it can mean that nothing waits
+};
+#else
+struct Copier {
+    __device__ void copy_16(int, u32 to, const void* from, u32 wanted) {
+        asm volatile(IF_WANTED("cp.async.cg.shared.global [%0], [%1], 16")
+                     :
+                     : "r"(to), "l"(from), "r"(wanted)
+                     : "memory");
+    }
+
+    __device__ void copy_4(int, u32 to, const void* from, u32 wanted) {
+        asm volatile(IF_WANTED("cp.async.ca.shared.global [%0], [%1], 4")
+                     :
+                     : "r"(to), "l"(from), "r"(wanted)
+                     : "memory");
+    }
+
+    __device__ void end_slot() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+    __device__ void await_oldest_slot() {
+        asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 1) : "memory");
+        __syncwarp();
+    }
+};
+#endif
 
 // Volatile, or the compiler puts it off until the end, and runs out of registers.
 __device__ void add_product(float& total, float sum, float scale) {
@@ -85,8 +144,11 @@ __device__ void end_basic_block(bool never) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p trap;}" ::"r"(u32(never)) : "memory");
 }
 
+// A prefetch into L2 cannot go stale, so it may run while the previous kernel still writes.
 __device__ void prefetch(const void* from, u32 bytes) {
+#if STARTS_EARLY
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 template <typename T> __device__ T load_shared(u32 address) {
@@ -120,59 +182,81 @@ __device__ uint4 decode(uint4 words, int step, u32 pairs) {
             look_up<u32>(upper, byte + 1, 128, pairs), look_up<u32>(lower, byte + 1, 128, pairs)};
 }
 
-__device__ void multiply(uint4 weights, uint4 inputs, int step, float4& sums) {
+__device__ void multiply(uint4 left, uint4 inputs, int step, float4& sums) {
+    const u32 first = step % 2 ? inputs.z : inputs.x, second = step % 2 ? inputs.w : inputs.y;
+#if IS_TURING
+#define HALF_STEP "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+    asm(HALF_STEP "{%4, %5}, {%8}, {%0, %1, %2, %3};" HALF_STEP "{%6, %7}, {%9}, {%0, %1, %2, %3};"
+#else
     asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+#endif
         : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-        : "r"(weights.x), "r"(weights.y), "r"(weights.z), "r"(weights.w),
-          "r"(step % 2 ? inputs.z : inputs.x), "r"(step % 2 ? inputs.w : inputs.y));
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
+}
+
+// Adds the squares of each input to the diagonal of `squares`, and applies the norm's weights.
+__device__ void apply_norm(uint4& inputs, uint4 weights, float4& squares) {
+#if NORM
+    multiply({inputs.x, inputs.z, inputs.y, inputs.w}, inputs, 0, squares);
+    multiply({inputs.z, inputs.x, inputs.w, inputs.y}, inputs, 1, squares);
+    const auto scale = [](u32& pair, u32 factors) {
+        const u32 added = NORM == 2 ? pair : 0;
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(added));
+    };
+    scale(inputs.x, weights.x), scale(inputs.y, weights.y);
+    scale(inputs.z, weights.z), scale(inputs.w, weights.w);
+#endif
 }
 
 // Fills a warp's slots. 16-byte pieces are permuted within a row so that reads meet no conflict.
-class Feeder {
+class Feeder : public Copier {
 public:
-    __device__ Feeder(const Arguments& a, u32 first_row, u32 first_input, u32 slice, u32 lane)
-        : a_(a),
+    __device__ Feeder(const Arguments& a, const Part& part, u32 first_row, u32 first_input,
+                      u32 inputs, u32 slice, u32 lane)
+        : a_(a), part_(part),
           x_(a.x + size_t(first_input + lane / 16) * COLUMNS + slice * kSlice + lane % 16 * 8),
-          packed_(a.packed + size_t(first_row + lane / 8) * (COLUMNS / 2) + slice * 128 +
+          packed_(part.packed + size_t(first_row + lane / 8) * (COLUMNS / 2) + slice * 128 +
                   lane % 8 * 16),
           block_((first_row + lane % 16) * (COLUMNS / 64) + slice * 4),
-          inputs_left_(a.batch - first_input - lane / 16), lane_(lane), slice_(slice) {}
+          inputs_left_(inputs - lane / 16), lane_(lane), slice_(slice) {}
+
+    __device__ u32 first_column() const { return slice_ * kSlice; }
 
     __device__ bool has_slice(int turns = 0) const {
-        return turns * WARPS < kSlices && slice_ < kSlices - turns * WARPS;
+        return turns * kTeam < kSlices && slice_ < kSlices - turns * kTeam;
     }
 
     __device__ void next_slice() {
-        slice_ += WARPS, x_ += WARPS * kSlice, packed_ += WARPS * kSlice / 2, block_ += WARPS * 4;
+        slice_ += kTeam, x_ += kTeam * kSlice, packed_ += kTeam * kSlice / 2, block_ += kTeam * 4;
         // Without this, each offset from them gets a register.
         asm("" : "+l"(x_), "+l"(packed_), "+r"(block_));
     }
 
     // `item` counts from the first of the current slice, and may lie in a later one.
-    __device__ void request(u32 slot, int item) const {
-        const int turns = item / kItems, within = item % kItems, column = turns * WARPS * kSlice;
+    __device__ void request(u32 slot, int item) {
+        const int turns = item / kItems, within = item % kItems, column = turns * kTeam * kSlice;
         if (within < kInputItems) {
             request_inputs(slot, within / 2 * 8, column + within % 2 * 128, has_slice(turns));
         } else {
             request_weights(slot, 16 * (within - kInputItems), column, has_slice(turns));
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        end_slot();
     }
 
 private:
-    __device__ void request_inputs(u32 slot, int first, int column, bool wanted) const {
+    __device__ void request_inputs(u32 slot, int first, int column, bool wanted) {
 #pragma unroll
         for (int row = 0; row < 8; row += 2) {
-            copy_16(slot + (lane_ ^ lane_ / 16 * 4) * 16 + row * 256,
+            copy_16(row / 2, slot + (lane_ ^ lane_ / 16 * 4) * 16 + row * 256,
                     x_ + (first + row) * COLUMNS + column, wanted && first + row < inputs_left_);
         }
     }
 
-    __device__ void request_weights(u32 slot, int first, int column, bool wanted) const {
+    __device__ void request_weights(u32 slot, int first, int column, bool wanted) {
 #pragma unroll
         for (int row = 0; row < 16; row += 4) {
-            copy_16(slot + (lane_ ^ lane_ / 8 ^ row % 8) * 16 + row * 128,
+            copy_16(row / 4, slot + (lane_ ^ lane_ / 8 ^ row % 8) * 16 + row * 128,
                     packed_ + ((first + row) * COLUMNS + column) / 2, wanted);
         }
         const u32 further = (first * COLUMNS + column) / 64;
@@ -180,15 +264,16 @@ private:
             // Half the lanes fetch a row's four codes, and the others the scale of their group.
             const bool is_group = lane_ >= 16;
             const u32 word = (block_ + further) >> (is_group ? a_.group_shift : 2);
-            const float* words = is_group ? a_.nested_absmax : a_.absmax;
-            copy_4(slot + kScalesAt + lane_ % 16 * 8 + is_group * 4, words + word, wanted);
+            const float* words = is_group ? part_.nested_absmax : part_.absmax;
+            copy_4(4, slot + kScalesAt + lane_ % 16 * 8 + is_group * 4, words + word, wanted);
         } else {
-            copy_16(slot + kScalesAt + lane_ * 16, a_.absmax + block_ + further,
+            copy_16(4, slot + kScalesAt + lane_ * 16, part_.absmax + block_ + further,
                     wanted && lane_ < 16);
         }
     }
 
     const Arguments& a_;
+    const Part& part_;
     const u16* x_;
     const u8* packed_;
     u32 block_;
@@ -210,60 +295,95 @@ __device__ void read_scales(u32 slot, u32 row, u32 code, float offset, float (&s
     }
 }
 
-__device__ float bias_of(const Arguments& a, u32 row) {
-    if (!a.bias) return 0;
-    if (a.bias_is_float32) return static_cast<const float*>(a.bias)[row];
+__device__ float widened(u16 stored) {
+    if (ELEMENT[0] == 'b') return __uint_as_float(u32(stored) << 16);
     float value;
-    asm("cvt.f32." ELEMENT " %0, %1;" : "=f"(value) : "h"(static_cast<const u16*>(a.bias)[row]));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
     return value;
 }
 
+__device__ float bias_of(const Part& part, u32 row) {
+    if (!part.bias) return 0;
+    if (part.bias_is_float32) return static_cast<const float*>(part.bias)[row];
+    return widened(static_cast<const u16*>(part.bias)[row]);
+}
+
+__device__ float activated(float x) {
+    // (1 + tanh(z)) / 2 is sigmoid(2 z), and the first constant is 2 sqrt(2 / pi).
+    const float z = ACTIVATION == 2 ? 1.5957691216057308f * (x + 0.044715f * x * x * x) : x;
+    return x / (1 + __expf(-z));
+}
+
+__device__ float team_sum(const Shared& shared, u32 team, u32 input, u32 place) {
+    float total = 0;
+#pragma unroll
+    for (u32 member = 0; member < kTeam; ++member)
+        total += shared.sums[team * kTeam + member][input][place];
+    return total;
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    four_bit_matmul(const __grid_constant__ Parts parts) {
+    four_bit_matmul(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(128) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // known to be uniform
-    const u32 lane = threadIdx.x % 32, quad = lane / 4;
+    const u32 lane = threadIdx.x % 32, quad = lane / 4, team = ACTIVATION ? warp / kTeam : 0;
     // Neighbouring blocks share their weights. The last overlaps its neighbour, to need no mask.
-    const u32 groups = (parts.each[0].batch + kBatch - 1) / kBatch;
+    constexpr u32 kInputs = CHOSEN ? 1 : kBatch;
+    const u32 groups = (a.batch + kInputs - 1) / kInputs;
     u32 which = 0, own_row = blockIdx.x / groups * kRows;
-    for (; which + 1 < PARTS && own_row >= parts.each[which].rows; ++which) {
-        own_row -= (parts.each[which].rows + kRows - 1) / kRows * kRows;
+    for (; !ACTIVATION && which + 1 < PARTS && own_row >= a.parts[which].rows; ++which) {
+        own_row -= (a.parts[which].rows + kRows - 1) / kRows * kRows;
     }
-    const Arguments& a = parts.each[which];
-    const u32 first_row = min(own_row, a.rows - kRows), first_input = blockIdx.x % groups * kBatch;
-    Feeder feeder(a, first_row, first_input, warp, lane);
+    const Part& own = a.parts[which + team];
+    const u32 first_row = min(own_row, own.rows - kRows),
+              first_input = blockIdx.x % groups * kInputs;
+    const u32 inputs = min(kInputs, a.batch - first_input);
 
-    // The previous kernel may still be running, and writing. A prefetch into L2 cannot go stale.
+#if STARTS_EARLY
     asm volatile("griddepcontrol.launch_dependents;");
-    for (u32 row = warp; row < kRows && lane == 0; row += WARPS) {
+#endif
+    for (u32 row = warp % kTeam; !CHOSEN && row < kRows && lane == 0; row += kTeam) {
         const size_t start = size_t(first_row + row) * COLUMNS;
-        prefetch(a.packed + start / 2, kFirstColumns / 2);
-        if (!NESTED) prefetch(a.absmax + start / 64, kFirstColumns / 16);
+        prefetch(own.packed + start / 2, kFirstColumns / 2);
+        if (!NESTED) prefetch(own.absmax + start / 64, kFirstColumns / 16);
     }
+    if (NORM && threadIdx.x == 0 && blockIdx.x < 2) prefetch(a.norm, 2 * COLUMNS);
 #pragma unroll
     for (u32 turn = 0; turn < 256 * 8 / kThreads; ++turn) {
         const u32 at = turn * kThreads + threadIdx.x, byte = at / 8;
         const u32 pair = a.values[byte / 16] | u32(a.values[byte % 16]) << 16;
         shared.pairs[byte][at % 8] = {pair, pair, pair, pair};
     }
+#if STARTS_EARLY
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 
-    float offset = 0;
+    const long long choice = CHOSEN ? a.choices[first_input] : 0;
+    const bool is_known = !CHOSEN || (choice >= 0 && choice < a.experts);
+    const u32 above = is_known ? u32(choice) * own.rows : 0;  // the rows of other experts
+    Feeder feeder(a, own, above + first_row, CHOSEN ? first_input / a.share : first_input, inputs,
+                  warp % kTeam, lane);
+    float offset = 0, entries[kTeams];
     if (NESTED) {
-        copy_4(shared_address(shared.nested_code + threadIdx.x), a.nested_code + threadIdx.x, true);
-        offset = *a.nested_offset;
+        offset = *own.nested_offset;
+#pragma unroll
+        for (u32 each = 0; each < kTeams; ++each)
+            entries[each] = a.parts[which + each].nested_code[threadIdx.x];
     }
-    const u32 ring = shared_address(shared.warps[warp].ring);
+    const u32 ring = shared_address(shared.rings[warp]);
 #pragma unroll
     for (int ahead = 0; ahead < SLOTS; ++ahead) {
         feeder.request(ring + ahead * kSlotBytes, ahead);
     }
-    if (NESTED) await_oldest_slot();
+#pragma unroll
+    for (u32 each = 0; NESTED && each < kTeams; ++each)
+        shared.nested_code[each][threadIdx.x] = entries[each];
     __syncthreads();
 
     const u32 pairs = shared_address(shared.pairs) + 4 * lane;
-    const u32 code = shared_address(shared.nested_code);
+    const u32 code = shared_address(shared.nested_code[team]);
+    float4 squares = {};
     float4 totals[ROW_TILES][BATCH_TILES] = {};
     u32 slot = ring;
 #pragma unroll 1
@@ -274,23 +394,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             slot = slot + kSlotBytes == ring + kRingBytes ? ring : slot + kSlotBytes;
         };
 
-        uint4 inputs[8][BATCH_TILES];
+        uint4 held[8][BATCH_TILES], factors[8];
+#pragma unroll
+        for (int piece = 0; NORM && piece < 8; ++piece) {
+            const u32 column = feeder.first_column() + 32 * piece + lane % 4 * 8;
+            factors[piece] = *reinterpret_cast<const uint4*>(a.norm + column);
+        }
 #pragma unroll
         for (int item = 0; item < kInputItems; ++item) {
-            await_oldest_slot();
+            feeder.await_oldest_slot();
             // Rows past the batch hold leftovers, which reach only sums that are never stored.
 #pragma unroll
             for (u32 part = 0; part < 4; ++part) {
                 const u32 piece = (4 * part + lane % 4) ^ 4 * (quad % 2);
-                inputs[item % 2 * 4 + part][item / 2] =
+                held[item % 2 * 4 + part][item / 2] =
                     load_shared<uint4>(slot + quad * 256 + piece * 16);
             }
             refill(item);
         }
+#pragma unroll
+        for (int piece = 0; NORM && piece < 8; ++piece)
+            apply_norm(held[piece][0], factors[piece], squares);
 
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
-            await_oldest_slot();
+            feeder.await_oldest_slot();
             uint4 words[4];
             float upper_scales[4], lower_scales[4];
 #pragma unroll
@@ -301,22 +429,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             read_scales(slot, quad, code, offset, upper_scales);
             read_scales(slot, quad + 8, code, offset, lower_scales);
             refill(kInputItems + tile);
-            uint4 weights[4][4];
+            // Decoding far ahead hides the lookups' latency, if there are registers for it.
+            constexpr int kAhead = BATCH_TILES < 4 ? 4 : 1;
 #pragma unroll
-            for (int step = 0; step < 4; ++step) {
+            for (int first = 0; first < 4; first += kAhead) {
+                uint4 weights[kAhead][4];
 #pragma unroll
-                for (int block = 0; block < 4; ++block)
-                    weights[block][step] = decode(words[block], step, pairs);
-            }
+                for (int at = 0; at < 4 * kAhead; ++at) {
+                    const int step = at / kAhead, block = at % kAhead;
+                    weights[block][step] = decode(words[first + block], step, pairs);
+                }
 #pragma unroll
-            for (int part = 0; part < BATCH_TILES; ++part) {
-#pragma unroll
-                for (int block = 0; block < 4; ++block) {
+                for (int at = 0; at < BATCH_TILES * kAhead; ++at) {
+                    const int part = at / kAhead, block = first + at % kAhead;
                     float4 sums = {};
 #pragma unroll
                     for (int step = 0; step < 4; ++step) {
-                        multiply(weights[block][step], inputs[2 * block + step / 2][part], step,
-                                 sums);
+                        multiply(weights[block - first][step], held[2 * block + step / 2][part],
+                                 step, sums);
                     }
                     float4& total = totals[tile][part];
                     add_product(total.x, sums.x, upper_scales[block]);
@@ -324,17 +454,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                     add_product(total.z, sums.z, lower_scales[block]);
                     add_product(total.w, sums.w, lower_scales[block]);
                 }
+                end_basic_block(int(own.rows) == 4 * tile + first - 32);
             }
-            end_basic_block(a.rows == tile);
         }
     }
 
-    __syncwarp();
+    __syncthreads();
+    if (NORM && lane % 4 == quad / 2)
+        shared.sums[warp][quad][kRows] = quad % 2 ? squares.y : squares.x;
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
 #pragma unroll
         for (int part = 0; part < BATCH_TILES; ++part) {
-            float* sums = &shared.warps[warp].sums[8 * part + 2 * (lane % 4)][16 * tile + quad];
+            float* sums = &shared.sums[warp][8 * part + 2 * (lane % 4)][16 * tile + quad];
             const float4 total = totals[tile][part];
             sums[0] = total.x;
             sums[kSumStride] = total.y;
@@ -343,14 +475,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         }
     }
     __syncthreads();
-    for (u32 at = threadIdx.x; at < min(kBatch, a.batch - first_input) * kRows; at += kThreads) {
-        const u32 input = at / kRows, row = first_row + at % kRows;
-        float total = bias_of(a, row);
-#pragma unroll
-        for (int from = 0; from < WARPS; ++from)
-            total += shared.warps[from].sums[input][at % kRows];
-        u16 rounded;
-        asm("cvt.rn." ELEMENT ".f32 %0, %1;" : "=h"(rounded) : "f"(total));
-        if (row >= own_row) a.out[size_t(first_input + input) * a.rows + row] = rounded;
+    for (u32 at = threadIdx.x; at < inputs * kRows; at += kThreads) {
+        const u32 input = at / kRows, place = at % kRows, row = first_row + place;
+        if (row < own_row) continue;
+        const Part& part = a.parts[which];
+        const size_t to = size_t(first_input + input) * a.outputs + part.first_output + row;
+        const float scale = NORM ? rsqrtf(team_sum(shared, 0, input, kRows) / COLUMNS + a.eps) : 1;
+        float total = team_sum(shared, 0, input, place) * scale + bias_of(part, above + row);
+        if (ACTIVATION) {
+            const float up = team_sum(shared, kTeams - 1, input, place) * scale;
+            total = activated(total) * (up + bias_of(a.parts[PARTS - 1], row));
+        }
+        total = is_known ? total * a.factor : 0;
+        if (a.residual) total += widened(a.residual[to]);
+        asm("cvt.rn." ELEMENT ".f32 %0, %1;" : "=h"(a.out[to]) : "f"(total));
     }
 }

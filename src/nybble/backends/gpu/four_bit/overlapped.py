@@ -13,6 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from nybble.backends.gpu.four_bit.halves import halved_rows
 from nybble.backends.gpu.four_bit.nibbles import decode_words
 from nybble.backends.gpu.runtime.split_sum import peek_counter, sum_splits_at
+from nybble.internals.triton import gluon_loads
+
+_load_tile, _load_each = gluon_loads()
 
 
 @triton.constexpr_function
@@ -37,12 +40,10 @@ def _request(
     slot, wanted = step % inputs.shape[0], step < STEPS
     run = gl.program_id(1) * STEPS + gl.minimum(step, STEPS - 1)
     mbarrier.expect(arrived.index(slot), x.block_type.nbytes, wanted)
-    tma.async_copy_global_to_shared(
-        x, [0, first_m, run * 64], arrived.index(slot), inputs.index(slot), wanted
-    )
-    async_copy.async_copy_global_to_shared(stored_words.index(slot), words + run * 4)
+    _load_tile(x, [0, first_m, run * 64], arrived.index(slot), inputs.index(slot), wanted)
+    _load_each(stored_words.index(slot), words + run * 4)
     scales = absmax + ((row_starts + run) >> RUN_SHIFT)
-    async_copy.async_copy_global_to_shared(stored_scales.index(slot), scales)
+    _load_each(stored_scales.index(slot), scales)
     async_copy.commit_group()
 
 

@@ -6,7 +6,8 @@ import triton.language as tl
 
 from nybble.backends.gpu.blockwise.blocks import decoding_settings, load_scales, store_rounded
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight

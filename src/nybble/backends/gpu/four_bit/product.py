@@ -4,9 +4,9 @@ Small and middling batches are bound by memory, and decode as they multiply. Lar
 by arithmetic: the weight is dequantized for the vendor's product.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import dequantized
@@ -17,10 +17,20 @@ from nybble.backends.gpu.four_bit.halves import halved_shape
 from nybble.backends.gpu.four_bit.kernels import narrow_matmul, wide_matmul
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, word_decoder
 from nybble.backends.gpu.four_bit.padding import dequantize_padded
-from nybble.backends.gpu.four_bit.tiles import OVERLAPPED, Tile, choose_tile
-from nybble.backends.gpu.runtime import split_sum
+from nybble.backends.gpu.four_bit.tiles import (
+    CUDA,
+    DEQUANTIZE,
+    MAX_CUDA_BATCH,
+    OVERLAPPED,
+    Tile,
+    preferred,
+    splits_for,
+    tiles_for,
+)
+from nybble.backends.gpu.runtime import choices, split_sum
 from nybble.backends.gpu.runtime.fallback import attempt
-from nybble.backends.gpu.runtime.launch import ROW_MULTIPLE, float_operands, launch, target_of
+from nybble.backends.gpu.runtime.launch import ROW_MULTIPLE, all_registers, float_operands, launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan, aligned
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import Scales, block_count
@@ -40,8 +50,12 @@ def matmul_4bit(
     out: Operand,
 ) -> None:
     x = aligned(plan, x)
-    if transpose and _decode_while_multiplying(plan, x, weight, bias, out):
-        return
+    if transpose and 0 not in weight.shape:
+        for way in ways_for(plan.device, x.dtype, x.shape[:-1].numel(), *weight.shape):
+            if way == DEQUANTIZE:
+                break
+            if _decode_while_multiplying(plan, way, x, weight, bias, out):
+                return
     if dequantized.is_aligned(weight.shape) or 0 in weight.shape:
         matrix = plan.temporary(weight.shape, x.dtype)
         if matrix.numel():
@@ -52,41 +66,32 @@ def matmul_4bit(
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
 
 
-def matmuls_4bit(
-    plan: Plan, x: Operand, weights: Sequence[PackedWeight], *biases_and_outs: Sequence[Any]
-) -> bool:
-    """Plan the products of one input with several weights as one launch, if that is faster."""
-    target, parts = target_of(plan.device), list(zip(weights, *biases_and_outs, strict=True))
-    is_alike = len({weight.format for weight in weights}) == 1 and x.data_ptr() % 16 == 0
-    if not (target.is_hopper and is_alike and all(cuda.accepts(x, *part[:2]) for part in parts)):
-        return False
-    heights, batch = [weight.shape[0] for weight in weights], x.shape[:-1].numel()
-    tile = cuda.choose_tile(target.multiprocessors, batch, heights, x.shape[-1])
-    # A second wave of blocks cannot fetch its weights early, as a second launch does.
-    if tile is None or sum(tile.blocks(batch, rows) for rows in heights) > target.multiprocessors:
-        return False
-    return attempt("CUDA 4-bit", cuda.matmuls, plan, tile, x, parts)
+def ways_for(device: torch.device, dtype: torch.dtype, *sizes: int) -> list[str]:
+    """Return the names of the kernels to try. `sizes` are the batch, the rows and the columns."""
+    tuned = choices.chosen(device, dtype, "4-bit", *sizes)
+    return [tuned] * bool(tuned) + preferred(target_of(device), dtype, *sizes)  # type: ignore[list-item]
 
 
 def _decode_while_multiplying(
-    plan: Plan, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
+    plan: Plan, way: str, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
 ) -> bool:
-    """Plan the fastest fused kernel. Returns False if dequantizing first is faster than all."""
+    """Plan the fused kernel of this name. Returns False if it cannot do this product."""
     target, (rows, columns), operands = target_of(plan.device), weight.shape, (x, weight, bias, out)
     batch, address, run = out.numel() // rows, weight.codes.data_ptr(), run_length(weight)
-    if target.is_hopper and cuda.accepts(x, weight, bias):
-        tile = cuda.choose_tile(target.multiprocessors, batch, rows, columns)
-        if tile is not None and attempt("CUDA 4-bit", cuda.matmul, plan, tile, *operands):
-            return True
-    if run < MIN_RUN or address % 8:
+    if way == CUDA:
+        fits = batch <= MAX_CUDA_BATCH and cuda.accepts(target, x, weight, bias)
+        own = cuda.choose_tile(target, batch, [rows], columns) if fits else None
+        return own is not None and attempt("CUDA 4-bit", cuda.matmul, plan, own, *operands)
+    tile = next((tile for tile in tiles_for(target, x.dtype).values() if tile.name == way), None)
+    if tile is None or run < MIN_RUN or address % 8 or (tile.is_halved and 2 * batch <= tile.batch):
         return False
-    if (choice := choose_tile(target, x.dtype, batch, rows, columns)) is None:
+    if not (splits := splits_for(target, tile, batch, rows, columns)):
         return False
-    if choice[0] != OVERLAPPED:
-        fused_matmul(plan, *choice, x, weight, bias, out)
+    if tile != OVERLAPPED:
+        fused_matmul(plan, tile, splits, *operands)
         return True
     may_overlap = run == 64 and address % 16 == 0 and gluon_kernels(_OVERLAPPED) is not None
-    return may_overlap and attempt("Gluon 4-bit", fused_matmul, plan, *choice, *operands)
+    return may_overlap and attempt("Gluon 4-bit", fused_matmul, plan, tile, splits, *operands)
 
 
 def run_length(weight: PackedWeight) -> int:
@@ -132,6 +137,7 @@ def fused_matmul(
         scale_tensors = (plain_scales(plan, scales),)
     settings = {key: constants[key] for key in kernel.arg_names if key in constants}
     settings |= {"num_warps": tile.warps, "num_stages": tile.stages}
+    settings |= all_registers(target) if tile.kernel == "narrow" else {}
     settings["DECODER"] = decoder(name, x.dtype, target.has_ptx)
 
     tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
@@ -143,10 +149,12 @@ def fused_matmul(
 
 def _as_read_by(tile: Tile, x: Operand, batch: int, run: int) -> Any:
     columns = x.shape[-1]
+    if not tile.uses_descriptor:
+        return x
     if tile.is_halved:
         describe = gluon_descriptor if tile == OVERLAPPED else TensorDescriptor
         return describe(x, *halved_shape(batch, columns, tile.batch, tile.runs * run))
     if tile.kernel == "wide":
         return TensorDescriptor(x, [batch, columns], [columns, 1], [tile.batch, tile.runs * run])
     by_runs = [columns // run, batch, run], [run, columns, 1], [tile.runs, tile.batch, run]
-    return TensorDescriptor(x, *by_runs) if tile.uses_descriptor else x
+    return TensorDescriptor(x, *by_runs)

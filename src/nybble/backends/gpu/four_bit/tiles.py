@@ -1,15 +1,22 @@
-"""Tile shapes of the fused 4-bit product.
+"""The kernels of the 4-bit product, their tile shapes, and which one to prefer.
 
-Hopper's are measured on an H100. Other GPUs get those that fit in 64 KiB of shared memory.
+They are measured on an H100, which also stood in for older GPUs. Those that are not Hopper's alone
+fit in 64 KiB of shared memory.
 """
 
 from typing import Literal, NamedTuple
 
 import torch
 
-from nybble.backends.gpu.runtime.launch import Target
 from nybble.backends.gpu.runtime.split_sum import split_count
+from nybble.backends.gpu.runtime.target import Target
 from nybble.formats.scales import block_count
+
+CUDA, DEQUANTIZE = "CUDA", "dequantize"  # the two ways that have no `Tile`
+# The CUDA kernel is the fastest up to this batch, and beyond it for products of at most so many
+# multiplications.
+_ANY_WEIGHT_BATCH, _MAX_WORK = 32, 1 << 30
+MAX_CUDA_BATCH = 128
 
 
 class Tile(NamedTuple):
@@ -21,52 +28,65 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
     min_depth: int  # the shortest share of K that is worth a split
-    uses_descriptor: bool = True  # for x
+    uses_descriptor: bool = False  # for x; only Hopper loads through one quickly
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.batch} x {self.rows}"
 
     @property
     def is_halved(self) -> bool:
         """See `halves.py`. A smaller tile has too few missing rows to be slowed by them."""
-        return self.batch > 64
+        return self.uses_descriptor and self.batch > 64
 
 
-_NARROW_8 = Tile("narrow", 8, 16, 8, 4, 3, resident=7, min_depth=4096, uses_descriptor=False)
+OVERLAPPED = Tile("overlapped", 256, 64, 1, 4, 3, 2, 2048, uses_descriptor=True)
+_NARROW_8 = Tile("narrow", 8, 16, 8, 4, 3, resident=7, min_depth=4096)
 _NARROW_16 = Tile("narrow", 16, 32, 4, 2, 3, resident=4, min_depth=1024)
-_NARROW_FLOAT32 = Tile("narrow", 16, 32, 4, 4, 2, resident=4, min_depth=1024, uses_descriptor=False)
 _WIDE_32 = Tile("wide", 32, 64, 2, 4, 3, resident=4, min_depth=512)
 _WIDE_64 = Tile("wide", 64, 64, 2, 4, 3, resident=2, min_depth=512)
 _WIDE_128 = Tile("wide", 128, 64, 2, 4, 3, resident=2, min_depth=512)
-OVERLAPPED = Tile("overlapped", 256, 64, 1, 4, 3, resident=2, min_depth=2048)
 
-# The largest batch for each tile. Beyond the last, dequantizing first is faster.
-_HOPPER = {
-    8: _NARROW_8,
-    16: _NARROW_16,
-    32: _WIDE_32,
-    64: _WIDE_64,
-    128: _WIDE_128,
-    512: OVERLAPPED,
+# The largest batch for each tile.
+_HOPPER = {8: _NARROW_8} | {
+    tile.batch: tile._replace(uses_descriptor=True)
+    for tile in (_NARROW_16, _WIDE_32, _WIDE_64, _WIDE_128)
 }
-_OTHER = {16: _NARROW_16, 32: _WIDE_32, 128: _WIDE_64}
-_FLOAT32 = {32: _NARROW_FLOAT32}
+_HOPPER[512] = OVERLAPPED
+_NVIDIA = {8: _NARROW_8, 16: _NARROW_16, 32: _WIDE_32, 64: _WIDE_64}
+_NVIDIA[1024] = Tile("wide", 128, 128, 1, 8, 3, resident=2, min_depth=1024)
+_OTHER = {16: Tile("narrow", 16, 16, 1, 4, 2, resident=8, min_depth=1024)}
+_OTHER[1024] = Tile("wide", 64, 64, 1, 8, 2, resident=2, min_depth=512)
+_FLOAT32 = {32: Tile("narrow", 16, 16, 4, 4, 2, resident=4, min_depth=1024)}
 
 
 def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
+    if not target.has_fast_dot:
+        return {}
     if dtype == torch.float32:
-        return _FLOAT32
-    return _HOPPER if target.is_hopper else _OTHER
+        return _FLOAT32 if target.has_ptx else {16: _OTHER[16]}
+    return _HOPPER if target.is_hopper else _NVIDIA if target.has_ptx else _OTHER
 
 
-def choose_tile(
-    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
-) -> tuple[Tile, int] | None:
-    """Return the tile and the number of splits of K, or None if no fused kernel is the fastest."""
-    tile = next((tile for most, tile in tiles_for(target, dtype).items() if batch <= most), None)
-    if tile is None:
-        return None
+def preferred(target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int) -> list[str]:
+    """Return the names of the ways to try, in order."""
+    rounded, names = 1 << (batch - 1).bit_length(), []
+    if batch <= _ANY_WEIGHT_BATCH or rounded * rows * columns <= _MAX_WORK:
+        names.append(CUDA)
+    # Dequantizing costs as much as a product with `balance` rows, but the vendor's is the faster.
+    tiles = tiles_for(target, dtype) if target.is_hopper or batch <= target.balance else {}
+    names += [tile.name for most, tile in tiles.items() if batch <= most][:1]
+    if not target.has_fast_dot and 2 * batch <= target.balance:
+        names.append(CUDA)
+    return [*names, DEQUANTIZE]
+
+
+def splits_for(target: Target, tile: Tile, batch: int, rows: int, columns: int) -> int:
+    """Return the number of splits of K, or 0 if the tile does not suit this product."""
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     limits = tile.resident * target.multiprocessors // programs, columns // tile.min_depth
     if tile != OVERLAPPED:
-        return tile, split_count(*limits)
+        return split_count(*limits)
     # This one takes equal shares only, and loses on a weight too small to occupy the GPU.
     splits = split_count(*limits, (columns & -columns) // 64)
-    return (tile, splits) if 4 * programs * splits >= 3 * target.multiprocessors else None
+    return splits if 4 * programs * splits >= 3 * target.multiprocessors else 0

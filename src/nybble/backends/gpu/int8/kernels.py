@@ -254,6 +254,7 @@ def tile_origin(
 def matmul(
     codes: tl.tensor,
     weight: tl.tensor,
+    given: tl.tensor,
     out: tl.tensor,
     workspace: tl.tensor,
     absmax: tl.tensor,
@@ -279,6 +280,7 @@ def matmul(
 ) -> None:
     """Without `absmax`, the bare int32 product; without `marks`, no outliers.
 
+    If that product is `given`, as [M, N], only the rest is done.
     The grid is the output tile, the share of K, and the matrix of a batch (with one split only).
     """
     first_m, first_n = tile_origin(tl.program_id(0), M, N, TILE_M, TILE_N)
@@ -294,13 +296,17 @@ def matmul(
 
     sums = tl.zeros((TILE_N, TILE_M), tl.int32)
     weight_rows, code_rows = weight + rows * K, codes + inputs * K
-    if marks is None:
+    rest_rows = None if rest is None else rest + m * K
+    PICKED: tl.constexpr = SLOTS if given is None else 0
+    if given is not None:
+        sums = tl.load(given + m[None, :] * N + n[:, None], (n < N)[:, None] & (m < M)[None, :], 0)
+        count = 0 if marks is None else tl.load(columns + K)
+    elif marks is None:
         start, end = _share(K, STEP, SPLITS)
         for first in range(start, end, STEP):
             operands = _operands(weight_rows, code_rows, m < M, first, K, STEP)
             sums = tl.dot(operands[0], operands[1], sums, out_dtype=tl.int32)
     else:
-        rest_rows = rest + m * K
         sums, count, picked, missed = _accumulate_and_pick(
             sums, weight_rows, code_rows, rest_rows, m < M, columns, K, room, STEP, SPLITS, OVERLAP
         )
@@ -308,10 +314,11 @@ def matmul(
     if absmax is not None:
         sums = sums.to(tl.float32) * (largest / 127)[None, :]
     if marks is not None:
-        sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
+        if given is None:
+            sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
         if count <= room:
-            start, end = _share(count - SLOTS, SLOTS, SPLITS)
-            for first in tl.range(start + SLOTS, end + SLOTS, SLOTS, num_stages=1):
+            start, end = _share(count - PICKED, SLOTS, SPLITS)
+            for first in tl.range(start + PICKED, end + PICKED, SLOTS, num_stages=1):
                 slot = tl.multiple_of(first, SLOTS) + tl.arange(0, SLOTS)
                 column = tl.load(columns + slot, mask=slot < count, other=0)
                 picked = tl.load(weight_rows[:, None] + column[None, :])

@@ -4,17 +4,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from nybble.backends.gpu.int8 import kernels
+from nybble.backends import one_step
+from nybble.backends.gpu.int8 import kernels, tiles
 from nybble.backends.gpu.int8.padding import padded_rows
-from nybble.backends.gpu.int8.tiles import STREAMED, Tile, choose_tile, suits_streaming
-from nybble.backends.gpu.runtime import split_sum
+from nybble.backends.gpu.int8.tiles import STREAMED, VENDOR, Tile
+from nybble.backends.gpu.runtime import choices, split_sum
 from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.hopper import early_launch
-from nybble.backends.gpu.runtime.launch import ROW_MULTIPLE, float_operands, launch, target_of
+from nybble.backends.gpu.runtime.launch import ROW_MULTIPLE, all_registers, float_operands, launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan, Step, in_pytorch
+from nybble.backends.reference import int8 as reference
 from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
+from nybble.internals.pytorch import integer_product
 from nybble.internals.triton import gluon_descriptor, gluon_kernels
 
 _MAX_MATRICES = 65535  # the grid's limit
@@ -64,38 +69,46 @@ def int8_quantize_rows(
     plan.main.append(_quantize(plan, values, threshold, (codes, absmax, marks), 1))
 
 
-def _choose_and_plan(planner: Any, plan: Plan, x: Operand, weight: Operand, *rest: Any) -> None:
-    """Run `planner`, which is `tiled_matmul` or `tiled_linear`, with the fastest tile."""
+def _choose_and_plan(planner: Any, plan: Plan, x: Operand, weight: Operand, *rest: Any) -> bool:
+    """Run `planner`, which is `tiled_matmul` or `tiled_linear`, with the fastest tile, if any."""
     *matrices, rows, columns = weight.shape
-    is_one = matrices in ([], [1])
+    is_one, target = matrices in ([], [1]), target_of(plan.device)
     sizes = x.shape[:-1].numel() if is_one else x.shape[1], rows, columns
-    target = target_of(plan.device)
     # Float input is quantized into aligned memory first.
     is_aligned = weight.data_ptr() % 16 == 0 and (x.dtype != torch.int8 or x.data_ptr() % 16 == 0)
-    may_stream = is_one and is_aligned and suits_streaming(target, x.dtype, *sizes)
-    if not (
-        may_stream
-        and gluon_kernels(_STREAMED) is not None
-        and attempt("Gluon int8", planner, plan, STREAMED, 1, x, weight, *rest)
-    ):
-        tile, splits = choose_tile(target, x.dtype, *sizes)
-        planner(plan, tile, splits if is_one else 1, x, weight, *rest)
+    name = choices.chosen(plan.device, x.dtype, "int8", *sizes)
+    tuned = [tile for tile in tiles.candidates(target, x.dtype) if tile.name == name]
+    for tile in (*tuned, *tiles.preferred(target, x.dtype, *sizes)):
+        if not tiles.suits(tile, columns) or (tile in (STREAMED, VENDOR) and not is_one):
+            continue
+        arguments = plan, tile, tiles.splits_for(target, tile, *sizes) if is_one else 1
+        if tile != STREAMED:
+            planner(*arguments, x, weight, *rest)
+            return True
+        may_stream = is_aligned and gluon_kernels(_STREAMED) is not None
+        if may_stream and attempt("Gluon int8", planner, *arguments, x, weight, *rest):
+            return True
+    return False
 
 
 def int8_matmul(plan: Plan, a: Operand, b: Operand, out: Operand) -> None:
-    if len(b.shape) == 2:
-        _choose_and_plan(tiled_matmul, plan, a, b, out)
-        return
-    for first in range(0, b.shape[0], _MAX_MATRICES):
+    parts = [(a, b, out)] if len(b.shape) == 2 else []
+    for first in range(0, 0 if parts else b.shape[0], _MAX_MATRICES):
         count = min(_MAX_MATRICES, b.shape[0] - first)
-        parts = (x.part((count, *x.shape[1:]), first * x.shape[1:].numel()) for x in (a, b, out))
-        _choose_and_plan(tiled_matmul, plan, *parts)
+        own = (x.part((count, *x.shape[1:]), first * x.shape[1:].numel()) for x in (a, b, out))
+        parts.append((*own,))  # type: ignore[arg-type]
+    for part in parts:
+        if not _choose_and_plan(tiled_matmul, plan, *part):
+            one_step(reference.int8_matmul)(plan, *part)
 
 
 def int8_linear(
     plan: Plan, x: Operand, weight: Any, bias: Operand | None, transpose: bool, out: Operand
 ) -> None:
-    _choose_and_plan(tiled_linear, plan, x, *weight.tensors, bias, weight.format.threshold, out)
+    if not _choose_and_plan(
+        tiled_linear, plan, x, *weight.tensors, bias, weight.format.threshold, out
+    ):
+        one_step(reference.int8_linear)(plan, x, weight, bias, transpose, out)
 
 
 def tiled_matmul(plan: Plan, tile: Tile, splits: int, a: Operand, b: Operand, out: Operand) -> None:
@@ -183,14 +196,14 @@ def _multiply(
     """`grid_sizes` are the number of matrices and the batch; `codes` may have more rows."""
     (matrices, batch), (rows, columns) = grid_sizes, weight.shape[-2:]
     target, (marks, indices, rest, gathered) = target_of(plan.device), outliers
-    tiles = block_count(batch, tile.batch) * block_count(rows, tile.rows)
+    count = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     sizes = batch, rows, columns, _room(columns)
     if tile == STREAMED:
         gluon: Any = gluon_kernels(_STREAMED)
         step = launch(
             plan,
             gluon.streamed_matmul,
-            min(tiles, target.multiprocessors),
+            min(count, target.multiprocessors),
             *map(_descriptor, (codes, weight, rest, gathered), (tile.batch, tile.rows) * 2),
             *(out, *scaling, marks, indices, *sizes),
             STAGES=tile.stages,
@@ -198,12 +211,17 @@ def _multiply(
             launch_pdl=True,
         )
     else:
-        workspace = split_sum.workspace(plan, tiles, splits, tile.batch * tile.rows)
+        workspace = split_sum.workspace(plan, count, splits, tile.batch * tile.rows)
+        sums = None
+        if tile == VENDOR:
+            sums = plan.temporary((batch, rows), torch.int32)
+            operands = codes.part((codes.shape[:-1].numel(), columns)), weight.part((rows, columns))
+            plan.main.append(plan.returned_by(sums, "cuBLAS", _vendors_sums, *operands))
         step = launch(
             plan,
             kernels.matmul,
-            (tiles, splits, matrices),
-            *(codes, weight, out, workspace, *scaling, marks, indices, rest),
+            (count, splits, matrices),
+            *(codes, weight, sums, out, workspace, *scaling, marks, indices, rest),
             *(*sizes, split_sum.STAMP),
             TILE_M=tile.batch,
             TILE_N=tile.rows,
@@ -213,10 +231,23 @@ def _multiply(
             PTX=target.has_ptx,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **({} if target.is_hopper else all_registers(target)),
             **float_operands(target, rest.dtype if rest else torch.float32),
-            **(early_launch(target) if rest else {"OVERLAP": False}),
+            **(early_launch(target) if rest and not sums else {"OVERLAP": False}),
         )
     plan.main.append(step)
+
+
+def _vendors_sums(codes: Tensor, weight: Tensor) -> Tensor:
+    """cuBLAS takes more than 16 inputs, and sizes and addresses that are multiples of 16."""
+
+    def fitted(matrix: Tensor, rows: int) -> Tensor:
+        more = 0, -matrix.shape[1] % ROW_MULTIPLE, 0, rows - len(matrix)
+        return pad(matrix, more) if any(more) or matrix.data_ptr() % ROW_MULTIPLE else matrix
+
+    left = fitted(codes, round_up(len(codes), 32))
+    right = fitted(weight, round_up(len(weight), ROW_MULTIPLE))
+    return integer_product(left, right.T)[:, : len(weight)].contiguous()
 
 
 def _descriptor(matrix: Operand | None, tile_rows: int) -> Any:

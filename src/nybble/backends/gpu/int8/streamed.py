@@ -12,7 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nybble.backends.gpu.int8.kernels import tile_origin
 from nybble.backends.gpu.runtime.hopper import let_next_kernel_start, wait_for_previous_kernel
+from nybble.internals.triton import gluon_loads, gluon_reinterpret
 
+(_load_tile, _), _reinterpret = gluon_loads(), gluon_reinterpret()
 _STEP_BYTES, FLOAT_STEP = gl.constexpr(128), gl.constexpr(64)
 
 
@@ -28,7 +30,7 @@ def _wait(barriers: gl.shared_memory_descriptor, turn: gl.tensor, FLIP: gl.const
 def _holding(
     slot: gl.shared_memory_descriptor, x: tma.tensor_descriptor
 ) -> gl.shared_memory_descriptor:
-    return slot._reinterpret(x.dtype, x.block_type.shape, x.layout)
+    return _reinterpret(slot, x.dtype, x.block_type.shape, x.layout)
 
 
 @gluon.jit
@@ -45,8 +47,8 @@ def _request(
     slot = _wait(emptied, turn, 1)
     arrival = filled.index(slot)
     mbarrier.expect(arrival, weight.block_type.nbytes + x.block_type.nbytes)
-    tma.async_copy_global_to_shared(weight, [first_n, k], arrival, weights.index(slot))
-    tma.async_copy_global_to_shared(x, [first_m, k], arrival, _holding(inputs.index(slot), x))
+    _load_tile(weight, [first_n, k], arrival, weights.index(slot))
+    _load_tile(x, [first_m, k], arrival, _holding(inputs.index(slot), x))
 
 
 @gluon.jit

@@ -1,14 +1,14 @@
 """Tile shapes of the int8 product.
 
-Hopper's are measured on an H100. Other GPUs get those that fit in 64 KiB of shared memory.
+They are measured on an H100. Those that are not Hopper's alone fit in 64 KiB of shared memory.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from nybble.backends.gpu.runtime.launch import Target
 from nybble.backends.gpu.runtime.split_sum import split_count
+from nybble.backends.gpu.runtime.target import Target
 from nybble.formats.scales import block_count
 
 
@@ -21,16 +21,25 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
 
+    @property
+    def name(self) -> str:
+        names = {STREAMED: "streamed", VENDOR: "cuBLAS"}
+        return names.get(self, f"tile {self.batch} x {self.rows}")
+
 
 _TILE_16 = Tile(16, 64, 256, 128, 4, 3, resident=2)
 _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
 _TILE_128 = Tile(128, 64, 128, 64, 4, 4, resident=2)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
 STREAMED = Tile(256, 128, 128, 64, 8, 4, resident=1)  # the Gluon kernel's, which is never split
+VENDOR = Tile(32, 64, 16, 16, 4, 1, resident=1)  # only finishes the sums that cuBLAS has made
 
 # The largest batch for each tile; the last serves all larger ones too.
 _HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
-_OTHER = {16: _TILE_16, 64: _SMALL_64}
+_NVIDIA = {16: _TILE_16._replace(float_step=64), 64: _SMALL_64}
+_NVIDIA[128] = Tile(128, 128, 64, 32, 8, 3, resident=1)
+# Outliers in float32 need several times the registers, and so do other GPUs' products.
+_LEAN = {16: Tile(16, 64, 128, 16, 8, 3, resident=2), 64: Tile(64, 64, 64, 16, 8, 3, resident=2)}
 
 _MIN_SPLIT_DEPTH = 1024
 _MAX_DEPTH = 1 << 17  # so many products of 127 by -128 still fit in int32
@@ -38,27 +47,43 @@ _MIN_STREAMED_DEPTH = 256  # shorter rows are not padded, and have no room for g
 
 
 def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
-    # Outliers in float32 need several times the registers.
-    return _HOPPER if target.is_hopper and dtype != torch.float32 else _OTHER
+    if not target.has_fast_dot:
+        return {}
+    if dtype == torch.float32 or not target.has_ptx:
+        return _LEAN
+    return _HOPPER if target.is_hopper else _NVIDIA
 
 
-def choose_tile(
-    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
-) -> tuple[Tile, int]:
-    """Return the tile and the number of splits of K."""
+def candidates(target: Target, dtype: torch.dtype) -> list[Tile]:
     tiles = tiles_for(target, dtype)
-    tile = tiles[min((most for most in tiles if batch <= most), default=max(tiles))]
+    return [*tiles.values(), *[STREAMED] * (tiles is _HOPPER), *[VENDOR] * target.has_ptx]
+
+
+def preferred(
+    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
+) -> list[Tile]:
+    """Return the tiles to try, in order."""
+    tiles = tiles_for(target, dtype)
+    fitting = [tile for most, tile in tiles.items() if batch <= most] or [*tiles.values()][-1:]
+    programs = block_count(batch, STREAMED.batch) * block_count(rows, STREAMED.rows)
+    if tiles is _HOPPER:
+        is_large = batch > max(tiles) and 2 * programs >= target.multiprocessors
+        return [STREAMED] * is_large + fitting[:1]
+    # The vendor's sums take a pass of their own, which pays once arithmetic is the limit.
+    return [VENDOR] * (target.has_ptx and (not tiles or batch > 2 * target.balance)) + fitting[:1]
+
+
+def suits(tile: Tile, columns: int) -> bool:
+    if tile == STREAMED:
+        return _MIN_STREAMED_DEPTH <= columns <= _MAX_DEPTH
+    return tile != VENDOR or 0 < columns <= _MAX_DEPTH
+
+
+def splits_for(target: Target, tile: Tile, batch: int, rows: int, columns: int) -> int:
+    if tile in (STREAMED, VENDOR):
+        return 1
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = tile.resident * target.multiprocessors // programs
     # Each share of K is summed in int32 and then turned into a float.
     fewest = 1 << (block_count(columns, _MAX_DEPTH) - 1).bit_length() if columns else 1
-    return tile, max(split_count(room, columns // _MIN_SPLIT_DEPTH), fewest)
-
-
-def suits_streaming(
-    target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int
-) -> bool:
-    programs = block_count(batch, STREAMED.batch) * block_count(rows, STREAMED.rows)
-    is_large = batch > max(_HOPPER) and 2 * programs >= target.multiprocessors
-    fits = _MIN_STREAMED_DEPTH <= columns <= _MAX_DEPTH
-    return is_large and fits and tiles_for(target, dtype) is _HOPPER
+    return max(split_count(room, columns // _MIN_SPLIT_DEPTH), fewest)

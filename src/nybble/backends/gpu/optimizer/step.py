@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, is_live, table_row
 from nybble.backends.gpu.optimizer import kernels, rules
-from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, launcher, target_of
+from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, launcher
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Plan, Step
 from nybble.formats.scales import block_count
 from nybble.formats.state.codecs import BLOCKSIZE, dynamic_map
@@ -78,7 +79,8 @@ def optimizer_step(
     kind = _kind_of(batch, c, is_live(controls), target_of(device).has_ptx)
     # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
     options = {"num_warps": 1, "enable_fp_fusion": False}
-    if kind.ptx and kind.slots != 0b111 and not kind.live:  # live coefficients take registers
+    is_lean = kind.slots != 0b111 and not kind.live  # live coefficients take registers
+    if is_lean and target_of(device).is_hopper:
         options["maxnreg"] = _REGISTERS
     floats, sums = Coefficients._make(map(float, c)), torch.float32 if measures else None
     example = torch.int64, len(batch.params), controls, maps, floats, sums  # a dtype for a tensor

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Run
 from nybble.errors import BackendError, BuildError
 from nybble.internals.pytorch import stream_finder
@@ -36,8 +37,8 @@ def _call(library: str, name: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
-def compile_source(source: str, options: Sequence[str]) -> bytes:
-    """Return the machine code for `source`. The options must name a real architecture."""
+def compile_source(source: str, options: Sequence[str], kind: str = "CUBIN") -> bytes:
+    """Return the machine code for `source`, or its "PTX". The options name the architecture."""
     program = _call("nvrtc", "nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
 
     def output(kind: str) -> bytes:
@@ -47,16 +48,18 @@ def compile_source(source: str, options: Sequence[str]) -> bytes:
 
     try:
         _call("nvrtc", "nvrtcCompileProgram", program, len(options), [*map(str.encode, options)])
-        return output("CUBIN")
+        return output(kind)
     except BuildError as error:
         raise BuildError(f"{error}: {output('ProgramLog')[:-1].decode()}") from None
     finally:
         _call("nvrtc", "nvrtcDestroyProgram", program)
 
 
-def compile_cached(source: str, options: Sequence[str]) -> bytes:
+def compile_cached(source: str, target: Target, options: Sequence[str]) -> bytes:
+    prefix, kind = ("compute", "PTX") if target.is_stand_in else ("sm", "CUBIN")
+    options = [f"-arch={prefix}_{target.capability}", "-std=c++17", *options]
     key = hashlib.sha256(repr((source, options, torch.version.cuda)).encode()).hexdigest()
-    return cached_on_disk(key, "kernel.cubin", lambda: compile_source(source, options))
+    return cached_on_disk(key, "kernel.bin", lambda: compile_source(source, options, kind))
 
 
 def ensure_context(device_index: int) -> None:
@@ -69,12 +72,15 @@ def ensure_context(device_index: int) -> None:
 class Kernel:
     """A kernel whose one parameter is a struct. Its device must be the current one.
 
-    It may start early, so it must run `griddepcontrol.wait` before it touches any tensor.
+    On Hopper it starts early, so it must run `griddepcontrol.wait` before it touches any tensor.
     """
 
-    def __init__(self, index: int, code: bytes, name: str, threads: int, shared_bytes: int) -> None:
-        self._index, self._threads, self._shared_bytes = index, threads, shared_bytes
-        ensure_context(index)
+    def __init__(
+        self, device: torch.device, code: bytes, name: str, threads: int, shared_bytes: int
+    ) -> None:
+        self._index, self._threads, self._shared_bytes = device.index, threads, shared_bytes
+        self._starts_early = target_of(device).is_hopper
+        ensure_context(device.index)
         module = _call("driver", "cuModuleLoadData", code)
         self._function = _call("driver", "cuModuleGetFunction", module, name.encode())
         names = _bindings("driver").CUfunction_attribute
@@ -90,7 +96,7 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes, config.hStream = self._shared_bytes, driver.CUstream(stream)
-        config.attrs, config.numAttrs = [early_start], 1
+        config.attrs, config.numAttrs = [early_start], int(self._starts_early)
         return config
 
     def launcher(self, blocks: int, fields: Sequence[Operand | bytes | None]) -> Run:

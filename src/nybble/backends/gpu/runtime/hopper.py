@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from nybble.backends.gpu.runtime.launch import Target
+from nybble.backends.gpu.runtime.target import Target
 
 
 def early_launch(target: Target) -> dict[str, Any]:
@@ -38,5 +38,6 @@ def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Triton's own `gdc_wait` keeps version 3.9 from pipelining a loop that holds it."""
     if OVERLAP:
-        tl.extra.cuda.gdc_wait()
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)

@@ -1,14 +1,16 @@
-"""Triton kernels as steps of a plan, and what they need to know of the device."""
+"""Triton kernels as steps of a plan."""
 
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
 
 from nybble.backends.gpu.runtime.cuda import ensure_context
+from nybble.backends.gpu.runtime.target import Target, target_of
+from nybble.backends.nvidia import is_nvidia
 from nybble.backends.plan import Operand, Plan, Step, address_filler, map_tensors
 from nybble.internals import triton as internals
 from nybble.internals.triton import INTERPRETED, Address, Grid, Launcher, with_base
@@ -17,43 +19,24 @@ TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfl
 ROW_MULTIPLE = 16  # of which Triton takes note when it compiles
 
 
-class Target(NamedTuple):
-    has_ptx: bool  # an NVIDIA GPU from Ampere on
-    is_hopper: bool
-    multiprocessors: int
-
-
-@functools.cache
-def target_of(device: torch.device) -> Target:
-    return _query_target(device)
-
-
-def _query_target(device: torch.device) -> Target:
-    if INTERPRETED:
-        return Target(False, False, 4)
-    if _is_nvidia(device):
-        gpu = torch.cuda.get_device_properties(device)
-        return Target(gpu.major >= 8, gpu.major == 9, gpu.multi_processor_count)
-    return Target(False, False, internals.multiprocessor_count(device.index))
-
-
-def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and not INTERPRETED
-
-
 def float_operands(target: Target, dtype: torch.dtype) -> dict[str, Any]:
     """Return the constants for a `tl.dot` on tensors of `dtype`."""
     return {
         # The interpreter cannot multiply bfloat16.
         "OPERAND": tl.float32 if INTERPRETED else TRITON_DTYPES[dtype],
         # Three TF32 products are as exact as float32, and run on the tensor cores.
-        "PRECISION": "tf32x3" if target.has_ptx and dtype == torch.float32 else "ieee",
+        "PRECISION": "tf32x3" if target.capability >= 80 and dtype == torch.float32 else "ieee",
     }
+
+
+def all_registers(target: Target) -> dict[str, Any]:
+    """Without this setting, NVIDIA's assembler may spill a few to fit one more program."""
+    return {"maxnreg": 255} if target.has_ptx else {}
 
 
 def is_direct(device: torch.device) -> bool:
     """Whether kernels are launched on addresses. Triton's own way takes longer than many run."""
-    return _is_nvidia(device) and internals.can_launch_directly()
+    return is_nvidia(device) and not INTERPRETED and internals.can_launch_directly()
 
 
 def launcher(plan: Plan, kernel: Any, args: Sequence[Any], **settings: Any) -> Launcher:
@@ -61,6 +44,9 @@ def launcher(plan: Plan, kernel: Any, args: Sequence[Any], **settings: Any) -> L
 
     `settings` are Triton's options and the kernel's constants.
     """
+    settings.setdefault("enable_fp_fusion", True)  # Triton is about to change its default
+    if (target := target_of(plan.device)).is_stand_in:
+        settings["arch"] = f"sm{target.capability}"
     if is_direct(plan.device):
         return internals.direct_launcher(kernel, args, settings, plan.device.index)
     return lambda grid, args: kernel[grid](*args, **settings)

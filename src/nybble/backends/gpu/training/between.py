@@ -1,5 +1,6 @@
 """Norms, the gated activation and the rotary embedding, each in one pass over memory."""
 
+import math
 from typing import Any
 
 import triton
@@ -65,52 +66,55 @@ def rms_norm(plan: Plan, x: Operand, weight: Operand, eps: float, *rest: Any) ->
 
 @triton.jit
 def _gated_backward(
-    gate: tl.tensor,
-    up: tl.tensor,
+    both: tl.tensor,
     grad: tl.tensor,
-    grad_gate: tl.tensor,
-    grad_up: tl.tensor,
+    grad_both: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    SIZE: tl.constexpr,
     IS_GELU: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
-    inside = at < count
-    x, factors = load_floats(gate + at, inside), load_floats(up + at, inside)
+    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
+    at, wide, inside = row * SIZE + k, row * (2 * SIZE) + k, k < SIZE
+    x, factors = load_floats(both + wide, inside), load_floats(both + wide + SIZE, inside)
     pull = load_floats(grad + at, inside)
     # Both activations are x * sigmoid(z). The first constant is 2 sqrt(2 / pi).
     z = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else x
     x_dz = 1.5957691216057308 * (x + 0.134145 * x * x * x) if IS_GELU else x
     share = tl.sigmoid(z)
-    store_rounded(grad_gate + at, pull * factors * share * (1 + x_dz * (1 - share)), inside)
-    store_rounded(grad_up + at, pull * x * share, inside)
+    store_rounded(grad_both + wide, pull * factors * share * (1 + x_dz * (1 - share)), inside)
+    store_rounded(grad_both + wide + SIZE, pull * x * share, inside)
     store_rounded(out + at, x * share * factors, inside)
 
 
-def gated_backward(plan: Plan, gate: Operand, up: Operand, activation: str, *rest: Operand) -> None:
-    settings = {"IS_GELU": activation != "silu", "VALUES": _VALUES, "num_warps": 8}
-    programs, arguments = block_count(gate.numel(), _VALUES), (gate, up, *rest, gate.numel())
-    plan.main.append(launch(plan, _gated_backward, programs, *arguments, **settings))
+def gated_backward(plan: Plan, both: Operand, activation: str, *rest: Operand) -> None:
+    *rows, size = rest[0].shape
+    settings = {"SIZE": size, "IS_GELU": activation != "silu", "VALUES": _VALUES, "num_warps": 8}
+    grid = math.prod(rows), block_count(size, _VALUES), 1
+    plan.main.append(launch(plan, _gated_backward, grid, both, *rest, **settings))
 
 
 @triton.jit
 def _rotate_heads(
-    heads: tl.tensor,
-    out: tl.tensor,
+    joined: tl.tensor,
+    own: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
+    BACK: tl.constexpr,
 ) -> None:
-    head, k = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, cosines.shape[1])[None, :]
-    at = (tl.program_id(0).to(tl.int64) * HEADS + head) * SIZE + k
-    inside = (head < HEADS) & (k < PAIRS)
-    first, second = load_floats(heads + at, inside), load_floats(heads + at + PAIRS, inside)
-    store_rounded(out + at, first * cosines - second * sines, inside)
-    store_rounded(out + at + PAIRS, second * cosines + first * sines, inside)
+    """Move a token's heads out of `joined`, or `BACK` into it."""
+    own += tl.program_id(0).to(tl.int64) * (HEADS * SIZE)
+    heads, out = own if BACK else joined, joined if BACK else own
+    head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    k = tl.arange(0, cosines.shape[1])[None, :]
+    at, inside = head * SIZE + k, (head < HEADS) & (k < PAIRS)
+    if PAIRS > 0:
+        first, second = load_floats(heads + at, inside), load_floats(heads + at + PAIRS, inside)
+        store_rounded(out + at, first * cosines - second * sines, inside)
+        store_rounded(out + at + PAIRS, second * cosines + first * sines, inside)
     for start in tl.static_range(2 * PAIRS, SIZE, cosines.shape[1]):
         stays = (head < HEADS) & (start + k < SIZE)
         tl.store(out + at + start, tl.load(heads + at + start, mask=stays), mask=stays)
@@ -118,37 +122,44 @@ def _rotate_heads(
 
 @triton.jit(do_not_specialize=["places"])
 def _rotate(
+    joined: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    values: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    sign: tl.tensor,
-    new_queries: tl.tensor,
-    new_keys: tl.tensor,
     places: tl.tensor,
     HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
-    PADDED_KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
-    PADDED_PAIRS: tl.constexpr,
+    BACK: tl.constexpr,
 ) -> None:
     """One program for each token."""
-    k = tl.arange(0, PADDED_PAIRS)[None, :]
+    k = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
     at = (tl.program_id(0) % places).to(tl.int64) * (2 * PAIRS) + k
-    cosine, sine = load_floats(cosines + at, k < PAIRS), load_floats(sines + at, k < PAIRS) * sign
-    _rotate_heads(queries, new_queries, cosine, sine, HEADS, PADDED_HEADS, SIZE, PAIRS)
-    _rotate_heads(keys, new_keys, cosine, sine, KEY_HEADS, PADDED_KEY_HEADS, SIZE, PAIRS)
+    cosine, sine = load_floats(cosines + at, k < PAIRS), load_floats(sines + at, k < PAIRS)
+    sine = -sine if BACK else sine
+    joined += tl.program_id(0).to(tl.int64) * ((HEADS + 2 * KEY_HEADS) * SIZE)
+    _rotate_heads(joined, queries, cosine, sine, HEADS, SIZE, PAIRS, BACK)
+    joined += HEADS * SIZE
+    _rotate_heads(joined, keys, cosine, sine, KEY_HEADS, SIZE, PAIRS, BACK)
+    _rotate_heads(joined + KEY_HEADS * SIZE, values, cosine, sine, KEY_HEADS, SIZE, 0, BACK)
 
 
-def rotate(plan: Plan, queries: Operand, keys: Operand, cosines: Operand, *rest: Any) -> None:
-    (sines, back, *outs), (batch, tokens, heads, size) = rest, queries.shape
-    sizes = {"HEADS": heads, "KEY_HEADS": keys.shape[2], "PAIRS": cosines.shape[-1] // 2}
-    sizes |= {f"PADDED_{name}": triton.next_power_of_2(max(sizes[name], 1)) for name in sizes}
-    places = cosines.shape[:-1].numel()
-    arguments = queries, keys, cosines, sines, -1.0 if back else 1.0, *outs, places
-    plan.main.append(launch(plan, _rotate, batch * tokens, *arguments, SIZE=size, **sizes))
+def _plan_rotation(plan: Plan, joined: Operand, parts: Any, angles: Any, back: bool) -> None:
+    (batch, tokens, heads, size), (*places, turning) = parts[0].shape, angles[0].shape
+    sizes = {"HEADS": heads, "KEY_HEADS": parts[1].shape[2], "SIZE": size, "PAIRS": turning // 2}
+    arguments = joined, *parts, *angles, math.prod(places)
+    plan.main.append(launch(plan, _rotate, batch * tokens, *arguments, BACK=back, **sizes))
 
 
-PLANNERS = (rms_norm, rms_norm_backward, gated_backward, rotate)
+def rotate(plan: Plan, heads: Operand, _: int, *rest: Operand) -> None:
+    _plan_rotation(plan, heads, rest[2:], rest[:2], False)
+
+
+def rotate_backward(plan: Plan, *operands: Operand) -> None:
+    _plan_rotation(plan, operands[5], operands[:3], operands[3:5], True)
+
+
+PLANNERS = (rms_norm, rms_norm_backward, gated_backward, rotate, rotate_backward)

@@ -1,5 +1,7 @@
 """Decoding a 4-bit weight straight to 8 bits, and rounding an input to FP8."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,12 +10,13 @@ import triton.language as tl
 
 from nybble.backends.gpu.blockwise.blocks import (
     decoding_settings,
-    load_scales,
     magnitude_bits,
+    scales_of,
     shift_of,
 )
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
-from nybble.backends.gpu.runtime.launch import launch, target_of
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.gpu.training.between import load_floats
 from nybble.backends.plan import Operand, Plan
 from nybble.backends.reference.eight_bit import FP8_MAX, TINY, fp8_product
@@ -41,33 +44,30 @@ def _as_fp8(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _row_scales(
-    absmax: tl.tensor,
-    nested_absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_offset: tl.tensor,
+    weights: tl.tuple,
     out: tl.tensor,
+    EDGES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    PADDED: tl.constexpr,
     GROUP_SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    scales = load_scales(
-        absmax, nested_absmax, nested_code, nested_offset, row * BLOCKS + k, k < BLOCKS, GROUP_SHIFT
-    )
-    largest = tl.max(tl.where(k < BLOCKS, magnitude_bits(scales), 0))
-    tl.store(out + row, largest.to(tl.float32, bitcast=True))
+    """Axis 1 of the grid is the weight. `EDGES` has each one's first row, and then the end."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    k = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
+    for i in tl.static_range(len(weights)):
+        if tl.program_id(1) == i:
+            wanted = rows < EDGES[i + 1] - EDGES[i]
+            scales = scales_of(weights[i], rows * BLOCKS + k, wanted & (k < BLOCKS), GROUP_SHIFT)
+            largest = tl.max(tl.where(k < BLOCKS, magnitude_bits(scales), 0), 1, keep_dims=True)
+            tl.store(out + EDGES[i] + rows, largest.to(tl.float32, bitcast=True), mask=wanted)
 
 
 @triton.jit
 def _recode(
-    packed: tl.tensor,
-    absmax: tl.tensor,
-    nested_absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_offset: tl.tensor,
+    weights: tl.tuple,
     row_scales: tl.tensor,
     out: tl.tensor,
-    N: tl.constexpr,
+    EDGES: tl.constexpr,
     K: tl.constexpr,
     DECODER: tl.constexpr,
     BLOCK_SHIFT: tl.constexpr,
@@ -82,39 +82,44 @@ def _recode(
     RUNS: tl.constexpr = COLUMNS // 32
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     runs = tl.program_id(0) * COLUMNS + 32 * tl.arange(0, RUNS)[None, :]
-    blocks, inside = (rows * K + runs) >> BLOCK_SHIFT, (rows < N) & (runs < K)
-    at = (rows * (K // 32) + runs // 32)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
-    pairs = tl.load(packed + at, mask=inside[:, :, None], other=0)
-    scales = load_scales(
-        absmax, nested_absmax, nested_code, nested_offset, blocks, inside, GROUP_SHIFT
-    )
-    largest = tl.maximum(tl.load(row_scales + rows, mask=rows < N, other=1), _TINY)
-    factors = scales * ((_FP8_MAX if TO_FP8 else 127.0) / largest)
-    values = decode_bytes(pairs, DECODER, tl.float32).reshape(ROWS, RUNS, 32) * factors[:, :, None]
-    codes = _as_fp8(values, NATIVE) if TO_FP8 else tl.floor(values + 0.5).to(tl.int8)
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    places = columns * N + rows if TRANSPOSE else rows * K + columns
-    tl.store(out + places, codes.reshape(ROWS, COLUMNS), mask=(rows < N) & (columns < K))
+    at = (rows * (K // 32) + runs // 32)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
+    for i in tl.static_range(len(weights)):
+        if (tl.program_id(2) == i) & (tl.program_id(1) * ROWS < EDGES[i + 1] - EDGES[i]):
+            wanted, joined = rows < EDGES[i + 1] - EDGES[i], EDGES[i] + rows
+            blocks, inside = (rows * K + runs) >> BLOCK_SHIFT, wanted & (runs < K)
+            pairs = tl.load(weights[i][0] + at, mask=inside[:, :, None], other=0)
+            largest = tl.maximum(tl.load(row_scales + joined, mask=wanted, other=1), _TINY)
+            factors = scales_of(weights[i], blocks, inside, GROUP_SHIFT)
+            factors *= (_FP8_MAX if TO_FP8 else 127.0) / largest
+            values = decode_bytes(pairs, DECODER, tl.float32).reshape(ROWS, RUNS, 32)
+            values *= factors[:, :, None]
+            codes = _as_fp8(values, NATIVE) if TO_FP8 else tl.floor(values + 0.5).to(tl.int8)
+            places = columns * EDGES[len(weights)] + joined if TRANSPOSE else joined * K + columns
+            tl.store(out + places, codes.reshape(ROWS, COLUMNS), mask=wanted & (columns < K))
 
 
 def recode_4bit(
-    plan: Plan, weight: PackedWeight, to_fp8: bool, transpose: bool, *outs: Operand
+    plan: Plan, weights: Sequence[PackedWeight], to_fp8: bool, transpose: bool, *outs: Operand
 ) -> None:
-    (codes, row_scales), (rows, columns), scales = outs, weight.shape, Scales.of(weight)
-    target, blocks = target_of(plan.device), columns // scales.blocksize
-    settings: dict[str, Any] = {"BLOCKS": blocks, "PADDED": triton.next_power_of_2(blocks)}
-    settings |= {"GROUP_SHIFT": shift_of(scales.nested_blocksize), "num_warps": 1}
-    plan.prologue.append(launch(plan, _row_scales, rows, *scales.tensors(), row_scales, **settings))
+    (codes, row_scales), columns, scales = outs, weights[0].shape[1], Scales.of(weights[0])
+    heights, target = [weight.shape[0] for weight in weights], target_of(plan.device)
+    tensors = tuple(weight.tensors for weight in weights)
+    edges, rows = tuple(itertools.accumulate(heights, initial=0)), 8
+    settings: dict[str, Any] = {"EDGES": edges, "BLOCKS": columns // scales.blocksize, "ROWS": rows}
+    settings["GROUP_SHIFT"] = shift_of(scales.nested_blocksize)
+    grid = block_count(max(heights), rows), len(weights), 1
+    plan.prologue.append(launch(plan, _row_scales, grid, tensors, row_scales, **settings))
     step = launch(
         plan,
         _recode,
-        (block_count(columns, _COLUMNS), block_count(rows, _ROWS), 1),
-        *(weight.codes, *scales.tensors(), row_scales, codes),
-        N=rows,
+        (block_count(columns, _COLUMNS), block_count(max(heights), _ROWS), len(weights)),
+        *(tensors, row_scales, codes),
+        EDGES=edges,
         K=columns,
-        DECODER=byte_decoder(weight.format.name, torch.float32, target.has_ptx),
+        DECODER=byte_decoder(weights[0].format.name, torch.float32, target.has_ptx),
         TO_FP8=to_fp8,
-        NATIVE=target.is_hopper,
+        NATIVE=target.capability >= 89,
         TRANSPOSE=transpose,
         ROWS=_ROWS,
         COLUMNS=_COLUMNS,
@@ -150,7 +155,7 @@ def fp8_linear(
     (rows, size), padded = x.shape, triton.next_power_of_2(x.shape[1])
     rounded, steps = plan.temporary(x.shape, torch.int8), plan.temporary((rows,), torch.float32)
     before, after = (scales, None) if by_column else (None, scales)
-    settings = {"SIZE": size, "PADDED": padded, "NATIVE": target_of(plan.device).is_hopper}
+    settings = {"SIZE": size, "PADDED": padded, "NATIVE": target_of(plan.device).capability >= 89}
     settings["num_warps"] = min(max(padded // 512, 1), 16)
     plan.prologue.append(launch(plan, _round_rows, rows, x, before, rounded, steps, **settings))
     operands = rounded, steps, codes, after, out.dtype
