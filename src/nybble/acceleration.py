@@ -92,7 +92,7 @@ def accelerate(
     says why.
 
     Args:
-        compute: "fp8" or "int8" multiplies quantized weights by 256 or more tokens in 8 bits,
+        compute: "fp8" or "int8" multiplies quantized weights by 512 or more tokens in 8 bits,
             which changes the results a little. Where there is no FP8, int8 is used.
         offload: keep the inputs of checkpointed blocks in host memory.
     """

@@ -61,7 +61,7 @@ def test_every_op_has_a_kernel_of_its_own():
     helpers += " grouped_linear"  # which loops over the plain product
     helpers += " joined_linear project"  # and so do these
     helpers += " recode_4bit fp8_linear store_and_attend rotate_backward"
-    helpers += " join_adapters split_adapters"
+    helpers += " route join_adapters split_adapters"
     assert shared == set(helpers.split())
 
 

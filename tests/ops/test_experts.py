@@ -8,6 +8,7 @@ from nybble.autograd.experts import grouped_linear
 from nybble.formats.weight import FORMATS, PackedWeight
 from nybble.formats.weights import NF4
 
+from support.between import assert_rounded
 from support.numerics import FLOATS, assert_same_bits, on_reference, relative_error
 from support.products import assert_product
 
@@ -89,6 +90,22 @@ def test_one_token_among_many_experts(fast_device, dtype, inputs):
     out = ops.grouped_linear(x, weight, bias, choices, True)
     assert_grouped(out, x, values, bias, choices, True)
     assert not out[(choices < 0) | (choices > 12)].any()
+
+
+@pytest.mark.parametrize("among_chosen", [False, True])
+def test_routing(device, among_chosen):
+    logits = torch.randn(5, 40).bfloat16()
+    logits[1], logits[2, 3:], logits[3, 7] = -2, -torch.inf, torch.nan
+    choices, shares = (x.cpu() for x in ops.route(logits.to(device), 6, among_chosen))
+    assert all(len(set(row)) == 6 and set(row) <= set(range(40)) for row in choices.tolist())
+    assert shares.isnan().all(1).tolist() == [False, False, False, True, False]
+    for row in (0, 1, 2, 4):
+        best = sorted(range(40), key=lambda expert: -logits[row, expert])[:6]
+        weights = logits[row].double().exp()
+        assert choices[row].tolist() == best
+        assert_rounded(
+            shares[row], weights[best] / (weights[best] if among_chosen else weights).sum()
+        )
 
 
 @pytest.mark.parametrize("tokens", [2, 300])

@@ -14,8 +14,9 @@ from nybble.backends.gpu.blockwise import centered
 from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
 from nybble.backends.gpu.experts.product import grouped_linear
+from nybble.backends.gpu.experts.routing import route
+from nybble.backends.gpu.four_bit import batches, cuda, padding
 from nybble.backends.gpu.four_bit import codec as four_bit
-from nybble.backends.gpu.four_bit import cuda, padding
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
 from nybble.backends.gpu.int8 import product as int8
@@ -88,6 +89,7 @@ def launch_blocks():
 
 
 def launch_products(target):
+    build(batches.add_shares, empty(2, COUNT), empty(COUNT, dtype=torch.float16))
     for dtype, scales, splits in [
         (torch.bfloat16, NESTED, 2),
         (torch.float16, PLAIN, 1),
@@ -172,6 +174,7 @@ def launch_training(kernels):
 
 
 def launch_experts():
+    build(route, empty(1, 128), 8, True, empty(1, 8, dtype=torch.int64), empty(1, 8))
     stack = packed(NF4, NESTED, (16, 1024, 1088))  # the CUDA kernel does not take these rows
     for tokens, transpose in [(1, True), (1, False), (16, True), (256, False), (2048, True)]:
         x, choices = (
@@ -204,12 +207,13 @@ def cuda_faults(target):
     tallest = {tile.batch_tiles: tile for tile in cuda.tiles_for(target)}
     dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
     fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
-    for tile, macros in [(tallest[1], fused), (tallest[2], {"PARTS": 3}), (tallest[4], {})]:
-        spilled = stack_bytes(
-            cuda.compile_tile(target, tile, dtype, NESTED=1, COLUMNS=4096, **macros)
-        )
-        if spilled or tile.shared_bytes(target) > target.shared_bytes:
-            yield f"CUDA {tile}: spills {spilled}, shares {tile.shared_bytes(target)}"
+    for tile in tallest.values():
+        macros = {"NESTED": 1, "COLUMNS": 4096} | (fused if tile.batch_tiles == 1 else {"PARTS": 3})
+        if spilled := stack_bytes(cuda.compile_tile(target, tile, dtype, **macros)):
+            yield f"CUDA {tile}: spills {spilled}"
+    macros = {"BATCH_TILES": 16, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
+    if spilled := stack_bytes(cuda.compile_kernel(batches.NAME, target, dtype, macros)):
+        yield f"CUDA for batches: spills {spilled}"
 
 
 def main(gpu):

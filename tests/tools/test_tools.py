@@ -147,7 +147,9 @@ def test_lightnings_precision_plugin_quantizes_and_reloads(mode):
     def make():
         return torch.nn.Sequential(torch.nn.Linear(256, 64))
 
-    fabric = Fabric("cuda", devices=1, plugins=BitsandbytesPrecision(mode, torch.float16))
+    fabric = Fabric(
+        accelerator="cuda", devices=1, plugins=BitsandbytesPrecision(mode, torch.float16)
+    )
     first, second, x = make(), make(), torch.randn(3, 256)
     limit = 0.02 if mode == "int8" else 0.2
     model = fabric.setup_module(copy.deepcopy(first))

@@ -62,7 +62,7 @@ def test_a_layer_and_its_gradient_are_off_by_the_roundings(layer_device, compute
     nybble.quantize_model(model, format, method="absmax")
     report = nybble.accelerate(twin := copy.deepcopy(model), compute=compute)
     assert report.training.changed == {f"products in {compute}": 1}
-    x, grad = torch.randn(256, 128).to(layer_device).requires_grad_(), torch.randn(256, 192)
+    x, grad = torch.randn(512, 128).to(layer_device).requires_grad_(), torch.randn(512, 192)
     outs = [each(x) for each in (twin, model)]
     grads = [torch.autograd.grad(out, x, grad.to(layer_device))[0] for out in outs]
     low, high = (0.02, 0.045) if compute == "fp8" else (0.003, 0.03)
@@ -70,11 +70,11 @@ def test_a_layer_and_its_gradient_are_off_by_the_roundings(layer_device, compute
     assert low < relative_error(*grads) < high
     with torch.no_grad():
         assert torch.equal(twin(x), outs[0])
-        assert torch.equal(twin(x[:255]), model(x[:255]))
+        assert torch.equal(twin(x[:511]), model(x[:511]))
 
 
 def test_a_step_stays_close(layer_device, compute):
-    model, inputs = tuned("llama", layer_device), batch(layer_device, 4, 64)
+    model, inputs = tuned("llama", layer_device), batch(layer_device, 8, 64)
     limit = 0.3 if compute == "fp8" else 0.08
     counts = compare(model, inputs, limit=limit, options={"compute": compute})
     # A GPU recodes the layers with one input at once. The first input needs no gradient.

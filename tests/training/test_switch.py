@@ -1,6 +1,8 @@
 """What `accelerate` reports, what it leaves alone, and how it is undone."""
 
+import contextlib
 import copy
+import functools
 import inspect
 import pickle
 from unittest import mock
@@ -213,3 +215,32 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(layer_device, tmp_path)
         peft.load_peft_weights(tmp_path / name / "checkpoint-4") for name in ("plain", "fast")
     )
     assert_same_step(fast, plain, 1e-3)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_block_that_checkpoints_around_its_forward_is_checkpointed_once(is_fused, monkeypatch):
+    """Older versions of transformers do that."""
+    model, calls = tiny_models.checkpointed(tuned()), []
+    blocks = model.base_model.model.model.layers
+
+    def around(block, *args, **kwargs):
+        call = functools.partial(torch.nn.Module.__call__.__get__(block), **kwargs)
+        return block._gradient_checkpointing_func(call, *args)
+
+    def counted(function, *args):
+        calls.append(function)
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+    monkeypatch.setattr(type(blocks[0]), "forward", inspect.unwrap(type(blocks[0]).forward))
+    monkeypatch.setattr(type(blocks[0]), "__call__", around)
+    for block in blocks:
+        block._gradient_checkpointing_func = counted
+        if not is_fused:
+            block.self_attn.register_forward_hook(lambda *_: None)
+    report, inputs = nybble.accelerate(model), batch() | {"use_cache": False}
+    with contextlib.nullcontext() if is_fused else pytest.warns(RuntimeWarning, match="a hook"):
+        found = step(model, inputs)
+    assert len(calls) == len(blocks)
+    report.undo()
+    assert_same_step(found, step(model, inputs))
+    assert len(calls) == 2 * len(blocks)

@@ -107,6 +107,7 @@ def _decoder(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     cache = randn(2, 2, 80, 32), randn(2, 2, 80, 32), None, x.new_tensor([70, 3], dtype=torch.int32)
     new = randn(2, 1, 2, 32), randn(2, 1, 2, 32)
     yield ops.add_and_norm, (x, randn(96), 0.5, randn(3, 96), randn(96), 1e-6, 1.0), 1e-5
+    yield ops.route, (x, 4, True), 1e-5
     yield ops.gated, (x, randn(3, 96), "silu"), 1e-5
     yield ops.rotate_and_store, (queries, *new, *cache, randn(80, 2, 16), *norms), 1e-5
     yield ops.attend, (queries, *cache, 0.2, 50, 30.0, randn(queries.shape[2])), 1e-5

@@ -17,7 +17,7 @@ from torch import Tensor
 from nybble import ops
 from nybble.errors import ModelError
 from nybble.generation.cache import Cache, Layout
-from nybble.generation.layers import Layers, Stream
+from nybble.generation.layers import Layers, Stream, mixed
 from nybble.generation.prompt_attention import attend_to_prompt
 from nybble.models.annotations import Model
 from nybble.models.families import Family, family_of
@@ -41,9 +41,9 @@ class _Block:
         self.attention_inputs = Layers(attention, family.attention_inputs)
         self.attention_output = Layers(attention, ["o_proj"])
         mlp, activation = getattr(block, family.mlp), getattr(config, family.activation_key)
-        # A mixture is left to its module, whose own call has its adapters.
-        self.mixture = None if family.router_of(block) is None else mlp
-        if self.mixture is None:
+        router = family.router_of(block)
+        self.mixture = None if router is None else functools.partial(mixed, mlp, router)
+        if router is None:
             self.mlp = Layers(mlp, family.mlp_inputs, activation), Layers(mlp, ["down_proj"])
         self.norms = [name and getattr(block, name).weight for name in family.norms]
         self.head_norms = [None, None]
@@ -174,8 +174,7 @@ class Decoder:
             if block.mixture is None:
                 stream.add(stream.read(before_mlp, block.mlp[0]), block.mlp[1], after_mlp, share)
             else:
-                out = block.mixture(stream.normed(before_mlp))
-                stream.add(out[0] if isinstance(out, tuple) else out, None, after_mlp, share)
+                stream.add(block.mixture(stream.normed(before_mlp)), None, after_mlp, share)
         return stream.normed(self._body.norm.weight)
 
     def _apply_head(self, hidden: Tensor) -> Tensor:

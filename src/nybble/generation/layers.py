@@ -89,3 +89,13 @@ class Stream:
             self._waiting = x if layers is None else layers(x), own_norm, factor
         else:
             self._total = total
+
+
+def mixed(mixture: Any, router: Any, x: Tensor) -> Tensor:
+    """Return what a mixture of experts makes of `x`. The experts' own call has their adapters."""
+    is_plain = type(router).__module__ == type(mixture).__module__ and hasattr(router, "top_k")
+    if x.shape[1] > 1 or not is_plain:
+        return out[0] if isinstance(out := mixture(x), tuple) else out
+    logits = torch.nn.functional.linear(x[:, 0], router.weight, getattr(router, "bias", None))
+    routing = ops.route(logits, router.top_k, bool(getattr(router, "norm_topk_prob", True)))
+    return mixture.experts(x[:, 0], *routing).view(x.shape)

@@ -7,13 +7,14 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.internals import checked, expect
+from nybble.internals.forwards import patch_of
 from nybble.internals.imports import after_import
 
 if TYPE_CHECKING:
@@ -118,6 +119,12 @@ def activate_experts(module: Any, rows: Tensor) -> Tensor:
     return module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
 
 
+def has_usual_gate(module: Any) -> bool:
+    """Whether `activate_experts` multiplies the SiLU of a row's first half by its second half."""
+    is_silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+    return is_silu and module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+
+
 def finish_experts(module: Any, rows: Tensor, experts: Tensor) -> Tensor:
     """Do what follows an expert's second product."""
     has_norm = getattr(module, "has_post_expert_norm", False)
@@ -155,12 +162,39 @@ def attention_function(attention: Any, eager: Any) -> Any:
     return ALL_ATTENTION_FUNCTIONS.get_interface(attention_of(attention), eager)
 
 
+_CHECKPOINTER = "_gradient_checkpointing_func"
+
+
 def checkpointer_of(block: Any) -> Any:
     """Return the function that checkpoints this call of a block, or None if nothing should."""
     if not (block.gradient_checkpointing and block.training and torch.is_grad_enabled()):
         return None
     public = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    return getattr(block, "_gradient_checkpointing_func", public)
+    found = getattr(block, _CHECKPOINTER, public)
+    return found.checkpoint if isinstance(found, _Deferred) else found
+
+
+class _Deferred(NamedTuple):
+    """Leaves the checkpoint of a patched block to its patch."""
+
+    checkpoint: Callable[..., Any]
+
+    def __call__(self, call: Any, *args: Any) -> Any:
+        is_patched = not torch.compiler.is_compiling() and patch_of(call.func.__self__) is not None
+        return call(*args) if is_patched else self.checkpoint(call, *args)
+
+
+def defer_checkpoint(block: nn.Module, defers: bool = True) -> None:
+    """Older versions checkpoint a block around its `forward`, and newer ones inside it."""
+    held = vars(block)
+    if type(block).__call__ is not nn.Module.__call__ and (found := held.get(_CHECKPOINTER)):
+        bare = found.checkpoint if isinstance(found, _Deferred) else found
+        held[_CHECKPOINTER] = _Deferred(bare) if defers else bare
+
+
+def is_checkpoint_deferred(block: nn.Module) -> bool:
+    is_deferred = isinstance(vars(block).get(_CHECKPOINTER), _Deferred)
+    return is_deferred and not torch.compiler.is_compiling()
 
 
 def records_outputs(hook: object) -> bool:

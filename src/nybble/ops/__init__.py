@@ -10,7 +10,7 @@ from nybble.ops.blockwise import (
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
 from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store, store_and_attend
 from nybble.ops.eight_bit import fp8_linear, recode_4bit
-from nybble.ops.experts import grouped_linear
+from nybble.ops.experts import grouped_linear, route
 from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
     int8_absmax,
@@ -75,6 +75,7 @@ __all__ = [
     "rotate",
     "rotate_and_store",
     "rotate_backward",
+    "route",
     "sparse_matmul",
     "split_adapters",
     "store_and_attend",

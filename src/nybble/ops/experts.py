@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nybble.formats.weight import PackedWeight
-from nybble.ops.checks import check_dtype, check_features, check_float
+from nybble.ops.checks import check_dtype, check_features, check_float, check_matrix
 from nybble.ops.op import Output, define_op
 
 
@@ -37,3 +37,17 @@ def grouped_linear(
         if bias.shape != (experts, outputs):
             raise ValueError(f"bias must have shape {(experts, outputs)}, got {tuple(bias.shape)}")
     return (((*choices.shape, outputs), x.dtype),)
+
+
+@define_op("(Tensor logits, int chosen, bool among_chosen) -> (Tensor, Tensor)")
+def route(logits: Tensor, chosen: int, among_chosen: bool) -> tuple[Output, ...]:
+    """Return each token's experts, from the highest logit down, and their shares.
+
+    The shares are the softmax of all logits or, `among_chosen`, of those of these experts. Of equal
+    logits, the first wins.
+    """
+    check_float("logits", logits.dtype)
+    check_matrix("logits", logits)
+    if not 0 < chosen <= logits.shape[1]:
+        raise ValueError(f"cannot choose {chosen} of {logits.shape[1]} experts")
+    return ((logits.shape[0], chosen), torch.int64), ((logits.shape[0], chosen), logits.dtype)

@@ -5,6 +5,7 @@ A piece that cannot be fused calls its modules instead, so the rest of the block
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nybble.internals.transformers import attention_function, attention_of, checkpointer_of
+from nybble.internals.transformers import (
+    attention_function,
+    attention_of,
+    checkpointer_of,
+    is_checkpoint_deferred,
+)
 from nybble.models.families import FAMILIES, Family
 from nybble.training import functions, patches, reading
 from nybble.training.offload import offloading
@@ -184,4 +190,6 @@ class BlockPatch:
             family: Any = family_of_block(block)
             dtype = autocast_dtype(args[0]) or args[0].dtype
             kwargs["attention_mask"] = documents.whole_mask(_window(block.self_attn, family), dtype)
-        return patches.call_original(block, *args, **kwargs)
+        forward = functools.partial(patches.call_original, block, **kwargs)
+        checkpoint = is_checkpoint_deferred(block) and checkpointer_of(block)
+        return checkpoint(forward, *args) if checkpoint else forward(*args)

@@ -14,7 +14,7 @@ from nybble.formats.weights.int8 import Int8, with_scales
 from nybble.ops.eight_bit import recode
 
 COMPUTES = "fp8", "int8"
-MIN_ROWS = 256  # smaller products are bound by memory, and gain nothing
+MIN_ROWS = 512  # for fewer, decoding the weight to 8 bits takes longer than it saves
 _OUTLIER = 6.0  # columns of an input that reach this stay in floating point, as in LLM.int8
 _FP8_MULTIPLE = 16  # of the sizes that the vendor's product takes
 

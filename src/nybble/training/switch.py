@@ -12,7 +12,7 @@ from torch import nn
 
 from nybble.internals.forwards import has_own_forward, patch_of
 from nybble.internals.pytorch import HAS_LAZY_TENSORS
-from nybble.internals.transformers import attention_of
+from nybble.internals.transformers import attention_of, defer_checkpoint
 from nybble.nn import QuantizedLinear
 from nybble.training import block, eight_bit, patches, pieces, reading
 from nybble.training.packing import Documents
@@ -55,6 +55,7 @@ def switch_on(model: nn.Module, compute: str | None = None, offload: bool = Fals
 def switch_off(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(_STATE, None)
+        defer_checkpoint(module, False)
         patches.remove(module)
 
 
@@ -111,10 +112,13 @@ def _model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs)
         finally:
             pieces.scored_head.reset(token)
+    if is_fused := _has_fused_blocks(model):
+        for item in model.layers:
+            defer_checkpoint(item)
     is_scored = pieces.scored_head.get() is not None and torch.is_grad_enabled()
     has_cache = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in block.CACHE_NAMES)
     is_plain = (model.training or is_scored) and not has_cache and len(args) < 2
-    if is_plain and _has_fused_blocks(model):
+    if is_plain and is_fused:
         packing = _for_documents(model, args, kwargs)
         # By default transformers would fill a cache that nobody reads, and miss the documents.
         kwargs |= packing | {"use_cache": False} if is_scored or packing else {}

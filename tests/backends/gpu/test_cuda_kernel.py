@@ -7,7 +7,7 @@ import torch
 
 import nybble
 from nybble import ops
-from nybble.backends.gpu.four_bit import cuda
+from nybble.backends.gpu.four_bit import batches, cuda
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.runtime import fallback
 from nybble.backends.gpu.runtime.cuda import compile_source
@@ -82,6 +82,24 @@ def test_a_full_gpu_gives_the_same_bits_every_time(target, shape, options, batch
 
 @pytest.mark.gpu
 @needs_nvidia
+@pytest.mark.parametrize("dtype", list(dict.fromkeys([HALF, torch.float16])))
+@pytest.mark.parametrize(
+    ("batch", "shape", "options"),
+    [
+        (19, (16, 128), {"quant_type": "fp4", "blocksize": 32}),
+        (61, (272, 1664), NESTED),
+        (131, (1040, 384), {"quant_type": "nf4", "blocksize": 256}),
+        (64, (4096, 14336), {"quant_type": "nf4"}),
+        (256, (14336, 4096), NESTED),
+    ],
+)
+def test_the_kernel_for_middling_batches(dtype, batch, shape, options):
+    product = Product(batch, shape, dtype, "cuda", **options)
+    product.repeat(planned(batches.matmul))
+
+
+@pytest.mark.gpu
+@needs_nvidia
 def test_an_early_start_sees_what_the_previous_kernel_wrote():
     layers = [nybble.nn.LinearNF4(4096, 4096).to("cuda", HALF) for _ in range(2)]
     x, stored = torch.randn(8, 4096).to(layers[0].bias), layers[0].weight.data
@@ -125,7 +143,7 @@ def test_a_thread_that_has_not_used_cuda_yet():
     ("module", "name", "batch"), [(cuda, "_kernel", 1), (four_bit_matmul, "gluon_descriptor", 256)]
 )
 def test_a_kernel_that_cannot_be_built_warns_once(module, name, batch, monkeypatch, recwarn):
-    def fail(*_):
+    def fail(*_, **__):
         raise BuildError("it is missing")
 
     monkeypatch.setattr(module, name, fail)

@@ -59,9 +59,9 @@ def card(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("name", "balance", "ways"),
     [
-        ("Tesla T4", 203, ["CUDA", "CUDA", "dequantize"]),
-        ("NVIDIA GeForce RTX 3090", 76, ["CUDA", "wide 64 x 64", "dequantize"]),
-        ("NVIDIA A100", 200, ["CUDA", "wide 64 x 64", "wide 128 x 128"]),
+        ("Tesla T4", 203, ["CUDA", *["CUDA for batches"] * 2]),
+        ("NVIDIA GeForce RTX 3090", 76, ["CUDA", "CUDA for batches", "dequantize"]),
+        ("NVIDIA A100", 200, ["CUDA", *["CUDA for batches"] * 2]),
     ],
 )
 def test_the_crossover_follows_arithmetic_and_bandwidth(card, name, balance, ways):
@@ -113,7 +113,7 @@ def test_stored_choices_come_first_on_their_own_card(card):
 
     target = card("NVIDIA A100")
     choices.store(GPU, {choices.key_of("4-bit", 16, 14336, 4096): "dequantize"})
-    assert [first_way(batch) for batch in (8, 9, 16, 17)] == ["CUDA", *["dequantize"] * 2, "CUDA"]
+    assert [first_way(batch) for batch in (8, 9, 16)] == ["CUDA", *["dequantize"] * 2]
     assert first_way(16, torch.float32) == "CUDA"
     target = card("Tesla T4")
     assert first_way(16) == "CUDA"

@@ -17,6 +17,7 @@ def load() -> Backend:
     from nybble.backends.gpu.decoder.attention import attend, store_and_attend
     from nybble.backends.gpu.decoder.between import add_and_norm, gated, rotate_and_store
     from nybble.backends.gpu.experts.product import grouped_linear
+    from nybble.backends.gpu.experts.routing import route
     from nybble.backends.gpu.four_bit.codec import dequantize_4bit, quantize_4bit
     from nybble.backends.gpu.four_bit.joined import joined_linear, project
     from nybble.backends.gpu.four_bit.product import matmul_4bit
@@ -31,7 +32,7 @@ def load() -> Backend:
     own = by_name(
         [
             *(quantize_blockwise, quantize_centered, dequantize_blockwise),
-            *(quantize_4bit, dequantize_4bit, matmul_4bit, grouped_linear),
+            *(quantize_4bit, dequantize_4bit, matmul_4bit, grouped_linear, route),
             *(int8_quantize_rows, int8_matmul, int8_linear),
             *(optimizer_step, optimizer_measure),
             *(add_and_norm, gated, rotate_and_store, attend, store_and_attend),

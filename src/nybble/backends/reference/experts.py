@@ -47,4 +47,11 @@ def grouped_linear(
             results[rows] = 0
 
 
-KERNELS = (grouped_linear,)
+def route(logits: Tensor, chosen: int, among_chosen: bool, choices: Tensor, shares: Tensor) -> None:
+    scores = logits.detach().float()
+    choices.copy_(scores.argsort(dim=1, descending=True, stable=True)[:, :chosen])
+    own = scores.softmax(1).gather(1, choices)
+    shares.copy_(own / own.sum(1, keepdim=True) if among_chosen else own)
+
+
+KERNELS = (grouped_linear, route)

@@ -9,10 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nybble import ops
 from nybble.autograd.autocast import autocast_input
 from nybble.autograd.experts import grouped_linear
 from nybble.internals.pytorch import may_autocast
-from nybble.internals.transformers import activate_experts, finish_experts, grouped_mm
+from nybble.internals.transformers import (
+    activate_experts,
+    finish_experts,
+    grouped_mm,
+    has_usual_gate,
+)
 from nybble.models.experts.stack import Stack
 
 _ALIGNMENT = 8  # of the rows that PyTorch's grouped product reads
@@ -85,12 +91,20 @@ def mix_experts(
         x = _placed(x.repeat_interleave(choices.shape[1], dim=0), order.argsort())
         choices = ascending[:, None]
 
+    # Reentrant checkpoints first run without gradients, and both runs must round alike.
+    infers = not (module.training or torch.is_grad_enabled())
     inner = up(x, choices, ends)
-    inner = activate_experts(module, inner.flatten(0, 1)).to(x.dtype).unflatten(0, choices.shape)
+    if infers and has_usual_gate(module):
+        inner = ops.gated(inner, None, "silu")
+    else:
+        inner = activate_experts(module, inner.flatten(0, 1)).unflatten(0, choices.shape)
+    inner = inner.to(x.dtype)
     rows = finish_experts(module, down(inner, choices, ends).flatten(0, 1), choices.flatten())
     rows = rows if ends is None else _placed(rows, order)
-    weighted = rows.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-    return weighted.sum(1).to(hidden_states.dtype)
+    rows, shares = rows.unflatten(0, top_k_index.shape), top_k_weights[..., None]
+    is_product = infers and shares.dtype == rows.dtype
+    total = (shares.mT @ rows)[:, 0] if is_product else (rows * shares).sum(1)
+    return total.to(hidden_states.dtype)
 
 
 def _placed(rows: Tensor, places: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Choosing a tile of `four_bit_matmul.cu`, and planning it. Its costs are measured on an H100.
 
-This is the one kernel that Triton cannot express.
+Triton cannot express this kernel, nor that of `batches.py`.
 """
 
 import functools
@@ -20,7 +20,7 @@ from nybble.formats.scales import Scales, block_count
 from nybble.formats.weight import PackedWeight
 
 _WARPS, _SLICE, _BLOCKSIZE = 8, 256, 64
-_TABLE_BYTES, _SLOT_BYTES = 34 << 10, 2304
+_TABLE_BYTES, _SLOT_BYTES, _SLOTS = 34 << 10, 2304, 4
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ACTIVATIONS = None, "silu", "gelu_pytorch_tanh"
 MAX_WEIGHTS = 1 << 36  # blocks are counted in 32 bits
@@ -32,10 +32,7 @@ class Tile(NamedTuple):
     batch_tiles: int  # of 8
 
     def slots(self, target: Target) -> int:
-        if target.capability < 80:  # copies wait in registers
-            return 1
-        room = (target.shared_bytes - _TABLE_BYTES) // (_WARPS * _SLOT_BYTES)
-        return min(6 if self.batch_tiles == 1 else 8, room)
+        return min(_SLOTS, (target.shared_bytes - _TABLE_BYTES) // (_WARPS * _SLOT_BYTES))
 
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
@@ -59,7 +56,7 @@ class Extras(NamedTuple):
 
 def tiles_for(target: Target) -> list[Tile]:
     """As many rows as the registers and the shared memory have room for."""
-    limits = (1, 8), (2, 8), (4, 3)
+    limits = ((1, 8), (2, 8), (4, 2)) if target.capability >= 80 else ((1, 8), (2, 5))
     tiles = [Tile(rows, batch) for batch, most in limits for rows in range(1, most + 1)]
     return [tile for tile in tiles if tile.shared_bytes(target) <= target.shared_bytes]
 
@@ -83,11 +80,14 @@ def choose_tile(
     return min((x for x in tiles_for(target) if 16 * x.row_tiles <= min(heights)), key=nanoseconds)
 
 
+def has_element(target: Target, dtype: torch.dtype) -> bool:
+    return dtype in _ELEMENTS and target.capability >= (80 if dtype == torch.bfloat16 else 75)
+
+
 def accepts(target: Target, x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
     packed, scales = weight.codes, Scales.of(weight)
     return (
-        target.capability >= (80 if x.dtype == torch.bfloat16 else 75)
-        and x.dtype in _ELEMENTS
+        has_element(target, x.dtype)
         and scales.blocksize == _BLOCKSIZE
         and (x.data_ptr() | packed.data_ptr() | scales.absmax.data_ptr()) % 16 == 0
         and (bias is None or bias.dtype in (x.dtype, torch.float32))
@@ -105,8 +105,13 @@ def compile_tile(target: Target, tile: Tile, dtype: torch.dtype, **macros: int) 
     definitions = {"PARTS": 1, "NORM": 0, "ACTIVATION": 0, "CHOSEN": 0} | macros
     definitions |= {"ROW_TILES": tile.row_tiles, "BATCH_TILES": tile.batch_tiles, "WARPS": _WARPS}
     definitions |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
-    options = [f"-D{name}={int(value)}" for name, value in definitions.items()]
-    source = resources.files(__package__).joinpath("four_bit_matmul.cu").read_text()
+    return compile_kernel("four_bit_matmul", target, dtype, definitions)
+
+
+def compile_kernel(name: str, target: Target, dtype: torch.dtype, macros: dict[str, int]) -> bytes:
+    options = [f"-D{macro}={int(value)}" for macro, value in macros.items()]
+    files = [resources.files(__package__) / item for item in ("tensor_cores.cuh", f"{name}.cu")]
+    source = "".join(file.read_text() for file in files)
     return cuda.compile_cached(source, target, [f'-DELEMENT="{_ELEMENTS[dtype]}"', *options])
 
 

@@ -14,15 +14,10 @@
 // With CHOSEN, the one part is a stack of experts. The batch then counts pairs of a token and its
 // choice, and a block takes one pair.
 //
-// The host also defines ELEMENT ("bf16" or "f16"), NESTED, COLUMNS, ROW_TILES, BATCH_TILES, WARPS,
+// The host also defines NESTED, COLUMNS, ROW_TILES, BATCH_TILES, WARPS,
 // SLOTS and SHARED_BYTES.
 
 #define STARTS_EARLY (__CUDA_ARCH__ == 900)
-#define IS_TURING (__CUDA_ARCH__ < 800)
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
 
 struct Part {
     const u8* packed;
@@ -49,10 +44,7 @@ struct Arguments {
 constexpr u32 kThreads = 32 * WARPS, kRows = 16 * ROW_TILES, kBatch = 8 * BATCH_TILES;
 constexpr u32 kTeams = ACTIVATION ? 2 : 1, kTeam = WARPS / kTeams;  // a team shares a weight
 constexpr u32 kSlice = 256, kSlices = COLUMNS / kSlice;
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-constexpr u32 kFirstColumns = kSlices < AHEAD * kTeam ? COLUMNS : AHEAD * kTeam * kSlice;
+constexpr u32 kFirstColumns = kSlices < kTeam ? COLUMNS : kTeam * kSlice;
 // A slot holds 16 rows of a slice of W with their scales, or half a slice of 8 rows of x.
 constexpr int kInputItems = 2 * BATCH_TILES, kItems = kInputItems + ROW_TILES;
 constexpr u32 kScalesAt = 2048, kSlotBytes = 2304, kRingBytes = SLOTS * kSlotBytes;
@@ -76,17 +68,29 @@ __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_sh
 #define IF_WANTED(instruction) "{.reg .pred p; setp.ne.u32 p, %2, 0; @p " instruction ";}"
 
 #if IS_TURING
-// It has no asynchronous copy, so the five copies of the one slot wait in registers.
+// It has no asynchronous copy, and room for one slot. The copies of two items wait in registers.
+constexpr int kAhead = 2;
+
 class Copier {
 public:
     __device__ void copy_16(int index, u32 to, const void* from, bool wanted) {
-        if (wanted) data_[index] = __ldg(static_cast<const uint4*>(from));
-        to_[index] = wanted ? to : 0;
+        if (wanted) newer_[index].data = __ldg(static_cast<const uint4*>(from));
+        newer_[index].to = wanted ? to : 0;
     }
 
     __device__ void copy_4(int index, u32 to, const void* from, bool wanted) {
-        if (wanted) data_[index].x = __ldg(static_cast<const u32*>(from));
-        to_[index] = wanted ? to : 0;
+        if (wanted) newer_[index].data.x = __ldg(static_cast<const u32*>(from));
+        newer_[index].to = wanted ? to : 0;
+    }
+
+    // In unrolled code this only renames registers.
+    __device__ void begin_slot() {
+#pragma unroll
+        for (int index = 0; index < 5; ++index) {
+            const Copy spent = older_[index];
+            older_[index] = newer_[index];
+            newer_[index] = {spent.data, 0};
+        }
     }
 
     __device__ void end_slot() {}
@@ -94,23 +98,26 @@ public:
     __device__ void await_oldest_slot() {
 #pragma unroll
         for (int index = 0; index < 5; ++index) {
-            void* to = __cvta_shared_to_generic(to_[index]);
-            if (NESTED && index == 4) {
-                if (to_[index]) *static_cast<u32*>(to) = data_[index].x;
-            } else {
-                if (to_[index]) *static_cast<uint4*>(to) = data_[index];
-            }
-            to_[index] = 0;
+            const Copy& copy = older_[index];
+            void* to = __cvta_shared_to_generic(copy.to);
+            if (copy.to && NESTED && index == 4) *static_cast<u32*>(to) = copy.data.x;
+            if (copy.to && !(NESTED && index == 4)) *static_cast<uint4*>(to) = copy.data;
         }
         __syncwarp();
     }
 
 private:
-    uint4 data_[5];
-    u32 to_[5] = {};  // 0 is the table's address, so it can mean that nothing waits
+    struct Copy {
+        uint4 data;
+        u32 to;  // 0 is the table's address, so it can mean that nothing waits
+    } older_[5] = {}, newer_[5] = {};
 };
 #else
+constexpr int kAhead = SLOTS;
+
 struct Copier {
+    __device__ void begin_slot() {}
+
     __device__ void copy_16(int, u32 to, const void* from, u32 wanted) {
         asm volatile(IF_WANTED("cp.async.cg.shared.global [%0], [%1], 16")
                      :
@@ -137,11 +144,6 @@ struct Copier {
 // Volatile, or the compiler puts it off until the end, and runs out of registers.
 __device__ void add_product(float& total, float sum, float scale) {
     asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(total) : "f"(sum), "f"(scale));
-}
-
-// Keeps the assembler from putting a tile's work off for so long that registers spill.
-__device__ void end_basic_block(bool never) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p trap;}" ::"r"(u32(never)) : "memory");
 }
 
 // A prefetch into L2 cannot go stale, so it may run while the previous kernel still writes.
@@ -182,28 +184,12 @@ __device__ uint4 decode(uint4 words, int step, u32 pairs) {
             look_up<u32>(upper, byte + 1, 128, pairs), look_up<u32>(lower, byte + 1, 128, pairs)};
 }
 
-__device__ void multiply(uint4 left, uint4 inputs, int step, float4& sums) {
-    const u32 first = step % 2 ? inputs.z : inputs.x, second = step % 2 ? inputs.w : inputs.y;
-#if IS_TURING
-#define HALF_STEP "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
-    asm(HALF_STEP "{%4, %5}, {%8}, {%0, %1, %2, %3};" HALF_STEP "{%6, %7}, {%9}, {%0, %1, %2, %3};"
-#else
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-#endif
-        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
-}
-
 // Adds the squares of each input to the diagonal of `squares`, and applies the norm's weights.
 __device__ void apply_norm(uint4& inputs, uint4 weights, float4& squares) {
 #if NORM
     multiply({inputs.x, inputs.z, inputs.y, inputs.w}, inputs, 0, squares);
     multiply({inputs.z, inputs.x, inputs.w, inputs.y}, inputs, 1, squares);
-    const auto scale = [](u32& pair, u32 factors) {
-        const u32 added = NORM == 2 ? pair : 0;
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(added));
-    };
+    const auto scale = [](u32& x, u32 by) { x = multiply_add(x, by, NORM == 2 ? x : 0); };
     scale(inputs.x, weights.x), scale(inputs.y, weights.y);
     scale(inputs.z, weights.z), scale(inputs.w, weights.w);
 #endif
@@ -236,6 +222,7 @@ public:
     // `item` counts from the first of the current slice, and may lie in a later one.
     __device__ void request(u32 slot, int item) {
         const int turns = item / kItems, within = item % kItems, column = turns * kTeam * kSlice;
+        begin_slot();
         if (within < kInputItems) {
             request_inputs(slot, within / 2 * 8, column + within % 2 * 128, has_slice(turns));
         } else {
@@ -293,19 +280,6 @@ __device__ void read_scales(u32 slot, u32 row, u32 code, float offset, float (&s
         const float4 stored = load_shared<float4>(slot + kScalesAt + row * 16);
         scales[0] = stored.x, scales[1] = stored.y, scales[2] = stored.z, scales[3] = stored.w;
     }
-}
-
-__device__ float widened(u16 stored) {
-    if (ELEMENT[0] == 'b') return __uint_as_float(u32(stored) << 16);
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
-    return value;
-}
-
-__device__ float bias_of(const Part& part, u32 row) {
-    if (!part.bias) return 0;
-    if (part.bias_is_float32) return static_cast<const float*>(part.bias)[row];
-    return widened(static_cast<const u16*>(part.bias)[row]);
 }
 
 __device__ float activated(float x) {
@@ -373,8 +347,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
     const u32 ring = shared_address(shared.rings[warp]);
 #pragma unroll
-    for (int ahead = 0; ahead < SLOTS; ++ahead) {
-        feeder.request(ring + ahead * kSlotBytes, ahead);
+    for (int ahead = 0; ahead < kAhead; ++ahead) {
+        feeder.request(ring + ahead % SLOTS * kSlotBytes, ahead);
     }
 #pragma unroll
     for (u32 each = 0; NESTED && each < kTeams; ++each)
@@ -390,7 +364,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (; feeder.has_slice(); feeder.next_slice()) {
         const auto refill = [&](int item) {
             __syncwarp();
-            feeder.request(slot, item + SLOTS);
+            feeder.request(slot, item + kAhead);
             slot = slot + kSlotBytes == ring + kRingBytes ? ring : slot + kSlotBytes;
         };
 
@@ -430,18 +404,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             read_scales(slot, quad + 8, code, offset, lower_scales);
             refill(kInputItems + tile);
             // Decoding far ahead hides the lookups' latency, if there are registers for it.
-            constexpr int kAhead = BATCH_TILES < 4 ? 4 : 1;
+            constexpr int kBlocks = BATCH_TILES < 4 ? 4 : 1;
 #pragma unroll
-            for (int first = 0; first < 4; first += kAhead) {
-                uint4 weights[kAhead][4];
+            for (int first = 0; first < 4; first += kBlocks) {
+                uint4 weights[kBlocks][4];
 #pragma unroll
-                for (int at = 0; at < 4 * kAhead; ++at) {
-                    const int step = at / kAhead, block = at % kAhead;
+                for (int at = 0; at < 4 * kBlocks; ++at) {
+                    const int step = at / kBlocks, block = at % kBlocks;
                     weights[block][step] = decode(words[first + block], step, pairs);
                 }
 #pragma unroll
-                for (int at = 0; at < BATCH_TILES * kAhead; ++at) {
-                    const int part = at / kAhead, block = first + at % kAhead;
+                for (int at = 0; at < BATCH_TILES * kBlocks; ++at) {
+                    const int part = at / kBlocks, block = first + at % kBlocks;
                     float4 sums = {};
 #pragma unroll
                     for (int step = 0; step < 4; ++step) {
@@ -481,13 +455,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         const Part& part = a.parts[which];
         const size_t to = size_t(first_input + input) * a.outputs + part.first_output + row;
         const float scale = NORM ? rsqrtf(team_sum(shared, 0, input, kRows) / COLUMNS + a.eps) : 1;
-        float total = team_sum(shared, 0, input, place) * scale + bias_of(part, above + row);
+        float total = team_sum(shared, 0, input, place) * scale +
+                      bias_of(part.bias, part.bias_is_float32, above + row);
         if (ACTIVATION) {
             const float up = team_sum(shared, kTeams - 1, input, place) * scale;
-            total = activated(total) * (up + bias_of(a.parts[PARTS - 1], row));
+            const Part& last = a.parts[PARTS - 1];
+            total = activated(total) * (up + bias_of(last.bias, last.bias_is_float32, row));
         }
         total = is_known ? total * a.factor : 0;
         if (a.residual) total += widened(a.residual[to]);
-        asm("cvt.rn." ELEMENT ".f32 %0, %1;" : "=h"(a.out[to]) : "f"(total));
+        a.out[to] = rounded(total);
     }
 }

@@ -19,13 +19,13 @@ from nybble.formats.four_bit import TABLES
 @functools.cache
 def byte_decoder(quant_type: str, dtype: torch.dtype, has_ptx: bool) -> Any:
     """Return the constant for `decode_bytes`: PTX where that can run, else the table."""
-    return _bytes_ptx(_planes(quant_type, dtype)) if has_ptx else TABLES[quant_type]
+    return _bytes_ptx(byte_planes(quant_type, dtype)) if has_ptx else TABLES[quant_type]
 
 
 @functools.cache
 def word_decoder(quant_type: str, dtype: torch.dtype, has_ptx: bool) -> Any:
     """Return the constant for `decode_words`: PTX where that can run, else the table."""
-    return _words_ptx(_planes(quant_type, dtype), dtype) if has_ptx else TABLES[quant_type]
+    return _words_ptx(byte_planes(quant_type, dtype), dtype) if has_ptx else TABLES[quant_type]
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def _select(
     return values
 
 
-def _planes(quant_type: str, dtype: torch.dtype) -> list[list[int]]:
+def byte_planes(quant_type: str, dtype: torch.dtype) -> list[list[int]]:
     table = torch.tensor(TABLES[quant_type], dtype=dtype, device="cpu")
     return table.view(torch.uint8).view(16, -1).T.contiguous().view(torch.uint32).tolist()
 

@@ -11,13 +11,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import dequantized
 from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of
-from nybble.backends.gpu.four_bit import cuda
+from nybble.backends.gpu.four_bit import batches, cuda
 from nybble.backends.gpu.four_bit.codec import dequantize_4bit
 from nybble.backends.gpu.four_bit.halves import halved_shape
 from nybble.backends.gpu.four_bit.kernels import narrow_matmul, wide_matmul
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, word_decoder
 from nybble.backends.gpu.four_bit.padding import dequantize_padded
 from nybble.backends.gpu.four_bit.tiles import (
+    BATCHES,
     CUDA,
     DEQUANTIZE,
     MAX_CUDA_BATCH,
@@ -82,6 +83,9 @@ def _decode_while_multiplying(
         fits = batch <= MAX_CUDA_BATCH and cuda.accepts(target, x, weight, bias)
         own = cuda.choose_tile(target, batch, [rows], columns) if fits else None
         return own is not None and attempt("CUDA 4-bit", cuda.matmul, plan, own, *operands)
+    if way == BATCHES:
+        fits = batches.accepts(target, *operands)
+        return fits and attempt("CUDA 4-bit", batches.matmul, plan, *operands)
     tile = next((tile for tile in tiles_for(target, x.dtype).values() if tile.name == way), None)
     if tile is None or run < MIN_RUN or address % 8 or (tile.is_halved and 2 * batch <= tile.batch):
         return False

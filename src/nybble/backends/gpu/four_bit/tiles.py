@@ -12,10 +12,11 @@ from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target
 from nybble.formats.scales import block_count
 
-CUDA, DEQUANTIZE = "CUDA", "dequantize"  # the two ways that have no `Tile`
+# The ways that have no `Tile`.
+CUDA, BATCHES, DEQUANTIZE = "CUDA", "CUDA for batches", "dequantize"
 # The CUDA kernel is the fastest up to this batch, and beyond it for products of at most so many
 # multiplications.
-_ANY_WEIGHT_BATCH, _MAX_WORK = 32, 1 << 30
+_ANY_WEIGHT_BATCH, _MAX_WORK = 16, 1 << 30
 MAX_CUDA_BATCH = 128
 
 
@@ -53,8 +54,7 @@ _HOPPER = {8: _NARROW_8} | {
     for tile in (_NARROW_16, _WIDE_32, _WIDE_64, _WIDE_128)
 }
 _HOPPER[512] = OVERLAPPED
-_NVIDIA = {8: _NARROW_8, 16: _NARROW_16, 32: _WIDE_32, 64: _WIDE_64}
-_NVIDIA[1024] = Tile("wide", 128, 128, 1, 8, 3, resident=2, min_depth=1024)
+_NVIDIA = {8: _NARROW_8, 32: _NARROW_16}
 _OTHER = {16: Tile("narrow", 16, 16, 1, 4, 2, resident=8, min_depth=1024)}
 _OTHER[1024] = Tile("wide", 64, 64, 1, 8, 2, resident=2, min_depth=512)
 _FLOAT32 = {32: Tile("narrow", 16, 16, 4, 4, 2, resident=4, min_depth=1024)}
@@ -74,10 +74,9 @@ def preferred(target: Target, dtype: torch.dtype, batch: int, rows: int, columns
     if batch <= _ANY_WEIGHT_BATCH or rounded * rows * columns <= _MAX_WORK:
         names.append(CUDA)
     # Dequantizing costs as much as a product with `balance` rows, but the vendor's is the faster.
-    tiles = tiles_for(target, dtype) if target.is_hopper or batch <= target.balance else {}
-    names += [tile.name for most, tile in tiles.items() if batch <= most][:1]
-    if not target.has_fast_dot and 2 * batch <= target.balance:
-        names.append(CUDA)
+    if target.is_hopper or batch <= 3 * target.balance // 2:
+        names += [BATCHES] * (_NARROW_16.batch < batch <= (64 if target.is_hopper else batch))
+        names += [tile.name for most, tile in tiles_for(target, dtype).items() if batch <= most][:1]
     return [*names, DEQUANTIZE]
 
 

@@ -103,7 +103,7 @@ class Kernel:
         """Return what launches on PyTorch's current stream. None in `fields` is a null pointer."""
         launch, function, index = _bindings("driver").cuLaunchKernelEx, self._function, self._index
         stream_of = stream_finder(index)
-        layout, places, constants = "", [], list[Any]()
+        layout, places, constants, parts = "", [], list[Any](), []
         for field in fields:
             if isinstance(field, bytes):
                 constants.insert(0, field)
@@ -114,12 +114,17 @@ class Kernel:
             else:
                 layout += "P"
                 places.append(field.slot)
+                if field.offset:  # its address is worked out at each launch
+                    parts.append((len(places) - 1, field.offset))
         pack, pick = struct.Struct(layout).pack, operator.itemgetter(*places)
         configuration_for = functools.cache(functools.partial(self._configuration, blocks))
 
         def run(_: list[Any], addresses: list[int]) -> None:
             config = configuration_for(stream_of(index))
-            held = c_char_p(pack(*pick(addresses + constants)))
+            values = pick(addresses + constants)
+            for place, offset in parts:
+                values = *values[:place], values[place] + offset, *values[place + 1 :]
+            held = c_char_p(pack(*values))
             if launch(config, function, addressof(held), 0)[0]:
                 ensure_context(index)
                 if status := launch(config, function, addressof(held), 0)[0]:

@@ -1,0 +1,85 @@
+"""Planning `four_bit_batches.cu`, which multiplies middling batches on any GPU from Turing on."""
+
+import functools
+import struct
+
+import torch
+import triton
+import triton.language as tl
+
+from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of, store_rounded
+from nybble.backends.gpu.four_bit.cuda import compile_kernel, has_element
+from nybble.backends.gpu.four_bit.nibbles import byte_planes
+from nybble.backends.gpu.runtime.cuda import Kernel
+from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.split_sum import split_count
+from nybble.backends.gpu.runtime.target import Target, target_of
+from nybble.backends.plan import Operand, Plan, Step
+from nybble.formats.scales import Scales, block_count
+from nybble.formats.weight import PackedWeight
+
+NAME = "four_bit_batches"
+_THREADS, _ROWS, _STEP = 256, 256, 128
+_MIN_DEPTH = 512  # the shortest share of K that is worth a split
+_VALUES = 2048  # that a program adds up
+
+
+def accepts(
+    target: Target, x: Operand, weight: PackedWeight, *bias_and_out: Operand | None
+) -> bool:
+    (bias, out), (rows, columns) = bias_and_out, weight.shape
+    return (
+        has_element(target, x.dtype)
+        and rows % 4 == columns % _STEP == 0
+        and all(item is not None and item.data_ptr() % 16 == 0 for item in (x, weight.codes, out))
+        and (bias is None or bias.dtype in (x.dtype, torch.float32))
+    )
+
+
+@functools.cache
+def _kernel(device: torch.device, dtype: torch.dtype, **macros: int) -> Kernel:
+    code = compile_kernel(NAME, target_of(device), dtype, macros)
+    return Kernel(device, code, NAME, _THREADS, 2 * 8 * macros["BATCH_TILES"] * _STEP * 2)
+
+
+def matmul(
+    plan: Plan, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
+) -> None:
+    (rows, columns), batch, scales = weight.shape, x.shape[:-1].numel(), Scales.of(weight)
+    inputs = 32 if batch <= 32 else 64 if batch <= 64 else 128
+    tiles = block_count(batch, inputs) * block_count(rows, _ROWS)
+    splits = split_count(target_of(plan.device).multiprocessors // tiles, columns // _MIN_DEPTH)
+    macros = {"BATCH_TILES": inputs // 8, "SPLITS": splits, "COLUMNS": columns}
+    kernel = _kernel(plan.device, x.dtype, BLOCK_SHIFT=shift_of(scales.blocksize), **macros)
+
+    sums = out if splits == 1 else plan.scratch((splits, batch, rows), torch.float32)
+    low, high = byte_planes(weight.format.name, x.dtype)
+    is_wide = bias is not None and bias.dtype == torch.float32
+    numbers = struct.pack("11I4x", batch, rows, is_wide, *low, *high)
+    fields = x, sums, weight.codes, plain_scales(plan, scales), bias, numbers
+    run = kernel.launcher(tiles * splits, fields)
+    plan.main.append(Step(f"{NAME} in CUDA (grid {tiles * splits})", run))
+    if splits > 1:
+        add_shares(plan, sums, out)
+
+
+@triton.jit
+def _add_shares(
+    sums: tl.tensor, out: tl.tensor, fours: tl.tensor, SPLITS: tl.constexpr, VALUES: tl.constexpr
+) -> None:
+    count = 4 * tl.cast(fours, tl.int64)
+    at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
+    total = tl.load(sums + at, mask=at < count)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(sums + split * count + at, mask=at < count)
+    store_rounded(out + at, total, at < count)
+
+
+def add_shares(plan: Plan, sums: Operand, out: Operand) -> None:
+    programs, settings = (
+        block_count(out.numel(), _VALUES),
+        {"SPLITS": sums.shape[0], "VALUES": _VALUES},
+    )
+    plan.epilogue.append(
+        launch(plan, _add_shares, programs, sums, out, out.numel() // 4, **settings)
+    )
