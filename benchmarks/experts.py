@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from dropin import Contender
-from training import capped
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import nybble
@@ -17,7 +15,9 @@ from nybble.models.quantize.report import model_bytes
 
 import decoder
 import harness
+from dropin import Contender
 from report import Row, speedups
+from training import capped
 
 BLOCKS, ALL_BLOCKS, CAP = 8, 48, 24e9
 ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -87,7 +87,10 @@ def contenders_for(weight: Tensor, batches: list[int]) -> dict[str, tuple[list[A
     """Return the copies of each contender, and the dtype of its input. The first is unquantized."""
     dtype = weight.dtype
     found = {
-        "fp32" if dtype == torch.float32 else "bf16": (harness.dense_layers(weight), dtype),
+        {torch.float32: "fp32", torch.float16: "fp16"}.get(dtype, "bf16"): (
+            harness.dense_layers(weight),
+            dtype,
+        ),
         "nybble": (quantized_layers(nybble, weight, False, dtype), dtype),
         "nested": (quantized_layers(nybble, weight, True, dtype), dtype),
     }

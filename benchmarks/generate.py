@@ -82,7 +82,7 @@ def first_use_rows(options: argparse.Namespace) -> Iterator[Row]:
         os.environ["TRITON_CACHE_DIR"], known = cache, set()
 
         def row(work: str, figures: dict[str, float]) -> Row:
-            new = set(Path(cache).rglob("*.cubin")) - known
+            new = {*Path(cache).rglob("*.cubin"), *Path(cache).rglob("kernel.bin")} - known
             known.update(new)
             return Row({"work": work}, figures | {"compilations": len(new)}, {})
 

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import harness
+from report import HALF
 
 SIZES = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
 TINY_SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512}
@@ -23,7 +24,7 @@ def dense(device: str) -> LlamaForCausalLM:
         eos_token_id=None,
     )
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, HALF)).eval()
 
 
 def quantized(source: LlamaForCausalLM, library: Any) -> LlamaForCausalLM:
@@ -32,7 +33,7 @@ def quantized(source: LlamaForCausalLM, library: Any) -> LlamaForCausalLM:
     for linear in source.model.modules():
         if isinstance(linear, torch.nn.Linear):
             sizes = linear.in_features, linear.out_features
-            layer = library.nn.LinearNF4(*sizes, False, torch.bfloat16, device="meta")
+            layer = library.nn.LinearNF4(*sizes, False, source.dtype, device="meta")
             weight = library.nn.Params4bit(linear.weight.data, quant_type="nf4", module=layer)
             layer.weight = weight.to(source.device)
             layers[id(linear)] = layer.eval()

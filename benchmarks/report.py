@@ -2,10 +2,13 @@
 
 import collections
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# Turing has no bfloat16.
+HALF = "float16" if os.environ.get("NYBBLE_GPU_ARCH") == "sm_75" else "bfloat16"
 NOISE = 0.05  # by which a graph's time may differ from one measurement to the next
 CAPTIONS = {
     "nf4": "NF4 layer, microseconds a call",
@@ -112,7 +115,7 @@ def tables(rows: list[Saved]) -> str:
 
 def _speed_by_batch(axes: Any, rows: list[Saved]) -> None:
     rows = sorted(rows, key=lambda row: row["labels"]["batch"])
-    baseline = "fp32" if rows[0]["device"] == "cpu" else "bf16"
+    baseline = next(name for name in ("fp32", "fp16", "bf16") if name in rows[0]["figures"])
     for number, (name, label) in enumerate(PLOTTED.items()):
         if timed := [row for row in rows if name in row["figures"]]:
             speeds = [row["figures"][baseline] / row["figures"][name] for row in timed]

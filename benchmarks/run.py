@@ -65,7 +65,7 @@ class Job(NamedTuple):
 def jobs_of(part: str, options: argparse.Namespace) -> list[Job]:
     shapes = options.shape or ([(4096, 4096)] if options.device == "cpu" else None)
     if part in ("nf4", "nf4-bf16"):
-        dtype = "float32" if (part, options.device) == ("nf4", "cpu") else "bfloat16"
+        dtype = "float32" if (part, options.device) == ("nf4", "cpu") else report.HALF
         return [Job(part, (shape, dtype)) for shape in shapes or [*LLAMA_LAYERS, (28672, 8192)]]
     if part == "int8":
         return [Job(part, (shape,)) for shape in shapes or LLAMA_LAYERS[:1]]

@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from dropin import TRAINING_TOKENS, Contender
 from transformers.models.llama import modeling_llama
 
 import nybble
@@ -19,6 +18,7 @@ from nybble.training import eight_bit
 
 import harness
 import llama
+from dropin import TRAINING_TOKENS, Contender
 from report import Row, speedups
 
 CASES = [(512, False), (2048, False), (2048, True), (8192, True)]  # tokens, and checkpointing

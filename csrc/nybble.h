@@ -10,7 +10,11 @@
 
 #include <stdint.h>
 
+#ifdef _WIN32
+#define NYBBLE_API extern "C" __declspec(dllexport)
+#else
 #define NYBBLE_API extern "C" __attribute__((visibility("default")))
+#endif
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
 enum { NYBBLE_ABI_VERSION = 5 };

@@ -3,6 +3,8 @@
 import argparse
 import os
 import shutil
+import signal
+import subprocess
 import sys
 
 from nybble import compat
@@ -47,8 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
     environment = compat.environment(experts=arguments.experts)
     if arguments.accelerate:
         environment = accelerating(environment)
-    # The program takes this process's place, so its signals and its exit code need no relaying.
     try:
+        if sys.platform == "win32":  # where `execve` would return to the shell at once
+            signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the program too
+            return subprocess.call(command, env=environment)
+        # The program takes this process's place, so its signals and its exit code need no relaying.
         os.execve(command[0], command, environment)
     except OSError as error:
         print(f"nybble: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)

@@ -81,6 +81,8 @@ def _fastest(kernel: str, device_type: str) -> str:
         elif kernel in backend.kernels and backend.runs_on(device_type):
             chosen = name
             break
+    if device_type == "mps":
+        _warn_once(chosen, "cpu", "it has no kernels for mps; the CPU is likely to be faster")
     for name, error in failures.items():
         # With one fast backend at work, another that was never built is no news.
         if chosen == "reference" or not isinstance(error, BackendMissing):

@@ -68,7 +68,7 @@ def test_the_crossover_follows_arithmetic_and_bandwidth(card, name, balance, way
     target = card(name)
     assert target.balance == balance
     found = [
-        tiles.preferred(target, torch.float16, batch, 14336, 4096)[0] for batch in (1, 64, 128)
+        tiles.preferred(target, torch.float16, batch, 14336, 4096)[0] for batch in (1, 64, 256)
     ]
     assert found == ways
 

@@ -1,6 +1,7 @@
 """Loading a native library, and calling its functions."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ ABI_VERSION = 5
 
 
 def find_library(name: str) -> Path | None:
-    return find_built(f"lib{name}.so")
+    return find_built(f"lib{name}.{'dll' if sys.platform == 'win32' else 'so'}")
 
 
 def _ctype(declared: Any) -> Any:

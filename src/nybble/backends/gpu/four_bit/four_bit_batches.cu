@@ -32,6 +32,15 @@ struct Weights {
     float scales[4];
 };
 
+// A step reads half a cache line of each row, and this has the next step's half fetched too.
+__device__ uint4 load_ahead(const uint4* from) {
+    uint4 words;
+    asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+    return words;
+}
+
 __device__ u32 permute(u32 a, u32 b, u32 selector) {
     asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
     return a;
@@ -90,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const auto request_weights = [&] {
 #pragma unroll
         for (u32 row = 0; row < 4; ++row) {
-            next.words[row] = __ldg(packed + row * (COLUMNS / 32));
+            next.words[row] = load_ahead(packed + row * (COLUMNS / 32));
             next.scales[row] = __ldg(scales + ((run + row * (COLUMNS / 32)) >> kRunShift));
         }
         packed += 4, run += 4;

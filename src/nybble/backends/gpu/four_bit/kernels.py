@@ -134,7 +134,7 @@ def narrow_matmul(
 @triton.jit(do_not_specialize=["batch", "stamp"])
 def wide_matmul(
     packed: tl.tensor,
-    x: tl.tensor,
+    x: tl.tensor_descriptor,
     absmax: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -154,7 +154,6 @@ def wide_matmul(
     SPLITS: tl.constexpr,
     PRECISION: tl.constexpr,
     HALVED: tl.constexpr,
-    X_IS_DESCRIPTOR: tl.constexpr,
 ) -> None:
     """For middling batches, which have more sums than weights: scales the weights, in 16 bits."""
     ROW_RUNS: tl.constexpr = K // RUN
@@ -182,16 +181,12 @@ def wide_matmul(
         scales = tl.load(absmax + blocks, mask=EVEN | (runs < ROW_RUNS), other=0)
         if HALVED:
             inputs = x.load([0, first_m.to(tl.int32), run * RUN]).reshape(TILE_M, RUNS * RUN)
-        elif X_IS_DESCRIPTOR:
-            inputs = x.load([first_m.to(tl.int32), run * RUN])
         else:
-            k = run * RUN + tl.arange(0, RUNS * RUN)[None, :]
-            inputs = tl.load(x + tl.minimum(m, batch - 1)[:, None] * K + k, EVEN | (k < K), other=0)
+            inputs = x.load([first_m.to(tl.int32), run * RUN])
         inputs = inputs.T.to(OPERAND)
         words = words.reshape(TILE_N, RUNS, RUN // 16, 1)
         weights = decode_words(words, lane, scales[:, :, None, None], DECODER, OPERAND)
         weights = weights.reshape(TILE_N, RUNS * RUN)
-        sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
-        sums = wait_for(sums, is_ptx(DECODER) and X_IS_DESCRIPTOR)
+        sums = wait_for(tl.dot(weights, inputs, sums, input_precision=PRECISION), is_ptx(DECODER))
 
     _finish(sums, bias, out, workspace, seen, stamp, m, n, batch, N, SPLITS)

@@ -14,9 +14,9 @@ from nybble.formats.scales import block_count
 
 # The ways that have no `Tile`.
 CUDA, BATCHES, DEQUANTIZE = "CUDA", "CUDA for batches", "dequantize"
-# The CUDA kernel is the fastest up to this batch, and beyond it for products of at most so many
-# multiplications.
-_ANY_WEIGHT_BATCH, _MAX_WORK = 16, 1 << 30
+# The kernel for small batches is the fastest up to this batch, or on Turing up to half of it, and
+# beyond that for products of at most so many multiplications.
+_ANY_WEIGHT_BATCH, _MAX_WORK = 32, 1 << 30
 MAX_CUDA_BATCH = 128
 
 
@@ -38,25 +38,25 @@ class Tile(NamedTuple):
     @property
     def is_halved(self) -> bool:
         """See `halves.py`. A smaller tile has too few missing rows to be slowed by them."""
-        return self.uses_descriptor and self.batch > 64
+        return self.batch > 64
 
 
 OVERLAPPED = Tile("overlapped", 256, 64, 1, 4, 3, 2, 2048, uses_descriptor=True)
 _NARROW_8 = Tile("narrow", 8, 16, 8, 4, 3, resident=7, min_depth=4096)
 _NARROW_16 = Tile("narrow", 16, 32, 4, 2, 3, resident=4, min_depth=1024)
-_WIDE_32 = Tile("wide", 32, 64, 2, 4, 3, resident=4, min_depth=512)
-_WIDE_64 = Tile("wide", 64, 64, 2, 4, 3, resident=2, min_depth=512)
-_WIDE_128 = Tile("wide", 128, 64, 2, 4, 3, resident=2, min_depth=512)
 
-# The largest batch for each tile.
-_HOPPER = {8: _NARROW_8} | {
-    tile.batch: tile._replace(uses_descriptor=True)
-    for tile in (_NARROW_16, _WIDE_32, _WIDE_64, _WIDE_128)
+# The largest batch for each tile. The wide kernel is for Hopper alone: built for Ampere, it is
+# slow, and Triton 3.6 gives wrong results.
+_HOPPER = {
+    8: _NARROW_8,
+    16: _NARROW_16._replace(uses_descriptor=True),
+    32: Tile("wide", 32, 64, 2, 4, 3, resident=4, min_depth=512, uses_descriptor=True),
+    64: Tile("wide", 64, 64, 2, 4, 3, resident=2, min_depth=512, uses_descriptor=True),
+    128: Tile("wide", 128, 64, 2, 4, 3, resident=2, min_depth=512, uses_descriptor=True),
+    512: OVERLAPPED,
 }
-_HOPPER[512] = OVERLAPPED
 _NVIDIA = {8: _NARROW_8, 32: _NARROW_16}
-_OTHER = {16: Tile("narrow", 16, 16, 1, 4, 2, resident=8, min_depth=1024)}
-_OTHER[1024] = Tile("wide", 64, 64, 1, 8, 2, resident=2, min_depth=512)
+_OTHER = {32: Tile("narrow", 16, 16, 1, 4, 2, resident=8, min_depth=1024)}
 _FLOAT32 = {32: Tile("narrow", 16, 16, 4, 4, 2, resident=4, min_depth=1024)}
 
 
@@ -64,19 +64,23 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
     if not target.has_fast_dot:
         return {}
     if dtype == torch.float32:
-        return _FLOAT32 if target.has_ptx else {16: _OTHER[16]}
+        return _FLOAT32 if target.has_ptx else _OTHER
     return _HOPPER if target.is_hopper else _NVIDIA if target.has_ptx else _OTHER
 
 
 def preferred(target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int) -> list[str]:
     """Return the names of the ways to try, in order."""
     rounded, names = 1 << (batch - 1).bit_length(), []
-    if batch <= _ANY_WEIGHT_BATCH or rounded * rows * columns <= _MAX_WORK:
+    is_small = batch <= _ANY_WEIGHT_BATCH // (1 if target.has_fast_dot else 2)
+    if is_small or rounded * rows * columns <= _MAX_WORK:
         names.append(CUDA)
-    # Dequantizing costs as much as a product with `balance` rows, but the vendor's is the faster.
-    if target.is_hopper or batch <= 3 * target.balance // 2:
-        names += [BATCHES] * (_NARROW_16.batch < batch <= (64 if target.is_hopper else batch))
-        names += [tile.name for most, tile in tiles_for(target, dtype).items() if batch <= most][:1]
+    # Dequantizing costs as much as `balance` rows do. From Hopper on, the vendor's product also has
+    # wider instructions than ours.
+    is_outdone = target.is_stand_in or target.capability in (100, 103)
+    most = target.balance // 2 if is_outdone else 2 * target.balance
+    if not target.is_hopper and _NARROW_16.batch < batch <= most:
+        names.append(BATCHES)
+    names += [tile.name for most, tile in tiles_for(target, dtype).items() if batch <= most][:1]
     return [*names, DEQUANTIZE]
 
 

@@ -1,6 +1,6 @@
 """Tile shapes of the int8 product.
 
-They are measured on an H100. Those that are not Hopper's alone fit in 64 KiB of shared memory.
+They are measured on an H100, which also stood in for older GPUs.
 """
 
 from typing import NamedTuple
@@ -32,12 +32,11 @@ _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
 _TILE_128 = Tile(128, 64, 128, 64, 4, 4, resident=2)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
 STREAMED = Tile(256, 128, 128, 64, 8, 4, resident=1)  # the Gluon kernel's, which is never split
-VENDOR = Tile(32, 64, 16, 16, 4, 1, resident=1)  # only finishes the sums that cuBLAS has made
+VENDOR = Tile(64, 128, 16, 16, 8, 1, resident=1)  # only finishes the sums that cuBLAS has made
 
 # The largest batch for each tile; the last serves all larger ones too.
 _HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
 _NVIDIA = {16: _TILE_16._replace(float_step=64), 64: _SMALL_64}
-_NVIDIA[128] = Tile(128, 128, 64, 32, 8, 3, resident=1)
 # Outliers in float32 need several times the registers, and so do other GPUs' products.
 _LEAN = {16: Tile(16, 64, 128, 16, 8, 3, resident=2), 64: Tile(64, 64, 64, 16, 8, 3, resident=2)}
 
@@ -69,8 +68,8 @@ def preferred(
     if tiles is _HOPPER:
         is_large = batch > max(tiles) and 2 * programs >= target.multiprocessors
         return [STREAMED] * is_large + fitting[:1]
-    # The vendor's sums take a pass of their own, which pays once arithmetic is the limit.
-    return [VENDOR] * (target.has_ptx and (not tiles or batch > 2 * target.balance)) + fitting[:1]
+    # The vendor's sums take a pass of their own, which pays once one tile is too few.
+    return [VENDOR] * (target.has_ptx and batch > max(tiles, default=0)) + fitting[:1]
 
 
 def suits(tile: Tile, columns: int) -> bool:
