@@ -147,6 +147,9 @@ INSTALLING = """
     assert nybble.nn.__spec__.name == "nybble.nn" and nybble.__version__ != "0.50.2"
     optimizer = bitsandbytes.optim.AdamW8bit([torch.nn.Parameter(torch.ones(3))])
     assert type(pickle.loads(pickle.dumps(optimizer))) is nybble.optim.AdamW8bit
+    for layer in (nybble.nn.Linear4bit(64, 8), nybble.nn.Embedding8bit(8, 8)):
+        assert any(kind.__module__.startswith("bitsandbytes") for kind in type(layer).__mro__)
+        assert b"bitsandbytes" not in pickle.dumps(layer)
 """
 
 

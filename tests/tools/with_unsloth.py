@@ -10,7 +10,8 @@ import torch
 model, _ = FastLanguageModel.from_pretrained(sys.argv[1], max_seq_length=64, load_in_4bit=True)
 model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32)
 assert bnb.nn.Linear4bit.__module__.startswith("nybble")
-assert sum(isinstance(module, bnb.nn.Linear4bit) for module in model.modules()) == 14
+layers = [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit)]
+assert [layer.weight.dtype for layer in layers] == [torch.uint8] * 14
 
 tokens = torch.arange(4, 20, device=model.device)[None]
 optimizer = bnb.optim.AdamW8bit([item for item in model.parameters() if item.requires_grad], 2e-3)

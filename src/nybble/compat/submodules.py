@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 import nybble
+from nybble.nn.bnb.layers4bit import Layer4bit
+from nybble.nn.bnb.layers8bit import Layer8bit
 
 PACKAGES = ("autograd", "functional", "nn", "optim", "research", "utils")
 
@@ -36,8 +38,10 @@ def alias_submodules() -> None:
     if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Aliases())
     # transformers keeps embeddings in 32-bit state only for a class with bitsandbytes in its path.
-    for name in nybble.optim.__all__:
-        item = getattr(nybble.optim, name)
+    # Unsloth dequantizes a layer that has no such class among its bases. The layers' own classes
+    # keep their paths, so that pickles open without the stand-in.
+    optimizers = (getattr(nybble.optim, name) for name in nybble.optim.__all__)
+    for item in (*optimizers, Layer4bit, Layer8bit):
         if isinstance(item, type) and item.__module__.startswith("nybble."):
             item.__module__ = "bitsandbytes" + item.__module__.removeprefix("nybble")
             importlib.import_module(item.__module__)
