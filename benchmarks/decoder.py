@@ -70,6 +70,14 @@ def by_generate(model: Any, length: int, new_tokens: int) -> float:
     return time.perf_counter() - start
 
 
+def step_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """The first of `rows` alone, for comparing architectures."""
+    model = llama.quantized(llama.dense(options.device), nybble)
+    work = model, tokenizer_for(model), ["w1 " * 16]
+    later = statistics.median(timed(*work)[1] for _ in range(3))
+    yield Row({"work": "1 x 16 tokens"}, {"nybble": 1 / later}, {})
+
+
 def rows(options: argparse.Namespace) -> Iterator[Row]:
     dense = llama.dense(options.device)
     dense.config.max_position_embeddings = 1 << 16

@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib
 import json
+import os
 import platform
 import random
 import statistics
@@ -81,6 +82,8 @@ def machine(device: torch.device) -> str:
     module = torch.get_device_module(device)
     name = platform.machine() if device.type == "cpu" else module.get_device_name(device)
     kernels = load_backend(backend_for("matmul_4bit", device.type)).description
+    if device.type == "cuda" and (architecture := os.environ.get("NYBBLE_GPU_ARCH")):
+        name += f" as {architecture}"
     return f"{name}; PyTorch {torch.__version__}; {kernels}"
 
 

@@ -19,6 +19,7 @@ CAPTIONS = {
     "optimizer": "AdamW8bit step, microseconds of wall time",
     "smollm": "SmolLM2-135M-Instruct, milliseconds a token",
     "decoder": "The decoder, in tokens a second",
+    "decoder-step": "The decoder at batch 1, in tokens a second",
     "cpu-decoder": "The decoder on the CPU, in tokens a second",
     "cpu-decoder-error": "KL divergence, in thousandths of a nat for each token",
     "cpu-experts": "granite-3.1-1b-a400m-instruct through `generate`, in tokens a second",

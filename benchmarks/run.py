@@ -34,6 +34,7 @@ PARTS = {
     "optimizer": "optimizer.rows",
     "smollm": "generate.smollm_rows",
     "decoder": "decoder.rows",
+    "decoder-step": "decoder.step_rows",
     "cpu-decoder": "cpu_decoder.rows",
     "cpu-decoder-error": "cpu_decoder.error_rows",
     "cpu-experts": "cpu_decoder.mixture_rows",
@@ -52,7 +53,9 @@ PARTS = {
     "all-experts": "experts.whole_rows",
 }
 ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
-ON_GPU = [x for x in PARTS if x not in ("nf4-bf16", "smollm", "compiled") and "cpu" not in x]
+# These take minutes, or most of an H100's memory.
+ON_REQUEST = ["compiled", "decoder-step", "qlora", "longest", "full", "experts", "all-experts"]
+ON_GPU = [x for x in PARTS if x not in ("nf4-bf16", "smollm", *ON_REQUEST) and "cpu" not in x]
 # Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
 CPU_PATIENCE, GPU_PATIENCE = 900, 120
 

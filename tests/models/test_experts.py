@@ -109,6 +109,7 @@ def adapted(model, **options):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
 def test_lora_is_that_of_the_float_model(layer_device, family, no_dense_copy, tmp_path):
     model, dense = packed(family, layer_device)
+    model.requires_grad_(False)  # as peft will: a frozen bias is added within the kernel
     untuned = model(tokens := tiny_models.tokens(layer_device)).logits
     no_dense_copy()
     model, dense = adapted(model), adapted(dense)

@@ -13,6 +13,8 @@ import nybble.functional as F
 from nybble import optim
 from nybble.nn import Linear8bitLt, LinearNF4
 
+from support.products import HALF
+
 
 def in_use(device):
     """Return Python's objects, the process's bytes and the GPU's bytes."""
@@ -105,7 +107,8 @@ def int8_layer(*shape, **options):
     ],
 )
 def test_ten_times_the_size_takes_ten_times_the_memory(layer_device, prepare, bytes_a_weight):
-    weights = [torch.randn(rows, 1024).to(layer_device, torch.bfloat16) for rows in (1024, 10240)]
+    dtype = HALF if layer_device.type == "cuda" else torch.bfloat16
+    weights = [torch.randn(rows, 1024).to(layer_device, dtype) for rows in (1024, 10240)]
     usual, tenfold = (peak_bytes(prepare(weight), layer_device) for weight in weights)
     assert usual < tenfold <= 10.1 * usual
     assert tenfold < bytes_a_weight * weights[1].numel()

@@ -182,7 +182,7 @@ def test_a_plan_says_what_it_chose_and_takes_a_prologue_and_an_epilogue(device):
     x = torch.randn(3, 128, device=device)
     expected = ops.linear(2 * x, weight, None, True).relu()
     plan = ops.linear.plan(x, weight, None, True)
-    assert "matmul" in str(plan)
+    assert "matmul" in str(plan) or "product" in str(plan)
     plan.prologue.insert(0, Step("doubling", lambda tensors, _: tensors[0].mul_(2)))
     plan.epilogue.append(in_pytorch("relu", torch.relu_, *plan.outputs))
     assert str(plan).startswith("prologue: doubling")

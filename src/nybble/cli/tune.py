@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from nybble.backends.gpu.runtime import choices
     from nybble.diagnostics.tuning import findings
 
-    device, chosen, is_sound = torch.device("cuda", arguments.gpu), {}, True
+    device, chosen, is_sound = torch.device("cuda", arguments.gpu), dict[str, str](), True
     print(f"Measuring on the {torch.cuda.get_device_name(device)}, for about a minute.", flush=True)
     with torch.cuda.device(device):
         for key, usual, best, time, wrong in findings(device):

@@ -45,7 +45,7 @@ class _Block:
         self.mixture = None if router is None else functools.partial(mixed, mlp, router)
         if router is None:
             self.mlp = Layers(mlp, family.mlp_inputs, activation), Layers(mlp, ["down_proj"])
-        self.norms = [name and getattr(block, name).weight for name in family.norms]
+        self.norms: list[Any] = [name and getattr(block, name).weight for name in family.norms]
         self.head_norms = [None, None]
         if family.norms_heads:
             self.head_norms = [attention.q_norm.weight, attention.k_norm.weight]

@@ -11,7 +11,7 @@ from nybble.backends.gpu.runtime import launch, split_sum
 from nybble.backends.plan import Step
 
 from support.plans import plan_of, run_plan, shipped_tiles
-from support.products import Product, assert_int8_product
+from support.products import CAPABILITY, Product, assert_int8_product
 
 
 def with_scratch(plan, memory):
@@ -27,9 +27,11 @@ def scratch_of(plan, word):
 def int8_plan(device, scale=1):
     codes = torch.randint(-128, 128, (20, 2048), dtype=torch.int8, device=device)
     x, out = torch.randn(3, 2048, device=device) * scale, torch.empty(3, 20, device=device)
-    tile = shipped_tiles(int8_tiles)[-1][0]
+    tile, splits = (
+        (int8_tiles.VENDOR, 1) if CAPABILITY == 75 else (shipped_tiles(int8_tiles)[-1][0], 2)
+    )
     arguments = x, codes, torch.rand(20, device=device), None, 6.0, out
-    return plan_of(lambda plan, *rest: int8.tiled_linear(plan, tile, 2, *rest), *arguments)
+    return plan_of(lambda plan, *rest: int8.tiled_linear(plan, tile, splits, *rest), *arguments)
 
 
 @pytest.mark.parametrize("garbage", [0, -1, 3, torch.iinfo(torch.int64).max])

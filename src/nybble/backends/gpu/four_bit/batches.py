@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from typing import Any
 
 import torch
 import triton
@@ -56,7 +57,7 @@ def matmul(
     low, high = byte_planes(weight.format.name, x.dtype)
     is_wide = bias is not None and bias.dtype == torch.float32
     numbers = struct.pack("11I4x", batch, rows, is_wide, *low, *high)
-    fields = x, sums, weight.codes, plain_scales(plan, scales), bias, numbers
+    fields: Any = x, sums, weight.codes, plain_scales(plan, scales), bias, numbers
     run = kernel.launcher(tiles * splits, fields)
     plan.main.append(Step(f"{NAME} in CUDA (grid {tiles * splits})", run))
     if splits > 1:

@@ -70,7 +70,7 @@ def matmul_4bit(
 def ways_for(device: torch.device, dtype: torch.dtype, *sizes: int) -> list[str]:
     """Return the names of the kernels to try. `sizes` are the batch, the rows and the columns."""
     tuned = choices.chosen(device, dtype, "4-bit", *sizes)
-    return [tuned] * bool(tuned) + preferred(target_of(device), dtype, *sizes)  # type: ignore[list-item]
+    return [*filter(None, [tuned]), *preferred(target_of(device), dtype, *sizes)]
 
 
 def _decode_while_multiplying(

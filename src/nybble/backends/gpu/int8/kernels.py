@@ -296,7 +296,7 @@ def matmul(
 
     sums = tl.zeros((TILE_N, TILE_M), tl.int32)
     weight_rows, code_rows = weight + rows * K, codes + inputs * K
-    rest_rows = None if rest is None else rest + m * K
+    rest_rows = code_rows if rest is None else rest + m * K  # unused without outliers
     PICKED: tl.constexpr = SLOTS if given is None else 0
     if given is not None:
         sums = tl.load(given + m[None, :] * N + n[:, None], (n < N)[:, None] & (m < M)[None, :], 0)
