@@ -40,14 +40,20 @@ EMULATE_AMX := -iquote $(CURDIR)/tests/support/emulation
 RUNNABLE = $(if $(shell grep -sw avx512_bf16 /proc/cpuinfo),all,$(addprefix nybble_cpu_,$(shell \
 	$(BIN)/python -c 'from nybble.backends.cpu import builds; print(*builds.supported_isas())')))
 
+# The oldest and the newest Triton share the GPUs between them, and both take Hopper.
+OLDEST_TRITON := 3.6.0
+NEWEST_TRITON := 3.9.0
+GPU_BUILDS := $(addprefix compile/$(OLDEST_TRITON)/,sm_90 sm_75 sm_80 sm_89 gfx942) \
+	$(addprefix compile/$(NEWEST_TRITON)/,sm_90 sm_86 sm_100 sm_120 gfx1100)
+
 # pip compiles no bytecode above, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Idle OpenMP threads would spin on the cores that the other test workers need.
-test suite test-sycl test-neon test-sanitizers: export OMP_WAIT_POLICY ?= passive
+test suite test-sycl test-neon test-sanitizers test-clang: export OMP_WAIT_POLICY ?= passive
 
 .PHONY: demo test suite test-tools test-install sycl-tools sycl test-sycl test-neon test-sanitizers
-.PHONY: lint style types format bench clean
+.PHONY: test-gpu-builds test-clang windows wheel lint style types format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/nybble generate "$(MODEL)" "$(PROMPT)" --device cpu --max-new-tokens 64
@@ -95,6 +101,37 @@ test-sanitizers: $(VENV)/.tools
 		ASAN_OPTIONS=detect_leaks=0 $(TEST_APART) --capture=sys \
 		-k "cpu- and (not cpu-amx or four_bit_matmul or properties)"
 
+# Clang builds every instruction set, and the tests take the most common one.
+test-clang: $(VENV)/.tools
+	$(CONFIGURE_APART) -DCMAKE_CXX_COMPILER=clang++
+	$(CMAKE) --build build/$@
+	$(TEST_APART) tests/backends/test_cpu_builds.py -k "cpu-avx2 or openmp"
+
+# No GPU is needed. It fails if a kernel spills registers, or needs too much shared memory.
+test-gpu-builds: $(GPU_BUILDS)
+
+compile/%: $(VENV)/.tools | build/triton-$(OLDEST_TRITON) build/triton-$(NEWEST_TRITON)
+	PYTHONPATH=tests:build/triton-$(*D) $(BIN)/python -m support.compile_all $(*F) --brief
+
+build/triton-%: | $(BIN)/python
+	$(PIP) --no-deps --target $@ triton==$*
+
+# The kernels for Windows, by MinGW-w64.
+windows: $(VENV)/.tools
+	$(CONFIGURE_APART) -DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix \
+		-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64
+	$(CMAKE) --build build/$@
+
+# A manylinux wheel in dist/, for a machine that cannot run cibuildwheel's containers.
+wheel: $(VENV)/.tools $(TOOLS)/manylinux
+	$(PIP) auditwheel patchelf
+	rm -rf build/$@
+	CXX=$(TOOLS)/manylinux/bin/x86_64-conda-linux-gnu-g++ \
+		LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
+		$(BIN)/python -m build --wheel --outdir build/$@ -Cbuild-dir=build/manylinux
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 \
+		--exclude libgomp.so.1 --wheel-dir dist build/$@/*.whl
+
 lint: style types
 
 style: $(VENV)/.tools
@@ -127,6 +164,10 @@ $(VENV)/.installed: $(BUILD_INPUTS) constraints.txt | $(BIN)/python
 $(VENV)/.tools: requirements-dev.txt constraints.txt | $(VENV)/.installed
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
+
+$(TOOLS)/manylinux:
+	$(CONDA) create --yes --quiet --prefix $@ --override-channels --channel conda-forge \
+		gxx_linux-64=13 sysroot_linux-64=2.28
 
 # conda-forge's TBB needs a newer libstdc++ than Debian 12 has; Intel's own build does not.
 $(TOOLS)/oneapi/bin/icpx: | $(BIN)/python

@@ -33,7 +33,6 @@ NYBBLE_API const char* nybble_last_error();
 
 // Of the CPU libraries only. The portable one knows the fastest build that this machine can run.
 NYBBLE_API const char* nybble_best_isa();
-NYBBLE_API int nybble_has_threads();
 
 // `noise` is null for rounding to nearest.
 NYBBLE_API int nybble_quantize_blockwise(int64_t context, const void* values, NybbleDtype dtype,

@@ -8,6 +8,7 @@ the GPU if there is a build for it, and otherwise with each build in turn on the
 
 import collections
 import contextlib
+import importlib.util
 import os
 import random
 import tempfile
@@ -17,7 +18,7 @@ import pytest
 import torch
 
 # Triton reads this when it is imported. Where there is a GPU, the real kernels run instead.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Inductor would first compile a trial program for each instruction set, in ten seconds.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")

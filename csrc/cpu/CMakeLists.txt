@@ -1,6 +1,22 @@
 # One library for each instruction set, so that the linker cannot mix their inline functions.
-find_package(OpenMP COMPONENTS CXX)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
+
+# On Linux the kernels share PyTorch's threads, which are GNU OpenMP's. Elsewhere they have their own.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(CMAKE_REQUIRED_LIBRARIES -l:libgomp.so.1)
+  check_cxx_source_compiles("int main() {}" HAS_GNU_OPENMP)
+  unset(CMAKE_REQUIRED_LIBRARIES)
+endif()
+if(HAS_GNU_OPENMP)
+  add_compile_definitions(NYBBLE_GNU_OPENMP)
+  link_libraries(-l:libgomp.so.1)
+endif()
+if(WIN32)
+  add_link_options(-static)  # Python would not find the compiler's own libraries
+  # GCC does not align the stack of Windows for AVX.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+endif()
 
 function(compile_for isa target)
   string(TOUPPER ${isa} upper_isa)
@@ -9,9 +25,6 @@ function(compile_for isa target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   # No implicit fused multiply-add: decoding must round as the reference does.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${${isa}_flags})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
 endfunction()
 
 function(add_shared_objects target isa flags)
@@ -46,10 +59,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_library(avx2 avx2 "")
   add_cpu_library(avx512bw avx512 "")
   add_cpu_library(avx512 avx512 -mavx512vnni)
-  add_cpu_library(avx512bf16 avx512 -mavx512vnni -mavx512bf16)
-  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[
+    __attribute__((target("avx512bf16"))) int knows() { return 0; }
+    int main() { return __builtin_cpu_supports("avx512bf16"); }]] COMPILER_KNOWS_BF16)
+  if(COMPILER_KNOWS_BF16)
+    add_cpu_library(avx512bf16 avx512 -mavx512vnni -mavx512bf16)
+    target_compile_definitions(portable_kernels PRIVATE NYBBLE_HAS_BF16_BUILD)
+  endif()
   check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" ASSEMBLER_KNOWS_AMX)
-  if(ASSEMBLER_KNOWS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  if(COMPILER_KNOWS_BF16 AND ASSEMBLER_KNOWS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
     add_cpu_library(amx avx512 -mavx512vnni -mavx512bf16 -DNYBBLE_AMX)
     target_compile_definitions(portable_kernels PRIVATE NYBBLE_HAS_AMX_BUILD)
   endif()

@@ -13,12 +13,15 @@ const char* nybble_best_isa() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         if (!__builtin_cpu_supports("avx512vnni")) return "avx512bw";
+#ifdef NYBBLE_HAS_BF16_BUILD
         if (!__builtin_cpu_supports("avx512bf16")) return "avx512";
 #ifdef NYBBLE_HAS_AMX_BUILD
         if (nybble::amx::is_granted()) return "amx";
 #endif
         // On Intel's cores, bfloat16 pairs in vectors multiply more slowly than float32.
-        return __builtin_cpu_is("amd") ? "avx512bf16" : "avx512";
+        if (__builtin_cpu_is("amd")) return "avx512bf16";
+#endif
+        return "avx512";
     }
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
@@ -26,12 +29,4 @@ const char* nybble_best_isa() {
     return "neon";
 #endif
     return "portable";
-}
-
-int nybble_has_threads() {
-#ifdef _OPENMP
-    return 1;
-#else
-    return 0;
-#endif
 }

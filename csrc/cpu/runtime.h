@@ -3,17 +3,25 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
 
+#include "cpu/team.h"
 #include "interface.h"
 #include "math/scales.h"
+
+#ifdef NYBBLE_GNU_OPENMP
+// PyTorch's own threads on Linux. With a pragma, Clang would load a second runtime beside them.
+extern "C" {
+void GOMP_parallel(void (*call)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num(), omp_get_num_threads();
+void omp_set_num_threads(int threads);
+}
+#endif
 
 namespace nybble {
 
@@ -24,19 +32,41 @@ inline int useful_threads(int64_t threads, int64_t values) {
     return int(std::clamp<int64_t>(values / kValuesPerThread, 1, std::max<int64_t>(threads, 1)));
 }
 
+#ifdef NYBBLE_GNU_OPENMP
+// Calls share(index, count) once on each of up to so many threads.
+template <class Share> void on_threads(int threads, Share share) {
+    const auto call = [](void* own) {
+        (*static_cast<Share*>(own))(omp_get_thread_num(), omp_get_num_threads());
+    };
+    GOMP_parallel(call, &share, threads, 0);
+}
+#else
+// It is never destroyed, because Windows cannot join threads while a library is unloaded.
+struct SharedTeam {
+    std::mutex in_use;
+    Team* team = nullptr;
+    int threads = 0;
+};
+inline SharedTeam shared_team;
+
+template <class Share> void on_threads(int threads, Share share) {
+    const std::unique_lock lock(shared_team.in_use, std::try_to_lock);
+    if (!lock) return share(0, 1);  // another call is keeping the cores busy
+    if (shared_team.threads < threads) {
+        Team* const larger = new Team(threads);
+        delete std::exchange(shared_team.team, larger);
+        shared_team.threads = threads;
+    }
+    shared_team.team->run(threads, [&](int, int64_t index) { share(int(index), threads); });
+}
+#endif
+
 // Calls body(thread, begin, end) on even shares of [0, count). The body must not throw.
 template <class Body> void parallel_for(int threads, int64_t count, const Body& body) {
-#ifdef _OPENMP
-    if (threads > 1 && count > 1) {
-#pragma omp parallel num_threads(threads)
-        {
-            const int thread = omp_get_thread_num(), team = omp_get_num_threads();
-            body(thread, count * thread / team, count * (thread + 1) / team);
-        }
-        return;
-    }
-#endif
-    body(0, int64_t{0}, count);
+    if (threads <= 1 || count <= 1) return body(0, int64_t{0}, count);
+    on_threads(threads, [&](int thread, int team) {
+        body(thread, count * thread / team, count * (thread + 1) / team);
+    });
 }
 
 // Memory that the calling thread keeps between calls, because fresh pages cost more than the

@@ -193,7 +193,8 @@ private:
     // out[j] takes value j of the fours that begin at 0, 4, 8, 12, 32, 36, 40 and 44.
     static void load_fours(const float* x, Float* out) {
         Float fours[4];
-        for (int i = 0; i < 4; ++i) fours[i] = _mm256_loadu2_m128(x + 32 + 4 * i, x + 4 * i);
+        for (int i = 0; i < 4; ++i)
+            fours[i] = _mm256_set_m128(_mm_loadu_ps(x + 32 + 4 * i), _mm_loadu_ps(x + 4 * i));
         const Float halves[2][2] = {
             {_mm256_unpacklo_ps(fours[0], fours[1]), _mm256_unpacklo_ps(fours[2], fours[3])},
             {_mm256_unpackhi_ps(fours[0], fours[1]), _mm256_unpackhi_ps(fours[2], fours[3])}};

@@ -32,6 +32,13 @@ template <bool kSigned> void decode_block(const uint8_t* codes, float scale, flo
         store(values + i, decode_state<kSigned>(codes + i) * scale);
 }
 
+// Of a normal float in (0, 1]. GCC before 11 cannot cast bits while it compiles.
+constexpr uint32_t constant_bits(float value) {
+    uint32_t exponent = 127;
+    for (; value < 1; value *= 2) --exponent;
+    return exponent << 23 | uint32_t((value - 1) * (1 << 23));
+}
+
 // Looks up a magnitude's decade, which takes half the work of trying every decade's line.
 //
 // A magnitude's depth is 0 if it is nearest to the entry 1, then 1 to 7 for the decades from the
@@ -45,7 +52,7 @@ public:
         // A group without a border of its own takes that of the group above.
         for (int below = 1; below >= 0; --below) {
             for (uint32_t depth = 0; depth < 8; ++depth) {
-                const uint32_t border = __builtin_bit_cast(uint32_t, border_below(depth));
+                const uint32_t border = constant_bits(border_below(depth));
                 borders_[(group_of(border) - below) % kTableSize] =
                     border + ((depth + 1) << kDepthShift);
             }

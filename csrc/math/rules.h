@@ -74,7 +74,7 @@ template <NybbleRule kRule, class V>
 NYBBLE_INLINE V apply_rule(const NybbleUpdate& c, V gradient, V (&slots)[kSlots]) {
     using L = Lanes<V>;
     const auto mix = [](float a, V x, float b, V y) { return L::fma(L::of(a), x, b * y); };
-    const auto root = [&](V square, float weight) {
+    [[maybe_unused]] const auto root = [&](V square, float weight) {
         return L::fma(L::of(weight), L::sqrt(square), L::of(c.eps));
     };
     if constexpr (kRule == NYBBLE_ADAM || kRule == NYBBLE_ADEMAMIX) {

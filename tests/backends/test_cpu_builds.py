@@ -1,12 +1,15 @@
 """Choosing the build of the CPU kernels."""
 
 import platform
+import re
 from pathlib import Path
 
 import pytest
 
 from nybble.backends.cpu import builds
 from nybble.errors import BackendError
+
+from support.processes import run_python
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -52,3 +55,14 @@ def test_an_unknown_cap_is_named(monkeypatch):
     monkeypatch.setenv("NYBBLE_CPU_ISA", "sse2")
     with pytest.raises(BackendError, match=r"NYBBLE_CPU_ISA must be one of portable, .*'sse2'"):
         builds.active_isa()
+
+
+@pytest.mark.needs(platform.system() == "Linux")
+def test_the_kernels_bring_no_second_openmp_runtime():
+    """In a process of its own, since other libraries of the tests bring theirs."""
+    path = builds.find_library(f"nybble_cpu_{builds.active_isa()}")
+    program = (
+        "import ctypes, sys, torch; ctypes.CDLL(sys.argv[1]); print(open('/proc/self/maps').read())"
+    )
+    runtimes = re.findall(r"/\S*/lib[gi]?omp\S*", run_python("-c", program, path).stdout)
+    assert len(set(runtimes)) == 1, runtimes

@@ -1,4 +1,7 @@
-"""Compile each shipped Triton kernel and tile shape for one GPU, and print how many there were."""
+"""Compile each shipped Triton kernel and tile shape for one GPU, and print how many there were.
+
+With --brief, a kernel that has no tile shapes is compiled in only one of its variants.
+"""
 
 import itertools
 import re
@@ -40,6 +43,10 @@ SHAPE = (4096, 4096)
 COUNT = 4096 * 4096
 
 
+def variants(cases):
+    return cases[:1] if "--brief" in sys.argv else cases
+
+
 def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -63,11 +70,13 @@ def packed(cls, scales, shape=SHAPE):
 
 
 def launch_blocks():
-    for dtype, cls, scales, noise in [
-        (torch.bfloat16, NF4, NESTED, None),
-        (torch.float16, FP4, PLAIN, empty(1024)),
-        (torch.float32, NF4, PLAIN, None),
-    ]:
+    for dtype, cls, scales, noise in variants(
+        [
+            (torch.bfloat16, NF4, NESTED, None),
+            (torch.float16, FP4, PLAIN, empty(1024)),
+            (torch.float32, NF4, PLAIN, None),
+        ]
+    ):
         values = empty(COUNT, dtype=dtype)
         build(four_bit.quantize_4bit, values, cls.name, 64, PACKED, PLAIN.absmax)
         build(four_bit.dequantize_4bit, packed(cls, scales), dtype, values)
@@ -75,7 +84,7 @@ def launch_blocks():
         build(padded_rows, empty(4095, 4093, dtype=dtype))
         build(blockwise.quantize_blockwise, values, CODE, 64, noise, CODES, PLAIN.absmax)
         build(blockwise.dequantize_blockwise, CODES, scales, CODE, dtype, values)
-    for count in (1, COUNT):
+    for count in variants([COUNT, 1]):
         build(
             centered.fused_centered,
             empty(count),
@@ -116,12 +125,14 @@ def launch_int8(target):
 
 
 def launch_optimizers():
-    for rule, storage, slots, dtype, extras in [
-        ("adam", "blockwise", 2, torch.bfloat16, (False, [1])),
-        ("adam", "four_bit", 2, torch.bfloat16, (False, [1])),
-        ("rmsprop", "per_tensor", 3, torch.float16, (True, [])),
-        ("lion", "float", 1, torch.float32, (False, [])),
-    ]:
+    for rule, storage, slots, dtype, extras in variants(
+        [
+            ("adam", "blockwise", 2, torch.bfloat16, (False, [1])),
+            ("adam", "four_bit", 2, torch.bfloat16, (False, [1])),
+            ("rmsprop", "per_tensor", 3, torch.float16, (True, [])),
+            ("lion", "float", 1, torch.float32, (False, [])),
+        ]
+    ):
         values = [empty(COUNT, dtype=dtype)]
         states = [values if slot < slots else [] for slot in range(3)]
         batch = Batch(RULES[rule], CODECS[storage], values, values, states, states, *extras)
@@ -163,7 +174,7 @@ def launch_training(kernels):
         return [kernel.hash for kernel in kernels[first:]]
 
     assert launch(2048) == launch(777) == launch(1), "a new length must not compile anything"
-    for to_fp8 in (False, True):
+    for to_fp8 in variants([True, False]):
         outs = empty(*SHAPE, dtype=torch.int8), empty(4096)
         build(eight_bit.recode_4bit, (packed(NF4, NESTED),) * 2, to_fp8, to_fp8, *outs)
     build(four_bit.dequantize_joined, (packed(NF4, NESTED),) * 3, empty(1, dtype=torch.float16))

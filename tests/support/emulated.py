@@ -98,11 +98,10 @@ class EmulatedLibrary:
         self._lock = threading.Lock()
         self._runner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         atexit.register(self._runner.communicate)
-        base, best_isa, has_threads = self._read_line().split()
+        base, best_isa = self._read_line().split()
         self._base = int(base, 16)
         self.symbols = SimpleNamespace(
             nybble_best_isa=lambda: best_isa,
-            nybble_has_threads=lambda: int(has_threads),
             nybble_open_team=lambda threads: threads,  # the runner opens one for each call
             nybble_close_team=lambda team: None,
             nybble_limit_openmp=torch.set_num_threads,

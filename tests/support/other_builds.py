@@ -10,6 +10,7 @@ import torch
 from nybble import backends
 from nybble.backends.cpu import builds
 from nybble.backends.native import bindings
+from nybble.backends.native.library import file_name
 from nybble.backends.plan import Step
 
 from support.emulated import EmulatedLibrary, noting_addresses, noting_storages
@@ -25,7 +26,7 @@ def pytest_load_initial_conftests(early_config):
     options = early_config.known_args_namespace
 
     def path_of(name):
-        return (options.cpu_libraries / f"lib{name}.so").resolve(strict=True)
+        return (options.cpu_libraries / file_name(name)).resolve(strict=True)
 
     patch = pytest.MonkeyPatch()
     patch.setattr(builds, "find_library", path_of)

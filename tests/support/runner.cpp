@@ -37,7 +37,7 @@ int main(int, char** arguments) {
     if (!library) return std::fprintf(stderr, "%s\n", dlerror()), 1;
     void* memory = mmap(nullptr, kMemorySize, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    std::printf("%p %s %d\n", memory, FUNCTION(best_isa)(), FUNCTION(has_threads)());
+    std::printf("%p %s\n", memory, FUNCTION(best_isa)());
 
     for (Request request; !std::fflush(stdout) && std::fread(&request, sizeof request, 1, stdin);) {
         if (std::fread(memory, 1, request.size, stdin) != request.size) return 1;

@@ -135,7 +135,7 @@ int nybble_run_linear(int64_t context, const NybbleLinear* layer, const float* x
 }
 
 void nybble_limit_openmp(int64_t threads) {
-#ifdef _OPENMP
+#ifdef NYBBLE_GNU_OPENMP
     omp_set_num_threads(int(threads));
 #endif
 }

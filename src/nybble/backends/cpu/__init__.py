@@ -8,6 +8,6 @@ from nybble.backends.reference import SHARED
 
 
 def load() -> Backend:
-    threads = "" if library().symbols.nybble_has_threads() else ", one thread (no OpenMP)"
+    library()  # raises if it is missing
     kernels = SHARED | native.bind(lambda _: library(), [grouped_linear, *decoder.BINDINGS])
-    return Backend(f"C++, {active_isa()}{threads}", ("cpu",), kernels)
+    return Backend(f"C++, {active_isa()}", ("cpu",), kernels)

@@ -22,7 +22,7 @@ def _parsed() -> cffi.FFI:
     for name in ("nybble.h", "nybble_decoder.h", "nybble_sycl.h"):
         header = find_built(name) or Path(__file__).parents[4] / "csrc" / name  # of a checkout
         # As a typedef, a function's type can be looked up without a library that has it.
-        ffi.cdef(re.sub("(?m)^#.*", "", header.read_text()).replace("NYBBLE_API", "typedef"))
+        ffi.cdef(re.sub("(?m)^#.*", "", header.read_text("utf-8")).replace("NYBBLE_API", "typedef"))
     return ffi
 
 

@@ -14,8 +14,13 @@ from nybble.errors import BackendError
 ABI_VERSION = 5
 
 
+def file_name(name: str) -> str:
+    """CMake gives a module the suffix .so on macOS too."""
+    return f"lib{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
+
+
 def find_library(name: str) -> Path | None:
-    return find_built(f"lib{name}.{'dll' if sys.platform == 'win32' else 'so'}")
+    return find_built(file_name(name))
 
 
 def _ctype(declared: Any) -> Any:
