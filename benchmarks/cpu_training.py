@@ -1,4 +1,4 @@
-"""Training on the CPU: the gradient of a 4-bit layer's input, and a whole QLoRA step."""
+"""Training on the CPU: the gradient of a 4-bit layer's input, and whole QLoRA steps."""
 
 import argparse
 import functools
@@ -13,9 +13,11 @@ from nybble import ops
 from nybble.formats.weights import NF4
 
 import harness
+from convergence import TUNING_TOKENS, reference_text
 from report import Row, speedups
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE, _MIXTURE_STEPS = "ibm-granite/granite-3.1-1b-a400m-instruct", 20
 CPU = torch.device("cpu")
 
 
@@ -71,3 +73,30 @@ def step_rows(options: argparse.Namespace) -> Iterator[Row]:
             }
             times = {name: x / 1e3 for name, x in harness.take_turns(timers, 5).items()}
             yield Row({"tokens": length} | threads, times, speedups(times, "fp32 LoRA", "QLoRA"))
+
+
+def mixture_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """A short fine-tune of a real mixture's packed experts."""
+    import peft
+
+    model, tokenizer, _ = nybble.load_model(MIXTURE, "nf4", CPU, experts=True, quiet=True)
+    tokens = torch.tensor(tokenizer(reference_text().decode(), verbose=False).input_ids)
+    windows = tokens.unfold(0, TUNING_TOKENS, TUNING_TOKENS)[:, None]
+    training, held_out = windows.tensor_split([len(windows) * 9 // 10])
+    torch.manual_seed(0)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=[], target_parameters=targets)
+    )
+    optimizer = nybble.optim.AdamW8bit([x for x in model.parameters() if x.requires_grad], 1e-3)
+
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        return model(held_out[::16, 0], labels=held_out[::16, 0]).loss.item()
+
+    before = held_out_loss()
+    for batch in training[torch.randint(len(training), (_MIXTURE_STEPS,))]:
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    yield Row({"steps": _MIXTURE_STEPS}, {"before": before, "after": held_out_loss()}, {})

@@ -25,6 +25,7 @@ CAPTIONS = {
     "cpu-experts": "granite-3.1-1b-a400m-instruct through `generate`, in tokens a second",
     "cpu-gradient": "An NF4 layer's product and its input's gradient, microseconds a call",
     "cpu-qlora": "A LoRA step of SmolLM2-135M-Instruct, milliseconds; nybble is QLoRA, accelerated",
+    "cpu-experts-tuning": "Held-out loss of granite-3.1-1b-a400m-instruct, with LoRA on experts",
     "graph": "A graph of the model's own layers, on a Llama-3-8B shape, milliseconds a token",
     "compiled": "`nybble generate --compile` on a Llama-3-8B shape, milliseconds a token",
     "first-use": "First use, with an empty compile cache",

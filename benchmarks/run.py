@@ -40,6 +40,7 @@ PARTS = {
     "cpu-experts": "cpu_decoder.mixture_rows",
     "cpu-gradient": "cpu_training.gradient_rows",
     "cpu-qlora": "cpu_training.step_rows",
+    "cpu-experts-tuning": "cpu_training.mixture_rows",
     "graph": "generate.graph_rows",
     "compiled": "generate.compiled_rows",
     "first-use": "generate.first_use_rows",

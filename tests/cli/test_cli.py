@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+import torch
 
 from nybble.backends.cpu import builds as cpu_builds
 from nybble.backends.native import bindings
@@ -142,3 +143,12 @@ def test_the_module_is_the_doctor_and_reads_the_environment():
     assert result.returncode == 1
     assert "unknown backend 'fast'" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_command_prefers_the_cpu_to_apples_gpu_and_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nybble.cli.arguments.parse_device", lambda _: torch.device("mps"))
+    folder = tiny_models.save(tiny_models.llama(), tmp_path)
+    assert main(["generate", folder, "w1 w2", "--max-new-tokens", "2"]) == 0
+    assert "using cpu, since nybble has no fast kernels for mps" in capsys.readouterr().err
+    with pytest.warns(RuntimeWarning, match="cannot run on mps; move the model to the CPU"):
+        assert selection.backend_for("matmul_4bit", "mps") == "reference"

@@ -12,6 +12,7 @@ import torch
 
 import nybble
 from nybble.cli import chat, doctor, eval, generate, merge, quantize, run, tune
+from nybble.cli.arguments import avoid_slow_gpu
 from nybble.errors import BackendError, ModelError
 
 # As a shell reports them.
@@ -53,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         with _ending_as_by_ctrl_c():
+            avoid_slow_gpu(arguments)
             return arguments.run(arguments)
     except (BackendError, ModelError, torch.OutOfMemoryError) as error:
         print(f"nybble: error: {error}", file=sys.stderr)

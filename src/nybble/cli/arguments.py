@@ -4,12 +4,15 @@ import argparse
 import sys
 from typing import Any
 
+from nybble.backends import Backend
 from nybble.errors import ModelError
 from nybble.formats.four_bit import DEFAULT_BLOCKSIZE
 from nybble.formats.scales import BLOCKSIZES
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS
+from nybble.models.hub.loading import parse_device
 from nybble.models.hub.sources import Source, require_transformers
 from nybble.models.quantize.recipe import EXTRAS, METHODS, QUANTS, Recipe
+from nybble.ops.selection import try_backend
 
 MODEL_HELP = "a Hugging Face Hub name, or a folder"
 TEXT_HELP = "text, JSON, JSON Lines, CSV, Parquet or Arrow; default: a built-in text"
@@ -50,6 +53,14 @@ def add_field(parser: argparse.ArgumentParser) -> None:
 
 def notify(notice: str) -> None:
     print(f"nybble: {notice}", file=sys.stderr)
+
+
+def avoid_slow_gpu(arguments: argparse.Namespace) -> None:
+    """On Apple's GPU, the reference would decode a whole weight at each call."""
+    if vars(arguments).get("device", "") is None and parse_device(None).type == "mps":
+        is_built = isinstance(try_backend("cpu"), Backend)
+        arguments.device, other = ("cpu", "mps") if is_built else ("mps", "cpu")
+        notify(f"using {arguments.device}, since nybble has no fast kernels for {other} here")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

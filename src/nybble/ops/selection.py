@@ -82,7 +82,7 @@ def _fastest(kernel: str, device_type: str) -> str:
             chosen = name
             break
     if device_type == "mps":
-        _warn_once(chosen, "cpu", "it has no kernels for mps; the CPU is likely to be faster")
+        _warn_once(chosen, "cpu", "that cannot run on mps; move the model to the CPU")
     for name, error in failures.items():
         # With one fast backend at work, another that was never built is no news.
         if chosen == "reference" or not isinstance(error, BackendMissing):

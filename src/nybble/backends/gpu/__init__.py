@@ -4,12 +4,14 @@ from nybble.backends import Backend, by_name
 from nybble.backends.reference import SHARED
 from nybble.errors import BackendError, BackendMissing
 
+_CURE = "it comes with PyTorch's GPU builds for Linux, which also run under WSL"
+
 
 def load() -> Backend:
     try:
         import triton
     except ModuleNotFoundError as error:
-        raise BackendMissing(f"Triton is not installed ({error})") from error
+        raise BackendMissing(f"Triton is not installed ({error}); {_CURE}") from error
     except ImportError as error:
         raise BackendError(f"Triton cannot be imported ({error})") from error
     from nybble.backends.gpu.blockwise.centered import quantize_centered

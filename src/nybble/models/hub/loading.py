@@ -19,7 +19,6 @@ from nybble.models.hub.streaming import load_and_quantize
 from nybble.models.quantize.plan import Plan
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
-from nybble.ops.selection import backend_for
 
 
 class LoadedModel(NamedTuple):
@@ -30,17 +29,11 @@ class LoadedModel(NamedTuple):
     report: QuantizationReport | None  # None if nothing was quantized while loading
 
 
-def _faster_of(accelerator: torch.device) -> torch.device:
-    """On Apple's GPU, the reference decodes a whole weight at each call, and loses to the CPU."""
-    cpu, kernel = torch.device("cpu"), "matmul_4bit"
-    return cpu if accelerator.type == "mps" and backend_for(kernel, "cpu") == "cpu" else accelerator
-
-
 def parse_device(name: str | torch.device | None) -> torch.device:
-    """Return the device called `name`; by default the accelerator, if nybble is faster there."""
+    """Return the device called `name`; by default the accelerator, if there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
-        return _faster_of(accelerator) if accelerator else torch.device("cpu")
+        return accelerator or torch.device("cpu")
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -77,7 +70,7 @@ def load_model(
         quant: a format, to quantize an unquantized model by absmax, each weight as it is read.
             None loads any model as it is stored. "auto" is "nf4", but None for a quantized or a
             merged model, and for an adapter the format that it was trained on.
-        device: by default the accelerator, if there is one. On Apple's, the CPU is the faster.
+        device: by default the accelerator, if there is one.
         quiet: turn off transformers' advice, its progress bars unless they go to a terminal, and
             the notice that the model was quantized.
         embeddings: with `quant`, a format for the embeddings and the output head.
