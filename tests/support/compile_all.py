@@ -222,7 +222,8 @@ def cuda_faults(target):
         macros = {"NESTED": 1, "COLUMNS": 4096} | (fused if tile.batch_tiles == 1 else {"PARTS": 3})
         if spilled := stack_bytes(cuda.compile_tile(target, tile, dtype, **macros)):
             yield f"CUDA {tile}: spills {spilled}"
-    macros = {"BATCH_TILES": 16, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
+    widest = batches.most_inputs(target) // 8
+    macros = {"BATCH_TILES": widest, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
     if spilled := stack_bytes(cuda.compile_kernel(batches.NAME, target, dtype, macros)):
         yield f"CUDA for batches: spills {spilled}"
 

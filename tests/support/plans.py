@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 
-from nybble.backends.gpu.runtime.target import Target
 from nybble.backends.plan import Operand, Plan, map_tensors
 
 
@@ -82,6 +81,8 @@ def launching_on_addresses():
 
 def shipped_tiles(family):
     """Return each tile of a module `tiles` with each dtype it is chosen for, but for Gluon's."""
+    from nybble.backends.gpu.runtime.target import Target
+
     pairs = [
         (tile, dtype)
         for capability in (90, 80, 0)

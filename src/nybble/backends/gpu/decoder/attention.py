@@ -180,8 +180,9 @@ def _plan(plan: Plan, queries: Operand, cache: Any, turning: Any, *rest: Any) ->
         PADDED_GROUP=max(triton.next_power_of_2(group), 16 if target.capability >= 80 else 1),
         PAIRS=turning[0].shape[-1] if turning else 0,
         STEP=min(max(step_bytes // (padded * queries.dtype.itemsize), 16), 128),
-        num_stages=stages,
-        num_warps=4 if target.has_ptx else 8 if padded <= 128 else 16,
+        # Without asynchronous copies, the steps in flight wait in registers.
+        num_stages=stages if target.has_ptx or padded <= 128 else 1,
+        num_warps=4 if target.has_ptx or padded > 128 else 8,
         **float_operands(target, queries.dtype) | shared,
     )
     plan.main.append(shares)

@@ -37,6 +37,11 @@ def accepts(
     )
 
 
+def most_inputs(target: Target) -> int:
+    """The widest tile uses every register, and the code for sm_120 needs a few more."""
+    return 64 if target.capability >= 120 else 128
+
+
 @functools.cache
 def _kernel(device: torch.device, dtype: torch.dtype, **macros: int) -> Kernel:
     code = compile_kernel(NAME, target_of(device), dtype, macros)
@@ -47,9 +52,10 @@ def matmul(
     plan: Plan, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
 ) -> None:
     (rows, columns), batch, scales = weight.shape, x.shape[:-1].numel(), Scales.of(weight)
-    inputs = 32 if batch <= 32 else 64 if batch <= 64 else 128
+    target = target_of(plan.device)
+    inputs = 32 if batch <= 32 else 64 if batch <= 64 else most_inputs(target)
     tiles = block_count(batch, inputs) * block_count(rows, _ROWS)
-    splits = split_count(target_of(plan.device).multiprocessors // tiles, columns // _MIN_DEPTH)
+    splits = split_count(target.multiprocessors // tiles, columns // _MIN_DEPTH)
     macros = {"BATCH_TILES": inputs // 8, "SPLITS": splits, "COLUMNS": columns}
     kernel = _kernel(plan.device, x.dtype, BLOCK_SHIFT=shift_of(scales.blocksize), **macros)
 

@@ -6,6 +6,7 @@ They are measured on an H100, which also stood in for older GPUs.
 from typing import NamedTuple
 
 import torch
+import triton
 
 from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target
@@ -29,7 +30,8 @@ class Tile(NamedTuple):
 
 _TILE_16 = Tile(16, 64, 256, 128, 4, 3, resident=2)
 _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
-_TILE_128 = Tile(128, 64, 128, 64, 4, 4, resident=2)
+# Later releases of Triton run out of registers with four warps.
+_TILE_128 = Tile(128, 64, 128, 64, 4 if triton.__version__.startswith("3.6.") else 8, 4, resident=2)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
 STREAMED = Tile(256, 128, 128, 64, 8, 4, resident=1)  # the Gluon kernel's, which is never split
 VENDOR = Tile(64, 128, 16, 16, 8, 1, resident=1)  # only finishes the sums that cuBLAS has made
@@ -37,6 +39,7 @@ VENDOR = Tile(64, 128, 16, 16, 8, 1, resident=1)  # only finishes the sums that 
 # The largest batch for each tile; the last serves all larger ones too.
 _HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
 _NVIDIA = {16: _TILE_16._replace(float_step=64), 64: _SMALL_64}
+_BLACKWELL = _NVIDIA | {64: _SMALL_64._replace(float_step=16)}  # which has registers for no more
 # Outliers in float32 need several times the registers, and so do other GPUs' products.
 _LEAN = {16: Tile(16, 64, 128, 16, 8, 3, resident=2), 64: Tile(64, 64, 64, 16, 8, 3, resident=2)}
 
@@ -50,7 +53,7 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
         return {}
     if dtype == torch.float32 or not target.has_ptx:
         return _LEAN
-    return _HOPPER if target.is_hopper else _NVIDIA
+    return _HOPPER if target.is_hopper else _BLACKWELL if target.capability >= 120 else _NVIDIA
 
 
 def candidates(target: Target, dtype: torch.dtype) -> list[Tile]:
