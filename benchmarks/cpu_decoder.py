@@ -169,6 +169,24 @@ def rows_of(name: str, gguf: Path, options: argparse.Namespace) -> Iterator[Row]
             yield Row({"model": name.split("/")[1], "work": work} | threads, rates, ratios)
 
 
+def memory_rows(options: argparse.Namespace) -> Iterator[Row]:
+    """The peak resident memory of `nybble generate`, with the pages of files that it maps."""
+    command, name = [sys.executable, "-m", "nybble"], MODELS[-1]
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, "nf4")
+        quantizing = ["quantize", name, str(folder), "--method", "absmax", "--device", "cpu"]
+        subprocess.run([*command, *quantizing], check=True, capture_output=True)
+        stored = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
+        for source, model in {"an NF4 folder": str(folder), "the bf16 checkpoint": name}.items():
+            generating = ["generate", model, "Why is the sky blue?", "--device", "cpu"]
+            child = subprocess.Popen([*command, *generating], stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(child.pid, 0)
+            if status:
+                raise RuntimeError(f"`nybble generate` failed on {model}")
+            figures = {"stored": stored, "peak": usage.ru_maxrss * 1024 / 1e9}
+            yield Row({"model": name.split("/")[1], "from": source}, figures, {})
+
+
 def mixture_rows(options: argparse.Namespace) -> Iterator[Row]:
     models = {"fp32": nybble.load_model(MIXTURE, None, "cpu", True).model}
     for label, dtype in (("NF4", None), ("NF4, decoder", "auto")):

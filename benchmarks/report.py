@@ -22,6 +22,7 @@ CAPTIONS = {
     "decoder-step": "The decoder at batch 1, in tokens a second",
     "cpu-decoder": "The decoder on the CPU, in tokens a second",
     "cpu-decoder-error": "KL divergence, in thousandths of a nat for each token",
+    "cpu-decoder-memory": "`nybble generate` in NF4 on the CPU, in GB",
     "cpu-experts": "granite-3.1-1b-a400m-instruct through `generate`, in tokens a second",
     "cpu-gradient": "An NF4 layer's product and its input's gradient, microseconds a call",
     "cpu-qlora": "A LoRA step of SmolLM2-135M-Instruct, milliseconds; nybble is QLoRA, accelerated",

@@ -37,6 +37,7 @@ PARTS = {
     "decoder-step": "decoder.step_rows",
     "cpu-decoder": "cpu_decoder.rows",
     "cpu-decoder-error": "cpu_decoder.error_rows",
+    "cpu-decoder-memory": "cpu_decoder.memory_rows",
     "cpu-experts": "cpu_decoder.mixture_rows",
     "cpu-gradient": "cpu_training.gradient_rows",
     "cpu-qlora": "cpu_training.step_rows",
