@@ -49,7 +49,8 @@ def load_prequantized(
         skeleton = source.skeleton(config)
         tensors: dict[str, Tensor] = {}
         for file in source.weight_files():
-            tensors |= read_tensors(file)
+            # Mapped pages would stay resident beside the copies of the codes.
+            tensors |= read_tensors(file, mapped=False)
         stored = _replace_by_stand_ins(tensors, skeleton, dtype, recipe)
         model = source.model(skeleton, tensors, dtype=dtype)
         _install(model, stored, recipe)

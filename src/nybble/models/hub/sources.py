@@ -260,13 +260,13 @@ class Source:
         raise ModelError(f"cannot load model {self.name!r}: it has no {filename}")
 
 
-def read_tensors(file: Path) -> dict[str, torch.Tensor]:
-    """They are mapped from the file, and read when they are used."""
+def read_tensors(file: Path, mapped: bool = True) -> dict[str, torch.Tensor]:
+    """If they are `mapped` from the file, they are read only when they are used."""
     from safetensors.torch import load_file
 
     if file.suffix == ".safetensors":
-        return load_file(file)
-    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return load_file(file, backend="mmap" if mapped else "pread")
+    return torch.load(file, "cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(file))
 
 
 def is_path(name: str) -> bool:
