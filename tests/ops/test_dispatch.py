@@ -19,7 +19,7 @@ from support.processes import run_python
 def test_the_default_is_the_fastest_and_use_backend_nests():
     assert selection.backend_for("matmul_4bit", "cpu") == "cpu"
     assert selection.backend_for("matmul_4bit", "cuda") == "triton"
-    assert selection.backend_for("matmul_4bit", "mps") == "reference"
+    assert selection.backend_for("matmul_4bit", "hpu") == "reference"
     with nybble.use_backend("reference"):
         with pytest.raises(KeyError), nybble.use_backend("cpu"):
             raise KeyError(selection.backend_for("matmul_4bit", "cpu"))
