@@ -1,7 +1,7 @@
 """The kernels of the 4-bit product, their tile shapes, and which one to prefer.
 
-They are measured on an H100, which also stood in for older GPUs. Those that are not Hopper's alone
-fit in 64 KiB of shared memory.
+They are measured on Hopper GPUs, which also stood in for older ones. Those that are not Hopper's
+alone fit in 64 KiB of shared memory.
 """
 
 from typing import Literal, NamedTuple

@@ -1,6 +1,6 @@
 """Tile shapes of the int8 product.
 
-They are measured on an H100, which also stood in for older GPUs.
+They are measured on Hopper GPUs, which also stood in for older ones.
 """
 
 from typing import NamedTuple
