@@ -17,7 +17,7 @@
 #endif
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 5 };
+enum { NYBBLE_ABI_VERSION = 8 };
 
 typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 
@@ -74,6 +74,46 @@ NYBBLE_API int nybble_grouped_matmul_4bit(
     const void* absmax, int64_t blocksize, const float* nested_absmax, const float* nested_code,
     const float* nested_offset, int64_t nested_blocksize, const NybbleTable4* table,
     int64_t transpose, const void* bias, NybbleDtype bias_dtype, void* out);
+
+// A matrix with a scale for each group along a row. formats/groups.py describes its tensors, of
+// which all but `codes` and `scales` may be null. `columns` is a positive multiple of 32. So is
+// `group_size`, which may also be 16 for floats of 4 bits and integers of 6. Trellis codes fill
+// whole groups of 64.
+typedef enum {
+    NYBBLE_SCALE_FLOAT32,
+    NYBBLE_SCALE_FLOAT16,
+    NYBBLE_SCALE_BFLOAT16,
+    NYBBLE_SCALE_FLOAT8_E4M3FN,
+    NYBBLE_SCALE_INT8,
+    NYBBLE_SCALE_UINT8
+} NybbleScaleType;
+typedef struct {
+    int64_t rows, columns, group_size;
+    int32_t bits, is_float, is_trellis, zero_point;
+    NybbleScaleType scale_type, offset_type;
+} NybbleGroups;
+typedef struct {
+    const uint8_t* codes;
+    const void* scales;
+    const uint8_t *high_bits, *zero_points;
+    const void *offsets, *outer_scales, *outer_offsets;
+    const float* divisors;
+} NybbleGroupTensors;
+
+NYBBLE_API int nybble_dequantize_groups(int64_t context, const NybbleGroups* layout,
+                                        const uint8_t* codes, const void* scales,
+                                        const uint8_t* high_bits, const uint8_t* zero_points,
+                                        const void* offsets, const void* outer_scales,
+                                        const void* outer_offsets, const float* divisors, void* out,
+                                        NybbleDtype dtype);
+// out = x * W + bias, with W transposed if `transpose`. `bias` may be null.
+NYBBLE_API int nybble_matmul_groups(int64_t context, const NybbleGroups* layout,
+                                    const uint8_t* codes, const void* scales,
+                                    const uint8_t* high_bits, const uint8_t* zero_points,
+                                    const void* offsets, const void* outer_scales,
+                                    const void* outer_offsets, const float* divisors, const void* x,
+                                    NybbleDtype dtype, int64_t batch, int64_t transpose,
+                                    const void* bias, NybbleDtype bias_dtype, void* out);
 
 // Codes against each row's absmax. With a positive `threshold`, an entry whose magnitude reaches
 // it gets the code 0, and sets its column in `outlier_columns`; the other columns are cleared.

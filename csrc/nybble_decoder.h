@@ -34,8 +34,9 @@ typedef struct {
 } NybbleFloats;
 
 // [outputs, inputs]. Bytes have a float32 `absmax` for each row. Nibbles have scales as in
-// nybble.h; their `inputs` and `blocksize` are multiples of 64.
-typedef enum { NYBBLE_FLOATS, NYBBLE_BYTES, NYBBLE_NIBBLES } NybbleElements;
+// nybble.h; their `inputs` and `blocksize` are multiples of 64. Groups are as there too, and may
+// have the input that each stored column takes as their `order`, unless they are experts.
+typedef enum { NYBBLE_FLOATS, NYBBLE_BYTES, NYBBLE_NIBBLES, NYBBLE_IN_GROUPS } NybbleElements;
 typedef struct {
     NybbleElements elements;
     int64_t outputs, inputs;
@@ -44,6 +45,9 @@ typedef struct {
     const float *nested_absmax, *nested_code, *nested_offset;
     int64_t blocksize, nested_blocksize;
     float table[16];
+    NybbleGroups layout;
+    NybbleGroupTensors groups;
+    const uint32_t* order;
 } NybbleMatrix;
 
 // weight(x) + bias + scaling * up(down(x)). The last two are floats. A matrix without outputs is

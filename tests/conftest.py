@@ -105,6 +105,11 @@ def belongs_to_this_run(item):
     return not SYCL or setup_of(item) in SYCL
 
 
+def pytest_itemcollected(item):
+    if setup_of(item) == "sycl-intel":  # each process would compile its kernels anew
+        item.add_marker(pytest.mark.xdist_group("intel"))
+
+
 def pytest_collection_modifyitems(config, items):
     kept, to_sample = set(), collections.defaultdict(list)
     for item in items:

@@ -1,6 +1,6 @@
 // The 4-bit product of a large batch, which is bound by arithmetic: cache-sized panels are decoded
 // into a reused buffer, and a register-tiled kernel multiplies them, with the batch along the
-// lanes.
+// lanes. Weights in groups take this way too, with a form and a product of their own.
 #pragma once
 
 #include "cpu/four_bit_product.h"
@@ -95,8 +95,8 @@ template <class Form> struct PanelBuffers {
 };
 
 // Adds the product with the words [word, word + depth) to the sums of `count` outputs.
-template <class Form, bool kTranspose>
-void multiply_panel(const PackedProduct& p, const typename Form::Decoder& decoder,
+template <class Form, bool kTranspose, class Product>
+void multiply_panel(const Product& p, const typename Form::Decoder& decoder,
                     const Chunk<Form>& chunk, int64_t output, int64_t count, int64_t word,
                     int64_t depth, PanelBuffers<Form>& buffers) {
     const int64_t input = word * Form::kInputsInWord;
@@ -134,11 +134,12 @@ void multiply_panel(const PackedProduct& p, const typename Form::Decoder& decode
     }
 }
 
-template <class Form, class T>
-void multiply_outputs(const PackedProduct& p, const Chunk<Form>& chunk, int64_t begin, int64_t end,
+template <class Form, class Product, class T>
+void multiply_outputs(const Product& p, const Chunk<Form>& chunk, int64_t begin, int64_t end,
                       PanelBuffers<Form>& buffers, T* out) {
     const typename Form::Decoder decoder(p.weight.table);
-    const auto multiply = p.transpose ? multiply_panel<Form, true> : multiply_panel<Form, false>;
+    const auto multiply =
+        p.transpose ? multiply_panel<Form, true, Product> : multiply_panel<Form, false, Product>;
     for (int64_t output = begin; output < end; output += kPanelOutputs) {
         const int64_t count = std::min<int64_t>(kPanelOutputs, end - output);
         std::fill_n(buffers.sums, kPanelOutputs * ceil_div(chunk.batch, kLanes) * kLanes, 0.0f);
@@ -155,7 +156,8 @@ void multiply_outputs(const PackedProduct& p, const Chunk<Form>& chunk, int64_t 
     }
 }
 
-template <class Form, class T> void multiply_in_panels(const PackedProduct& p, const T* x, T* out) {
+template <class Form, class Product, class T>
+void multiply_in_panels(const Product& p, const T* x, T* out) {
     const int64_t most_rows = ceil_div(std::min<int64_t>(p.batch, kChunkBatch), kLanes) * kLanes;
     const int64_t words = ceil_div(p.inputs, Form::kInputsInWord);
     auto* tiles = scratch<typename Form::Word, struct InputTiles>(most_rows * words);

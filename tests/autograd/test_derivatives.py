@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 
 import nybble
 from nybble import ops
-from nybble.formats.weight import FORMATS
 
+from support.formats import DISTINCT
 from support.numerics import assert_same_bits, relative_error
 
 TRAINABLE = {
@@ -20,7 +20,7 @@ TRAINABLE = {
 }
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=DISTINCT)
 def pair(request, layer_device):
     """A frozen layer, and the dense one that it stands for."""
     layer = nn.Linear(64, 40).to(layer_device)

@@ -10,12 +10,18 @@ from nybble.backends.cpu import blocks, builds
 from nybble.backends.native.declarations import struct
 from nybble.formats.weight import FORMATS
 
-pytestmark = [pytest.mark.every_build, pytest.mark.not_on("reference", "gpu", "sycl-cpu")]
+from support.grouped import random_weight
+
+pytestmark = [
+    pytest.mark.every_build,
+    pytest.mark.not_on("reference", "gpu", "sycl-cpu", "sycl-intel", "sycl-nvidia"),
+]
 ROWS = 131  # fills no tile
 WEIGHTS = {
     "nf4, nested": FORMATS["nf4"](64, 256).quantize,
     "fp4, blocks across rows": FORMATS["fp4"](256, 0).quantize,
     "int8": FORMATS["int8"]().quantize,
+    "trellis3, in blocks": FORMATS["trellis3"]().quantize,
     "float32": torch.Tensor.float,
     "float16": torch.Tensor.half,
     "bfloat16": torch.Tensor.bfloat16,
@@ -39,7 +45,7 @@ def multiply(x, weight, bias=None, down=None, up=None):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_layer_with_a_bias_and_an_adapter(fast_device, kind):
     is_four_bit = "4," in kind
-    columns = 576 if is_four_bit else 203
+    columns = 576 if "," in kind else 203
     weight = WEIGHTS[kind](torch.randn(ROWS, columns) * torch.rand(ROWS, 1).add(0.5))
     values = weight if torch.is_tensor(weight) else ops.dequantize(weight, torch.float32)
     bias, down, up = torch.randn(ROWS).half(), torch.randn(5, columns), torch.randn(ROWS, 5)
@@ -104,7 +110,7 @@ def test_only_the_calling_thread_is_limited():
         (lambda: torch.ones(8, 64).double(), "not plain floats"),
         (lambda: torch.ones(8, 65), "not of shape"),
         (lambda: FORMATS["nf4"](32, 0).quantize(torch.ones(8, 64)), "multiples of 64"),
-        (lambda: FORMATS["int4"]().quantize(torch.ones(8, 64)), "no product for int4"),
+        (lambda: random_weight("int4-groups-of-16", 8, 64)[0], "multiples of 32"),
     ],
 )
 def test_what_the_kernels_would_misread_is_refused(weight, cause):

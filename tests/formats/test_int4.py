@@ -7,8 +7,11 @@ import nybble
 from nybble import ops
 from nybble.diagnostics.report import _product_plan
 from nybble.formats.json_blob import pack_dict_to_tensor, unpack_tensor_to_dict
+from nybble.formats.weights import FP8
 from nybble.formats.weights.int4 import GROUP_SIZES, Int4
 from nybble.nn import QuantizedLinear
+
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("size", GROUP_SIZES)
@@ -52,7 +55,18 @@ def test_settings_that_do_not_fit_are_refused(change, cause):
         layer.load_state_dict(saved)
 
 
-def test_the_doctor_says_that_it_dequantizes(layer_device):
-    plan = _product_plan("int4", (1, 64, 64), layer_device)
-    assert "dequantize int4 in PyTorch" in plan
-    assert plan.endswith("(it has no fast kernel)")
+@pytest.mark.needs(ops.selection.forced is None)
+def test_the_doctor_says_which_rows_have_no_kernel():
+    assert _product_plan("int4", (1, 64, 64), CPU) == "cpu: matmul_groups in C++"
+    assert "dequantize int4 in PyTorch" in _product_plan("int4", (1, 64, 67), CPU)
+
+
+@pytest.mark.parametrize("format", [Int4(), FP8()])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_scales_survive_a_cast_to_the_dtype_of_the_model(format, dtype):
+    values = (torch.randn(8, 128) * torch.logspace(-4, 2, 8)[:, None]).to(dtype)
+    (grid := format.grid(values)).fit(values)
+    for weight in (format.quantize(values), grid.pack(grid.round(values))):
+        assert torch.equal(weight.tensors[1].to(dtype).float(), weight.tensors[1])
+        errors = ops.dequantize(weight, torch.float32) - values
+        assert (errors.norm(dim=1) < 0.12 * values.float().norm(dim=1)).all()

@@ -6,7 +6,6 @@ import torch
 
 import nybble
 from nybble.errors import ModelError
-from nybble.formats.weight import FORMATS
 from nybble.generation import decoder
 from nybble.generation.native_decoder import decoder_for
 from nybble.generation.obstacles import obstacle_to_decoder
@@ -14,6 +13,7 @@ from nybble.models.families import FAMILIES
 
 from support import families
 from support.families import SERVED_MIXTURES, SETTINGS, model_of
+from support.formats import DISTINCT
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ def test_in_16_bits(layer_device, family, dtype, limit):
     assert_same_logits(model_of(family, layer_device).to(dtype), limit=limit)
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", DISTINCT)
 def test_a_quantized_model_with_an_adapter(layer_device, quant):
     model = model_of("qwen2", layer_device)
     nybble.quantize_model(model, quant, method="absmax", embeddings=True, threshold=0.0)

@@ -9,8 +9,10 @@ import torch
 import nybble
 from nybble.generation.decoder import Decoder
 from nybble.generation.native_decoder import NativeDecoder, decoder_for, runs_natively
+from nybble.nn.quantized_parameter import PackedParameter
 
 from support.families import SERVED_MIXTURES, SETTINGS, assert_same_logits, model_of
+from support.grouped import random_weight
 
 on_each_build = pytest.mark.not_on("reference", "gpu", "sycl-cpu")
 
@@ -49,6 +51,25 @@ def test_a_model_of_16_bits_rounds_only_its_cache(dtype):
     model = model_of("qwen3").to(dtype)
     limit = 12 * torch.finfo(dtype).eps
     assert_same_logits(model, NativeDecoder, limit=limit, oracle=copy.deepcopy(model).float())
+
+
+@on_each_build
+def test_weights_in_groups_of_every_kind_beside_nf4(fast_device):
+    model = quantized(hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    layers = [layer for layer in model.modules() if isinstance(layer, nybble.nn.QuantizedLinear)]
+    variants = ["gptq-reordered", "q4_k", "q6_k", "nvfp4", "fp8-blocks", None, "gptq", "mxfp4"]
+    for layer, variant in zip(layers, variants, strict=False):
+        if variant is not None:
+            weight = random_weight(variant, layer.out_features, layer.in_features)[0]
+            layer.__class__ = nybble.nn.QuantizedLinear
+            layer.weight = PackedParameter.from_packed(weight, torch.uint8)
+    assert_same_logits(model, NativeDecoder, (3, 1), limit=1e-2)
+
+
+@pytest.mark.parametrize("quant", ["int4", "fp8"])
+def test_experts_in_groups(quant):
+    nybble.quantize_model(model := model_of("gpt_oss"), quant, method="absmax", experts=True)
+    assert_same_logits(model, NativeDecoder, limit=1e-3)
 
 
 @on_each_build

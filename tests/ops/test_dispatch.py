@@ -31,7 +31,7 @@ def test_the_default_is_the_fastest_and_use_backend_nests():
     ("sycl", "chosen", "warning"),
     [
         (Backend("", ("xpu",), {"op": print}), "sycl", None),
-        (BackendMissing("not built"), "triton", None),
+        (BackendMissing("not built"), "triton", "in place of the sycl backend: not built"),
         (BackendError("broken"), "triton", "triton backend in place of the sycl backend: broken"),
     ],
 )
@@ -40,6 +40,23 @@ def test_intel_gpus_take_sycl_and_otherwise_triton(monkeypatch, recwarn, sycl, c
     monkeypatch.setattr(selection, "try_backend", backends.get)
     assert selection._fastest("op", "xpu") == chosen
     assert [warning in str(item.message) for item in recwarn] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(("is_intels", "chosen"), [(True, "triton"), (False, "reference")])
+def test_without_sycl_an_intel_gpu_is_told_once_how_to_get_it(tmp_path, is_intels, chosen):
+    if is_intels:
+        (tmp_path / "intel").mkdir()
+    script = f"""
+import triton.backends
+triton.backends.__path__.append({str(tmp_path)!r})
+from nybble.backends.sycl import builds
+from nybble.ops.selection import backend_for
+builds.built_targets = dict
+print(*{{backend_for(kernel, "xpu") for kernel in ("matmul_4bit", "optimizer_step")}})
+"""
+    result = run_python("-c", script, TRITON_INTERPRET=None)
+    assert result.stdout == f"{chosen}\n", result.stderr
+    assert result.stderr.count("make sycl-wheel") == 1
 
 
 def test_a_forced_backend_never_falls_back():

@@ -9,6 +9,7 @@ from nybble.formats.weight import FORMATS, PackedWeight
 from nybble.formats.weights import NF4
 
 from support.between import assert_rounded
+from support.formats import DISTINCT
 from support.numerics import FLOATS, assert_same_bits, on_reference, relative_error
 from support.products import assert_product
 
@@ -61,7 +62,7 @@ def test_nf4(device, dtype, tokens, inputs, transpose):
 @pytest.mark.sampled("reference", "cpu-portable", "cpu-avx2")
 @pytest.mark.parametrize("transpose", [True, False])
 @pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_every_format(device, name, tokens, transpose):
     format = FORMATS[name].from_options(64, False, 0.0)
     check(format, (5, 32, 256), tokens, torch.float32, transpose, device, 2)
@@ -95,8 +96,14 @@ def test_one_token_among_many_experts(fast_device, dtype, inputs):
 @pytest.mark.parametrize("among_chosen", [False, True])
 def test_routing(device, among_chosen):
     logits = torch.randn(5, 40).bfloat16()
-    logits[1], logits[2, 3:], logits[3, 7] = -2, -torch.inf, torch.nan
-    choices, shares = (x.cpu() for x in ops.route(logits.to(device), 6, among_chosen))
+    logits[1], logits[2, 3:] = -2, -200
+    x, router, bias = torch.zeros(5, 2100), torch.randn(40, 2100), torch.arange(40) % 2 / 4
+    x[:, 100::400], router[:, 100::400], x[3, 7] = 2 * torch.eye(5), logits.T / 2, torch.nan
+    operands, logits = (
+        (item.to(device, logits.dtype) for item in (x, router, bias)),
+        (logits + bias).bfloat16(),
+    )
+    choices, shares = (x.cpu() for x in ops.route(*operands, 6, among_chosen))
     assert all(len(set(row)) == 6 and set(row) <= set(range(40)) for row in choices.tolist())
     assert shares.isnan().all(1).tolist() == [False, False, False, True, False]
     for row in (0, 1, 2, 4):
@@ -106,6 +113,12 @@ def test_routing(device, among_chosen):
         assert_rounded(
             shares[row], weights[best] / (weights[best] if among_chosen else weights).sum()
         )
+
+
+def test_the_results_are_added_in_their_shares(device):
+    results, shares = torch.randn(3, 5, 300).bfloat16(), torch.rand(3, 5)
+    found = ops.add_experts(results.to(device), shares.to(device))
+    assert_rounded(found, (results.double() * shares[..., None]).sum(1))
 
 
 @pytest.mark.parametrize("tokens", [2, 300])
@@ -161,7 +174,7 @@ def test_bad_arguments(change, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 200])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_a_graph_follows_new_choices(name, tokens):
     weight, values = stack_of(FORMATS[name].from_options(64, True, 0.0), (9, 128, 256), "cuda")
     x, choices = torch.randn(tokens, 1, 256).cuda().bfloat16(), routed(tokens, 2, 9, "cuda")

@@ -1,4 +1,4 @@
-"""Products with several weights, and joined adapters, against float64."""
+"""Products with several weights, against float64."""
 
 import pytest
 import torch
@@ -109,24 +109,6 @@ def test_a_projection_is_one_launch(target, case, dtype, nested, batch):
         assert ("norm" in plan) == (case[2] is not None and dtype == torch.float16)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_adapters_are_joined_and_their_gradients_split(device, dtype):
-    ranks, heights, starts, scales = (3, 16, 2), (70, 9, 70), (0, 80, 0), (2.0, 0.3, -1.5)
-    downs = tuple(randn(device, torch.float32, rank, 200) for rank in ranks)
-    ups = tuple(randn(device, torch.float32, *shape) for shape in zip(heights, ranks, strict=True))
-    leaves = [exact(item).requires_grad_() for item in (*downs, *ups)]
-    blocks = zip(leaves[3:], starts, scales, strict=True)
-    up = torch.cat([functional.pad(x * s, (0, 0, at, 130 - at - len(x))) for x, at, s in blocks], 1)
-    expected = torch.cat(leaves[:3]), up
-    found = ops.join_adapters(downs, ups, starts, scales, 130, dtype)
-    assert torch.equal(found[1].cpu() == 0, up == 0)
-    grads = [torch.randn_like(item) for item in found]
-    found += tuple(ops.split_adapters(*grads, ranks, heights, starts, scales, torch.float32))
-    expected += torch.autograd.grad(expected, leaves, [*map(exact, grads)])
-    for pair in zip(found, expected, strict=True):
-        assert_rounded(*pair)
-
-
 def test_operands_that_do_not_fit_are_refused():
     x, (first, second) = torch.ones(2, 64), weights_of(NF4(), (8, 16), 64, "cpu")[0]
     for other, cause in (FP4(), "same format"), (NF4(), "same columns"):
@@ -136,7 +118,3 @@ def test_operands_that_do_not_fit_are_refused():
         ops.project(x, (first, second), (None, None), None, 0.0, 0.0, "silu", None, 1.0)
     with pytest.raises(ValueError, match=r"residual must have shape \(2, 8\)"):
         ops.project(x, (first,), (None,), None, 0.0, 0.0, None, x, 1.0)
-    with pytest.raises(ValueError, match="does not lie within the 70 outputs"):
-        ops.join_adapters((x,), (x.T,), (7,), (1.0,), 70, x.dtype)
-    with pytest.raises(ValueError, match="do not add up"):
-        ops.split_adapters(x, x.T, (3,), (64,), (0,), (1.0,), x.dtype)

@@ -17,11 +17,12 @@ from nybble.backends.gpu.blockwise import centered
 from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
 from nybble.backends.gpu.experts.product import grouped_linear
-from nybble.backends.gpu.experts.routing import route
-from nybble.backends.gpu.four_bit import batches, cuda, padding
+from nybble.backends.gpu.experts.routing import add_experts, route
+from nybble.backends.gpu.four_bit import batches, cuda, fp8, padding, readers
 from nybble.backends.gpu.four_bit import codec as four_bit
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
+from nybble.backends.gpu.groups import product as groups
 from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.int8.padding import padded_rows
@@ -35,10 +36,12 @@ from nybble.formats.state.rules import RULES
 from nybble.formats.weight import PackedWeight
 from nybble.formats.weights.four_bit import FP4, NF4
 
+from support.grouped import random_weight
 from support.offline import GPUS, compiling_for
 from support.plans import plan_of
 
 PIPELINED = "narrow_matmul", "wide_matmul", "matmul", "grouped_matmul", "_attend_to_share"
+PIPELINED += "narrow_groups", "experts_in_groups"
 SHAPE = (4096, 4096)
 COUNT = 4096 * 4096
 
@@ -115,7 +118,7 @@ def launch_int8(target):
     for dtype, splits in [(torch.bfloat16, 2), (torch.float32, 1)]:
         for tile in int8_tiles.candidates(target, dtype):
             x = empty(tile.batch, 4096, dtype=dtype)
-            own = 1 if tile in (int8_tiles.STREAMED, int8_tiles.VENDOR) else splits
+            own = min(splits, int8_tiles.splits_for(target, tile, 1, 1, 4096))
             for threshold in (0.0, 6.0) if tile == int8_tiles.STREAMED else (6.0,):
                 build(int8.tiled_linear, tile, own, x, weight, scales, x[0], threshold, x)
     for tile in int8_tiles.candidates(target, torch.int8):
@@ -178,14 +181,18 @@ def launch_training(kernels):
         outs = empty(*SHAPE, dtype=torch.int8), empty(4096)
         build(eight_bit.recode_4bit, (packed(NF4, NESTED),) * 2, to_fp8, to_fp8, *outs)
     build(four_bit.dequantize_joined, (packed(NF4, NESTED),) * 3, empty(1, dtype=torch.float16))
-    downs, ups, places = (empty(16, 4096),) * 2, (empty(4096, 16),) * 2, ((0, 4096), (2.0, 2.0))
-    both = empty(32, 4096, dtype=torch.float16), empty(8192, 32, dtype=torch.float16)
-    build(adapters.join_adapters, downs, ups, *places, 8192, None, *both)
-    build(adapters.split_adapters, *both, (16, 16), None, *places, None, *downs, *ups)
+    x, low = empty(512, 4096, dtype=torch.bfloat16), empty(512, 128, dtype=torch.bfloat16)
+    for rank, mask, backward in variants([(16, None, False), (64, x.bool(), True)]):
+        pairs = (empty(rank, 4096),) * 2, (empty(2048, rank),) * 2
+        lists = *pairs, (mask, None), (0, 2048), (2.0, 2.0)
+        build(adapters.add_adapters, x, x, *lists, backward, low)
+        build(adapters.adapter_gradients, x, low, x, low, *lists, *pairs[0], *pairs[1])
 
 
 def launch_experts():
-    build(route, empty(1, 128), 8, True, empty(1, 8, dtype=torch.int64), empty(1, 8))
+    x, shares = empty(1, 2048, dtype=torch.float16), empty(1, 8)
+    build(route, x, x.expand(128, -1), x[0], 8, True, shares.long(), shares)
+    build(add_experts, x.expand(1, 8, -1), shares, x)
     stack = packed(NF4, NESTED, (16, 1024, 1088))  # the CUDA kernel does not take these rows
     for tokens, transpose in [(1, True), (1, False), (16, True), (256, False), (2048, True)]:
         x, choices = (
@@ -193,6 +200,18 @@ def launch_experts():
             empty(tokens, 2, dtype=torch.int64),
         )
         build(grouped_linear, x, stack, empty(16, 1024), choices, transpose, x)
+
+
+def launch_groups(names=("q5_k", "gptq", "fp8-blocks", "trellis3")):
+    for name in variants(names):
+        columns = 2048 if name == "q5_k" else 2176  # which the CUDA kernel leaves to Triton
+        weight = random_weight(name, 64, columns)[0].map(lambda tensor: tensor.to("meta"))
+        stack, x = weight._replace(shape=(2, 32, columns)), empty(1, columns, dtype=torch.float16)
+        build(groups.matmul_groups, x, weight, None, True, x[:, :64])
+        if name in (names[0], names[-1]):
+            build(groups.dequantize_groups, weight, x.dtype, x)
+            inputs, choices = x.expand(64, 1, -1), empty(64, 1, dtype=torch.int64)
+            build(groups.grouped_linear, inputs, stack, None, choices, True, inputs[..., :32])
 
 
 def constants_of(kernel):
@@ -210,22 +229,32 @@ def stack_bytes(cubin):
         file.write(cubin)
         file.flush()
         command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+        return max(
+            map(int, re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True)))
+        )
 
 
 def cuda_faults(target):
-    """The tallest tiles need the most registers."""
-    tallest = {tile.batch_tiles: tile for tile in cuda.tiles_for(target)}
+    """The tallest tiles need the most registers. The other readers have fewest with 16 warps."""
     dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
     fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
-    for tile in tallest.values():
-        macros = {"NESTED": 1, "COLUMNS": 4096} | (fused if tile.batch_tiles == 1 else {"PARTS": 3})
-        if spilled := stack_bytes(cuda.compile_tile(target, tile, dtype, **macros)):
-            yield f"CUDA {tile}: spills {spilled}"
-    widest = batches.most_inputs(target) // 8
-    macros = {"BATCH_TILES": widest, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
-    if spilled := stack_bytes(cuda.compile_kernel(batches.NAME, target, dtype, macros)):
-        yield f"CUDA for batches: spills {spilled}"
+    others = [random_weight(name, 1, 4096)[0] for name in ("q4_k", "trellis3", "trellis6")]
+    for index, weight in enumerate(variants([packed(NF4, NESTED), *others])):
+        reader = readers.reader_of(weight)
+        tiles = [*{tile[1:]: tile for tile in cuda.tiles_for(target, reader.tallest)}.values()]
+        for tile in tiles[-1:] if index else tiles:
+            macros = reader.macros | {"COLUMNS": 4096}
+            macros |= fused if tile.batch_tiles == 1 else {"PARTS": 3}
+            spilled = stack_bytes(cuda.compile_tile(target, tile, dtype, reader.header, **macros))
+            if spilled > (8 if index else 0):  # two words cost next to nothing
+                yield f"CUDA {tile} with {reader.header}: spills {spilled}"
+    macros = {"NESTED": 1, "COLUMNS": 4096, "PARTS": 3}
+    name = fp8.NAME
+    if not target.is_hopper:
+        name, widest = batches.NAME, batches.most_inputs(target) // 8
+        macros = {"BATCH_TILES": widest, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
+    if spilled := stack_bytes(cuda.compile_kernel(name, target, dtype, macros)):
+        yield f"CUDA {name}: spills {spilled}"
 
 
 def main(gpu):
@@ -235,6 +264,7 @@ def main(gpu):
         launch_decoder()
         launch_training(kernels)
         launch_experts()
+        launch_groups()
         launch_products(GPUS[gpu][1])
         launch_int8(GPUS[gpu][1])
     target = GPUS[gpu][1]

@@ -29,7 +29,16 @@ def pytest_load_initial_conftests(early_config):
         return (options.cpu_libraries / file_name(name)).resolve(strict=True)
 
     patch = pytest.MonkeyPatch()
+    built = {path.stem.rpartition("_")[2] for path in options.cpu_libraries.glob("*nybble_cpu_*")}
+    # The portable build says what the CPU can run. If there is none, the installed one does.
+    with patch.context() as asking:
+        if "portable" in built:
+            asking.setattr(builds, "find_library", path_of)
+        runnable = builds.ARM_ISAS if options.arm_runner else builds.supported_isas()
+    builds._load.cache_clear()
+    isas = tuple(isa for isa in runnable if isa in built)
     patch.setattr(builds, "find_library", path_of)
+    patch.setattr(builds, "supported_isas", lambda: isas)
     if options.arm_runner:
 
         @functools.cache
@@ -41,5 +50,4 @@ def pytest_load_initial_conftests(early_config):
         for module in (backends, bindings):
             patch.setattr(module, "Step", lambda name, run: Step(name, noting_storages(run)))
         patch.setattr(torch.Tensor, "data_ptr", noting_addresses(torch.Tensor.data_ptr))
-        # Otherwise its cases would be left out.
-        assert builds.supported_isas()[-1] == "neon"
+        assert load("neon").symbols.nybble_best_isa() == b"neon"

@@ -48,6 +48,8 @@ int main(int, char** arguments) {
         CALL_IF_ASKED(dequantize_4bit);
         CALL_IF_ASKED(matmul_4bit);
         CALL_IF_ASKED(grouped_matmul_4bit);
+        CALL_IF_ASKED(dequantize_groups);
+        CALL_IF_ASKED(matmul_groups);
         CALL_IF_ASKED(int8_quantize_rows);
         CALL_IF_ASKED(int8_matmul);
         CALL_IF_ASKED(int8_linear);

@@ -3,6 +3,7 @@
 
 #include "cpu/decoder/streamed.h"
 #include "cpu/decoder/team.h"
+#include "cpu/groups.h"
 
 #if defined(NYBBLE_ISA_AVX512) || defined(NYBBLE_ISA_AVX2)
 #define NYBBLE_HAS_PANELS
@@ -32,6 +33,7 @@ public:
             outputs_ += layers[i].weight.outputs / experts, ranks_ += layers[i].down.outputs;
             has_nibbles |= layers[i].weight.elements == NYBBLE_NIBBLES;
         }
+        place_arranged_inputs();
         if (!has_nibbles) return;
         if (tokens > 4 * std::max<int64_t>(groups_.size(), 1))
             with_fixed_point([&](auto* runs) {
@@ -54,6 +56,32 @@ public:
     }
 
 private:
+    // Matrices in groups share a copy of the input, unless they want it in different forms.
+    void place_arranged_inputs() {
+        const int64_t spare = GroupProduct::spare_inputs(inputs_), size = tokens_ * inputs_ + spare;
+        float *memory = nullptr, *shared[2] = {};
+        for (int i = 0; i < count_; ++i) {
+            const NybbleMatrix& m = layers_[i].weight;
+            if (m.elements != NYBBLE_IN_GROUPS) continue;
+            if (!memory) memory = scratch<float, struct ArrangedInputs>(count_ * size);
+            float*& alike = shared[m.layout.is_trellis != 0];
+            arranged_[i] = !m.order && alike ? alike : memory + i * size;
+            if (!m.order) alike = arranged_[i];
+            std::fill_n(arranged_[i] + tokens_ * inputs_, spare, 0.0f);
+        }
+    }
+
+    void arrange(const float* x, int64_t token) const {
+        for (int i = 0; i < count_; ++i) {
+            if (!arranged_[i] || std::count(arranged_, arranged_ + i, arranged_[i])) continue;
+            float* row = arranged_[i] + token * inputs_;
+            const uint32_t* order = layers_[i].weight.order;
+            for (int64_t c = 0; order && c < inputs_; ++c)
+                row[c] = x[std::min<int64_t>(order[c], inputs_ - 1)];
+            GroupProduct::arrange(layers_[i].weight.layout, order ? row : x, row);
+        }
+    }
+
     // Calls body(runs) with `panel_inputs_` in its type, if this build has panels.
     template <class Body> void with_fixed_point([[maybe_unused]] const Body& body) const {
 #ifdef __AVX512VNNI__
@@ -66,6 +94,7 @@ private:
     }
 
     void prepare(const float* x, int64_t token) const {
+        arrange(x, token);
         if (panel_inputs_)
             with_fixed_point([&](auto* runs) { prepare_runs(x, runs_, tokens_, runs + token); });
         for (int64_t run = 0; dot_inputs_ && run < runs_; ++run)
@@ -76,7 +105,7 @@ private:
         std::vector<Product> first, second;
         for (const auto [expert, begin, end] : groups_)
             first.push_back({&layers_->weight, x, stride, out, outputs_, layers_->bias, 1, false,
-                             begin, end, expert * outputs_, outputs_});
+                             begin, end, expert * outputs_, outputs_, arranged_[0]});
         if (!first.empty()) return multiply(first);
 
         const auto whole = [&](Product product) {
@@ -87,6 +116,7 @@ private:
         for (const NybbleLinear* layer = layers_; layer < layers_ + count_; ++layer) {
             if (!layer->weight.outputs) continue;
             first.push_back(whole({&layer->weight, x, stride, out, outputs_, layer->bias, 1}));
+            first.back().arranged = arranged_[layer - layers_];
             if (layer->down.outputs) {
                 first.push_back(whole({&layer->down, x, stride, reduced, ranks_, {}, 1}));
                 second.push_back(
@@ -97,6 +127,8 @@ private:
         multiply(first);
         if (ranks_) multiply(second);
     }
+
+    static GroupedWeight grouped(const NybbleMatrix& m) { return {m.layout, m.groups}; }
 
     bool is_in_panels(const NybbleMatrix& m) const {
         return m.elements == NYBBLE_NIBBLES && !dot_inputs_;
@@ -115,6 +147,8 @@ private:
         for (const Product& p : products) {
             strips += ceil_div(p.outputs, rows_in_task(*p.matrix));
             most_scales = std::max(most_scales, rows_in_task(*p.matrix) * runs_);
+            if (p.arranged)
+                most_scales = std::max(most_scales, GroupProduct::floats_for(grouped(*p.matrix)));
         }
         // With few rows, the tokens are shared out too.
         const int64_t parts = std::max(ceil_div(tokens_, kTokensInTask),
@@ -158,6 +192,13 @@ private:
             return in_groups([&](int64_t tokens) {
                 with_dtype(m.stored.dtype, [&](auto type) { stream(type, tokens); });
             });
+        if (m.elements == NYBBLE_IN_GROUPS) {
+            const GroupedWeight w = grouped(m);
+            GroupProduct product(w, spare + kMostRows);
+            return in_groups([&](int64_t tokens) {
+                product.multiply(first, count, p.arranged + token * inputs_, tokens, sums, count);
+            });
+        }
         if (m.elements == NYBBLE_BYTES)
             return in_groups([&](int64_t tokens) {
                 stream(int8_t{}, tokens);
@@ -193,6 +234,7 @@ private:
     // The input as the 4-bit products take it: in one of these forms, or in none.
     NibbleDot::Activations* dot_inputs_ = nullptr;
     void* panel_inputs_ = nullptr;
+    float* arranged_[3] = {};  // for each layer that is in groups
 };
 
 }  // namespace nybble

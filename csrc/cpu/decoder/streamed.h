@@ -18,6 +18,7 @@ struct Product {
     float factor;
     bool adds;
     int64_t first_token, end_token, first_row, outputs;
+    const float* arranged = nullptr;  // x, for a matrix in groups
 
     // `sums` is [tokens, stride], for the matrix's rows [first, first + count).
     void finish(const float* sums, int64_t stride, int64_t token, int64_t tokens, int64_t first,

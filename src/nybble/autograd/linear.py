@@ -10,6 +10,7 @@ from nybble import ops
 from nybble.autograd.autocast import autocast_input
 from nybble.autograd.gradients import bias_gradient, weight_gradient
 from nybble.formats.weight import PackedWeight
+from nybble.functional.paging import announce_batch, batch_watchers
 from nybble.internals.pytorch import is_transformed, may_autocast
 
 
@@ -30,6 +31,8 @@ def linear(
     is_eager = not is_compiling()
     if is_eager and is_transformed():
         return _TransformableProduct.apply(x, bias, floats, weight, transpose)
+    if is_eager and batch_watchers:
+        announce_batch(x)
     # An autograd.Function costs more than a small product, so it is used only if need be.
     if torch.is_grad_enabled():
         if floats is not None and floats.requires_grad:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from nybble.backends import by_name
 from nybble.backends.plan import Operand, Plan, in_pytorch
 from nybble.formats.weight import PackedWeight
 
@@ -86,4 +87,6 @@ def matmul_dequantized(
     multiply(plan, x, matrix, bias, transpose, out)
 
 
-HELPERS = (dequantize, matmul_dequantized)
+# Formats in groups name kernels of their own, which a backend may replace.
+HELPERS = by_name([dequantize, matmul_dequantized])
+HELPERS |= {"dequantize_groups": dequantize, "matmul_groups": matmul_dequantized}

@@ -180,7 +180,11 @@ def address_filler(args: Sequence[Any]) -> Callable[[list[int]], list[Any]]:
         for place, arg in enumerate(args)
         if isinstance(arg, Operand)
     ]
-    inner = [(at, address_filler(arg)) for at, arg in enumerate(args) if type(arg) is tuple]
+    inner = [
+        (at, address_filler(arg))
+        for at, arg in enumerate(args)
+        if type(arg) is tuple and any(isinstance(item, Operand | tuple) for item in arg)
+    ]
 
     def fill(addresses: list[int]) -> list[Any]:
         filled = template.copy()

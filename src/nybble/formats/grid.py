@@ -1,15 +1,26 @@
 """The values that a quantized weight can take: a format's levels times its blocks' scales."""
 
 import abc
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 PIECE = 1 << 20  # weights that are worked on at a time, which bounds the temporaries
 _CANDIDATES = 64
+
+
+class Panel(NamedTuple):
+    """Columns that are rounded from the last to the first, each making up for those after it."""
+
+    columns: Tensor  # their places in the matrix
+    weights: Tensor  # [columns, rows], which rounding replaces with their errors
+    wanted: Tensor  # the weights, plus what makes up for the errors of other panels
+    feedback: Tensor  # [i, j] is how much of column j's error is added to column i, for j > i
+    costs: Tensor  # of a squared error in each column
 
 
 class Grid(abc.ABC):
@@ -86,7 +97,7 @@ class Grid(abc.ABC):
         return each[: stop - start].view(-1, self.shape[1])
 
     def shifted(self, values: Tensor, rows: slice) -> Tensor:
-        """Return the `values` of these rows less their offsets, in a format that has any."""
+        """Return what the levels times the scales stand for: `values` less any offsets, say."""
         return values
 
     def round(self, matrix: Tensor) -> Tensor:
@@ -96,6 +107,21 @@ class Grid(abc.ABC):
             values = self.shifted(matrix[rows], rows)
             ranks[rows] = self.nearest(values / as_divisor(self.scales_of(rows)))
         return ranks
+
+    def round_panel(self, panel: Panel) -> Tensor:
+        """Return the ranks [columns, rows] of `panel`."""
+        errors, scales = panel.weights, self._scales_by_column[panel.columns]
+        divisors, ranks = as_divisor(scales), []
+        for column in reversed(range(len(errors))):
+            done = slice(column + 1, None)
+            value = torch.addmv(panel.wanted[column], errors[done].T, panel.feedback[column, done])
+            ranks.append(self.nearest(value.div_(divisors[column])))
+            errors[column].addcmul_(self.levels.take(ranks[-1]), scales[column], value=-1)
+        return torch.stack(ranks[::-1])
+
+    @functools.cached_property
+    def _scales_by_column(self) -> Tensor:
+        return torch.cat([self.scales_of(rows) for rows in self.pieces()]).T.contiguous()
 
 
 def as_divisor(scales: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ from nybble.formats.untrusted import brief
 
 Format = TypeVar("Format", bound="WeightFormat")
 
-FORMATS: dict[str, type["WeightFormat"]] = {}
+FORMATS: dict[str, type["WeightFormat"]] = {}  # those that nybble can quantize to
+ALL_FORMATS: dict[str, type["WeightFormat"]] = {}  # with those that it only reads
 # Every backend has these two kernels. They call `WeightFormat.decode`.
 DECODE, DECODE_AND_MULTIPLY = "dequantize", "matmul_dequantized"
 
@@ -47,6 +48,18 @@ class PackedWeight(NamedTuple):
         tensors = tuple(None if item is None else function(item) for item in self.tensors)
         return self._replace(tensors=tensors)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`pickle` cannot load tensors of 8-bit floats, so those go as bytes."""
+        dtypes = [getattr(item, "dtype", None) for item in self.tensors]
+        as_bytes = self.map(lambda x: x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x)
+        return _unpickled, (*as_bytes, dtypes)
+
+
+def _unpickled(format: Any, shape: Any, dtype: Any, stored: Any, dtypes: Any) -> PackedWeight:
+    pairs = zip(stored, dtypes, strict=True)
+    tensors = tuple(x if x is None or x.dtype == own else x.view(own) for x, own in pairs)
+    return PackedWeight(format, shape, dtype, tensors)
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightFormat(abc.ABC):
@@ -60,6 +73,8 @@ class WeightFormat(abc.ABC):
     gains_from_search: ClassVar[bool] = True
     # Whether its levels differ on the two sides of zero, so that a negative scale can fit better.
     is_lopsided: ClassVar[bool] = False
+    # Whether its codes are those of blocks that were rotated, as by `trellis.rotate`.
+    is_rotated: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod
@@ -135,6 +150,17 @@ class WeightFormat(abc.ABC):
         matrix = PackedWeight(self, (len(parts) * rows, columns), dtype, tensors)
         return self.reshape(matrix, (len(parts), rows, columns))
 
+    def gains_for(self, weight: PackedWeight) -> Tensor | None:
+        """Return a one for each run of values that `rescaled` can scale by itself, if it can.
+
+        The runs are of equal length, and follow each other through the flattened matrix.
+        """
+        return None
+
+    def rescaled(self, weight: PackedWeight, gains: Tensor) -> PackedWeight:
+        """Return the same codes, with their scales as near as can be to `gains` times these."""
+        raise NotImplementedError(f"{self.name} has no scales to tune")
+
     def entry_key(self, key: str, name: str, in_layer: bool) -> str:
         """Return the key of an entry of the weight `key`, in a quantized layer or another one."""
         return f"{key}.{name}"
@@ -186,7 +212,8 @@ def _shared(cls: Any, *settings: Any) -> Any:
 
 
 def register(*formats: type[WeightFormat]) -> None:
-    FORMATS.update({cls.name: cls for cls in formats})
+    for cls in formats:
+        FORMATS[cls.name] = ALL_FORMATS[cls.name] = cls
 
 
 def format_class(name: object, what: str = "the format") -> type[WeightFormat]:
@@ -197,7 +224,7 @@ def format_class(name: object, what: str = "the format") -> type[WeightFormat]:
 
 def restore_format(name: str, settings: Sequence[float]) -> WeightFormat:
     """Undo `WeightFormat.settings`, which the dispatcher has turned into floats."""
-    cls = format_class(name)
+    cls = ALL_FORMATS.get(name) or format_class(name)
     fields: Any = dataclasses.fields(cls)
     return cls.of(*(field.type(value) for field, value in zip(fields, settings, strict=True)))
 

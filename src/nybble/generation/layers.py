@@ -96,6 +96,6 @@ def mixed(mixture: Any, router: Any, x: Tensor) -> Tensor:
     is_plain = type(router).__module__ == type(mixture).__module__ and hasattr(router, "top_k")
     if x.shape[1] > 1 or not is_plain:
         return out[0] if isinstance(out := mixture(x), tuple) else out
-    logits = torch.nn.functional.linear(x[:, 0], router.weight, getattr(router, "bias", None))
-    routing = ops.route(logits, router.top_k, bool(getattr(router, "norm_topk_prob", True)))
+    choosing = router.top_k, bool(getattr(router, "norm_topk_prob", True))
+    routing = ops.route(x[:, 0], router.weight, getattr(router, "bias", None), *choosing)
     return mixture.experts(x[:, 0], *routing).view(x.shape)

@@ -4,6 +4,7 @@ transformers reads the options, and supplies the logits processors and the stop 
 option means what it means there. They run on the device, between the decoder's steps.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -93,20 +94,27 @@ class TokenLoop:
             _padding(config, stopping_criteria),
         )
         news = torch.empty(2, rows, dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda)
-        logits, step = decoder.read_prompts(), None
+        logits, step, beside = (
+            decoder.read_prompts(),
+            None,
+            torch.Stream(ids.device) if ids.is_cuda else None,
+        )
         for at in range(start, end):
-            scores = logits_processor(ids[:, :at], logits.clone())
+            scores = logits_processor(ids[:, :at], logits.clone()) if logits_processor else logits
             tokens = _drawn(scores) if config.do_sample else scores.argmax(dim=-1)
-            ids[:, at] = tokens if padding is None else tokens.masked_fill(is_done, padding)
-            is_done = is_done | stopping_criteria(ids[:, : at + 1], None)
-            decoder.tokens.copy_(ids[:, at, None])
-            news.copy_(torch.stack([ids[:, at], is_done]), non_blocking=ids.is_cuda)
-            # The GPU takes the next step while the host deals with this token.
+            tokens = (
+                tokens if padding is None or rows == 1 else tokens.masked_fill(is_done, padding)
+            )
+            decoder.tokens.copy_(tokens[:, None])
+            # The GPU takes the next step while the host and a second stream deal with this token.
             is_ahead = step is not None and ids.is_cuda and at + 1 < end
-            if ids.is_cuda:
-                copied = torch.cuda.current_stream(ids.device).record_event()
+            if beside:
+                beside.wait_stream(torch.accelerator.current_stream(ids.device))
                 logits = step() if step and is_ahead else logits
-                copied.synchronize()
+            with beside or contextlib.nullcontext():
+                ids[:, at] = tokens
+                is_done |= stopping_criteria(ids[:, : at + 1], None)
+                news.copy_(torch.stack([tokens, is_done]))
             if self._streamer is not None:
                 self._streamer.put(news[0].clone())
             if news[1].all() or at + 1 == end:

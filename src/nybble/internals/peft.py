@@ -38,7 +38,23 @@ def around_parameter_adapters(
     after_import("peft.tuners.lora.layer", wrap)
 
 
-def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
+def around_layer_adapters(decoding: Callable[..., Any], merging: Callable[..., Any]) -> None:
+    """Like the above, for how DoRA reads a layer's weight, and for merging into a layer."""
+
+    def wrap_dora(dora: Any) -> None:
+        name = "dequantize_module_weight"
+        if checked("peft's way of reading a weight for DoRA", lambda: getattr(dora, name), None):
+            _wrap(dora, name, decoding)
+
+    def wrap_layers(lora: Any) -> None:
+        _wrap(lora.Linear, "merge", merging)
+        _wrap(lora.Embedding, "merge", merging)
+
+    after_import("peft.tuners.lora.dora", wrap_dora)
+    after_import("peft.tuners.lora", wrap_layers)
+
+
+def _wrap(cls: Any, name: str, around: Callable[..., Any]) -> None:
     method = getattr(cls, name)
 
     @functools.wraps(method)

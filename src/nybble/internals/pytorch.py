@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from nybble.internals.forwards import has_own_forward
 
 Guards = Callable[..., bool]
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
-_BACKWARD_HOOK_TABLES = "_backward_hooks", "_backward_pre_hooks"
+_all_hook_tables = operator.itemgetter(*_HOOK_TABLES, "_backward_hooks", "_backward_pre_hooks")
 
 
 def _private(path: str, public: Any, check: Callable[[Any], object] = callable) -> Any:
@@ -63,11 +64,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return has_own_forward(module) or any(vars(module).get(name, True) for name in _HOOK_TABLES)
 
 
-def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """Return the hooks of the forward and backward passes, with None for a table that is gone."""
-    held = vars(module)
-    tables = [held.get(name, {0: None}) for name in (*_HOOK_TABLES, *_BACKWARD_HOOK_TABLES)]
-    return [hook for table in tables if table for hook in table.values()]
+def hooks_of(module: torch.nn.Module) -> Sequence[Any]:
+    """Return the hooks of the forward and backward passes, or one None if a table is gone."""
+    try:
+        tables = _all_hook_tables(vars(module))
+    except KeyError:
+        return [None]
+    return [hook for table in tables for hook in table.values()] if any(tables) else ()
 
 
 def is_fsdp_managed(module: torch.nn.Module) -> bool:

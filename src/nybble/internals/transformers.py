@@ -6,7 +6,7 @@ Each is checked at its first use, so importing this module does not import trans
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from nybble.internals.imports import after_import
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
+CACHE_NAMES = "cache", "past_key_values"  # the second is that of older versions
 _MARKS_OF_QUANTIZATION = (
     "hf_quantizer",
     "is_quantized",
@@ -33,7 +34,7 @@ _MARKS_OF_QUANTIZATION = (
 @functools.cache
 def _has(owner: str, *names: str) -> bool:
     def look_up() -> bool:
-        path = f"transformers.{owner}" if "." in owner else f"transformers:{owner}"
+        path = f"transformers.{owner}" if owner.islower() else f"transformers:{owner}"
         operator.attrgetter(*names)(pkgutil.resolve_name(path))
         return True
 
@@ -60,11 +61,81 @@ def keep_own_names(model: "PreTrainedModel") -> None:
         )
 
 
+def use_stored_names(model: "PreTrainedModel") -> None:
+    """Undo `keep_own_names`."""
+    for name in ("_weight_conversions", "save_pretrained"):
+        vars(model).pop(name, None)
+
+
+def stored_names(model: "PreTrainedModel", layers: list[str]) -> list[str]:
+    """Return what `save_pretrained` calls these layers."""
+    if not _has("core_model_loading", "revert_weight_conversion"):
+        return layers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights: Any = {f"{name}.weight": model.get_parameter(f"{name}.weight") for name in layers}
+    return [key.removesuffix(".weight") for key in revert_weight_conversion(model, weights)]
+
+
+def names_of_split_experts(model: "PreTrainedModel", stack: str) -> list[str]:
+    """Return the layers that each matrix of the parameter `stack` is saved as, such as w1, w3."""
+    if not _has("conversion_mapping", "get_model_conversion_mapping"):
+        return []
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    for conversion in get_model_conversion_mapping(model):
+        steps = {type(step).__name__ for step in getattr(conversion, "operations", ())}
+        is_stacking = "MergeModulelist" in steps and steps <= {"MergeModulelist", "Concatenate"}
+        if is_stacking and conversion.target_patterns[0].endswith(f"experts.{stack}"):
+            return [pattern.split(".")[-2] for pattern in conversion.source_patterns]
+    return []
+
+
 def forget_quantization(model: nn.Module) -> None:
     for name in _MARKS_OF_QUANTIZATION:
         vars(model).pop(name, None)
     for name in ("quantization_config", "_is_quantized"):
         vars(model.config).pop(name, None)
+
+
+def around_stored_quantization(choose: Callable[..., Any]) -> None:
+    """Let `choose` turn a model's stored `quantization_config`, and a user's, into the one to use.
+
+    It gets transformers' own function first.
+    """
+    from transformers.quantizers import AutoHfQuantizer
+
+    merge = functools.partial(choose, AutoHfQuantizer.merge_quantization_configs)
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)  # type: ignore[method-assign]
+
+
+def supply_state_dicts(kind: type) -> bool:
+    """Let a quantizer of this class replace what is in the files, as the one for GGUF can.
+
+    Returns False if that cannot be.
+    """
+    from transformers import PreTrainedModel
+
+    if not _has("PreTrainedModel", "_load_pretrained_model"):
+        return False
+    load = PreTrainedModel._load_pretrained_model
+
+    def supplied(
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        quantizer: Any = load_config.hf_quantizer
+        # It is called again for an adapter, when the model has lost that mark.
+        if isinstance(quantizer, kind) and getattr(model, "is_quantized", False):
+            state_dict = quantizer.get_state_dict()  # type: ignore[attr-defined]
+        return load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+    PreTrainedModel._load_pretrained_model = staticmethod(supplied)  # type: ignore[method-assign]
+    return True
 
 
 def mark_as_loaded(module: nn.Module) -> None:
@@ -202,8 +273,12 @@ def records_outputs(hook: object) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
+def block_names(model: "PreTrainedModel") -> Collection[str]:
+    return model._no_split_modules or ()
+
+
 def repeated_blocks(model: "PreTrainedModel") -> list[nn.Module]:
-    names = model._no_split_modules or ()
+    names = block_names(model)
     return [module for module in model.modules() if type(module).__name__ in names]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -19,9 +20,12 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 Grid = tuple[int, int, int]
 Launcher = Callable[[Grid, Sequence[Any]], None]
 
+_loading = threading.Lock()
+
 
 def _launcher(compiled: Any, stream_of: Callable[[], int], constants: Sequence[Any]) -> Launcher:
-    run = compiled.run  # this loads the kernel
+    with _loading:  # a second thread would find the kernel half loaded
+        run = compiled.run
     # The three Nones leave out Triton's profiling hooks.
     handles = compiled.function, compiled.packed_metadata, None, None, None
     return lambda grid, args: run(*grid, stream_of(), *handles, *args, *constants)

@@ -1,5 +1,6 @@
 """The kernel contract: one function an op, which checks its arguments and picks a backend."""
 
+from nybble.ops.adapters import adapter_gradients, add_adapters
 from nybble.ops.blockwise import (
     dequantize_blockwise,
     dequantize_unscaled,
@@ -9,8 +10,8 @@ from nybble.ops.blockwise import (
 )
 from nybble.ops.call_forms import dequantize_4bit, int8_linear, matmul_4bit
 from nybble.ops.decoder import add_and_norm, attend, gated, rotate_and_store, store_and_attend
-from nybble.ops.eight_bit import fp8_linear, recode_4bit
-from nybble.ops.experts import grouped_linear, route
+from nybble.ops.eight_bit import fp8_linear, fp8_linear_4bit, recode_4bit
+from nybble.ops.experts import add_experts, grouped_linear, route
 from nybble.ops.four_bit import quantize_4bit
 from nybble.ops.int8 import (
     int8_absmax,
@@ -19,7 +20,7 @@ from nybble.ops.int8 import (
     int8_quantize_rows,
     int8_scale_product,
 )
-from nybble.ops.joined import join_adapters, joined_linear, project, split_adapters
+from nybble.ops.joined import joined_linear, project
 from nybble.ops.layout import columns_from_layout, from_layout, to_layout
 from nybble.ops.op import OPS
 from nybble.ops.optimizer import optimizer_measure, optimizer_step
@@ -37,7 +38,10 @@ from nybble.ops.weight import dequantize, linear
 
 __all__ = [
     "OPS",
+    "adapter_gradients",
+    "add_adapters",
     "add_and_norm",
+    "add_experts",
     "attend",
     "columns_from_layout",
     "cross_entropy",
@@ -47,6 +51,7 @@ __all__ = [
     "dequantize_unscaled",
     "estimate_quantiles",
     "fp8_linear",
+    "fp8_linear_4bit",
     "from_layout",
     "gated",
     "gated_backward",
@@ -58,7 +63,6 @@ __all__ = [
     "int8_quantize_both_ways",
     "int8_quantize_rows",
     "int8_scale_product",
-    "join_adapters",
     "joined_linear",
     "linear",
     "matmul_4bit",
@@ -77,7 +81,6 @@ __all__ = [
     "rotate_backward",
     "route",
     "sparse_matmul",
-    "split_adapters",
     "store_and_attend",
     "to_layout",
 ]

@@ -24,6 +24,13 @@ def _has_whole_blocks(weight: PackedWeight) -> bool:
     return weight.shape[1] > 0 and weight.shape[1] % Scales.of(weight).blocksize == 0
 
 
+def _recodable_shape(weights: tuple[PackedWeight, ...]) -> tuple[int, int]:
+    shape = joined_shape(weights)
+    if not _has_whole_blocks(weights[0]):
+        raise ValueError("the weight must be a 4-bit matrix whose rows are whole blocks")
+    return shape
+
+
 @define_op("(PackedWeight[] weights, bool to_fp8, bool transpose) -> (Tensor, Tensor)")
 def recode_4bit(
     weights: tuple[PackedWeight, ...], to_fp8: bool, transpose: bool
@@ -32,17 +39,20 @@ def recode_4bit(
 
     W is the weights, one below the other.
     """
-    shape = joined_shape(weights)
-    if not _has_whole_blocks(weights[0]):
-        raise ValueError("recode_4bit needs a 4-bit matrix whose rows are whole blocks")
+    shape = _recodable_shape(weights)
     return (shape[::-1] if transpose else shape, torch.int8), (shape[:1], torch.float32)
+
+
+def has_one_pass(weight: PackedWeight) -> bool:
+    """Whether a kernel decodes it straight to 8 bits."""
+    return weight.codes.is_cuda and _has_whole_blocks(weight)
 
 
 def recode(
     weights: tuple[PackedWeight, ...], to_fp8: bool, transpose: bool
 ) -> tuple[Tensor, Tensor]:
-    """Like `recode_4bit`, for any weights. Only a GPU has a kernel that does it in one pass."""
-    if weights[0].codes.is_cuda and _has_whole_blocks(weights[0]):
+    """Like `recode_4bit`, for any weights."""
+    if has_one_pass(weights[0]):
         return recode_4bit(weights, to_fp8, transpose)
     parts = [dequantize(weight, torch.float32) for weight in weights]
     values = torch.cat(parts) if parts[1:] else parts[0]
@@ -66,3 +76,15 @@ def fp8_linear(x: Tensor, codes: Tensor, scales: Tensor, by_column: bool) -> tup
     if codes.shape[1] == 0:
         raise ValueError("fp8_linear needs at least one input feature")
     return (((x.shape[0], codes.shape[0]), x.dtype),)
+
+
+@define_op("(Tensor x, PackedWeight[] weights, bool transpose) -> Tensor")
+def fp8_linear_4bit(
+    x: Tensor, weights: tuple[PackedWeight, ...], transpose: bool
+) -> tuple[Output, ...]:
+    """Like `joined_linear`, by way of `recode_4bit` and `fp8_linear`."""
+    check_float("the input", x.dtype)
+    check_matrix("the input", x)
+    outputs, inputs = _recodable_shape(weights)[:: 1 if transpose else -1]
+    check_features(x, inputs)
+    return (((x.shape[0], outputs), x.dtype),)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nybble.formats.weight import PackedWeight
-from nybble.ops.checks import check_dtype, check_features, check_float, check_matrix
+from nybble.ops.checks import check_bias, check_dtype, check_features, check_float, check_matrix
 from nybble.ops.op import Output, define_op
 
 
@@ -39,15 +39,32 @@ def grouped_linear(
     return (((*choices.shape, outputs), x.dtype),)
 
 
-@define_op("(Tensor logits, int chosen, bool among_chosen) -> (Tensor, Tensor)")
-def route(logits: Tensor, chosen: int, among_chosen: bool) -> tuple[Output, ...]:
-    """Return each token's experts, from the highest logit down, and their shares.
+@define_op(
+    "(Tensor x, Tensor router, Tensor? bias, int chosen, bool among_chosen) -> (Tensor, Tensor)"
+)
+def route(
+    x: Tensor, router: Tensor, bias: Tensor | None, chosen: int, among_chosen: bool
+) -> tuple[Output, ...]:
+    """Return the experts of a few tokens, from the highest logit down, and their shares.
 
-    The shares are the softmax of all logits or, `among_chosen`, of those of these experts. Of equal
-    logits, the first wins.
+    The logits are `x @ router.T + bias`, in the dtype of `x`. The shares are the softmax of all
+    logits or, `among_chosen`, of those of these experts. Of equal logits, the first wins.
     """
-    check_float("logits", logits.dtype)
-    check_matrix("logits", logits)
-    if not 0 < chosen <= logits.shape[1]:
-        raise ValueError(f"cannot choose {chosen} of {logits.shape[1]} experts")
-    return ((logits.shape[0], chosen), torch.int64), ((logits.shape[0], chosen), logits.dtype)
+    for name, matrix in ("the input", x), ("router", router):
+        check_float(name, matrix.dtype)
+        check_matrix(name, matrix)
+    check_features(x, router.shape[1])
+    check_bias(bias, router.shape[0])
+    if not 0 < chosen <= router.shape[0]:
+        raise ValueError(f"cannot choose {chosen} of {router.shape[0]} experts")
+    return ((x.shape[0], chosen), torch.int64), ((x.shape[0], chosen), x.dtype)
+
+
+@define_op("(Tensor results, Tensor shares) -> Tensor")
+def add_experts(results: Tensor, shares: Tensor) -> tuple[Output, ...]:
+    """Return the sum of each token's `results` [tokens, chosen, size], times their shares."""
+    check_float("results", results.dtype)
+    check_float("shares", shares.dtype)
+    if results.dim() != 3 or shares.shape != results.shape[:2]:
+        raise ValueError(f"shares of shape {tuple(shares.shape)} do not fit {tuple(results.shape)}")
+    return (((results.shape[0], results.shape[2]), results.dtype),)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from nybble.formats.weight import PackedWeight
@@ -70,65 +69,3 @@ def project(
         outputs //= 2
     check_like("residual", residual, shape := (*x.shape[:-1], outputs), x.dtype)
     return ((shape, x.dtype),)
-
-
-def _check_places(
-    heights: Sequence[int], starts: Sequence[int], scales: Sequence[float], outputs: int
-) -> None:
-    if not heights or not len(heights) == len(starts) == len(scales):
-        raise ValueError("there must be at least one adapter, and a start and a scale for each")
-    if any(not 0 <= start <= outputs - rows for start, rows in zip(starts, heights, strict=True)):
-        raise ValueError(f"an adapter does not lie within the {outputs} outputs")
-
-
-@define_op(
-    "(Tensor[] downs, Tensor[] ups, int[] starts, float[] scales, int outputs, ScalarType dtype) "
-    "-> (Tensor, Tensor)"
-)
-def join_adapters(
-    downs: tuple[Tensor, ...],
-    ups: tuple[Tensor, ...],
-    starts: tuple[int, ...],
-    scales: tuple[float, ...],
-    outputs: int,
-    dtype: torch.dtype,
-) -> tuple[Output, ...]:
-    """Return the A and B of one LoRA adapter that does what all of these do.
-
-    A is the `downs`, one below the other. In B each of `ups`, times its scale, has columns of its
-    own and the rows from its start on. The rest is zero.
-    """
-    _check_places([up.shape[0] for up in ups], starts, scales, outputs)
-    for down, up in zip(downs, ups, strict=True):
-        for name, matrix in ("an adapter's A", down), ("an adapter's B", up):
-            check_float(name, matrix.dtype)
-            check_matrix(name, matrix)
-        check_like("an adapter's A", down, (up.shape[1], downs[0].shape[1]), down.dtype)
-    check_float("the adapters", dtype)
-    rank = sum(down.shape[0] for down in downs)
-    return ((rank, downs[0].shape[1]), dtype), ((outputs, rank), dtype)
-
-
-@define_op(
-    "(Tensor down, Tensor up, int[] ranks, int[] heights, int[] starts, float[] scales, "
-    "ScalarType dtype) -> Tensor[]"
-)
-def split_adapters(
-    down: Tensor,
-    up: Tensor,
-    ranks: tuple[int, ...],
-    heights: tuple[int, ...],
-    starts: tuple[int, ...],
-    scales: tuple[float, ...],
-    dtype: torch.dtype,
-) -> tuple[Output, ...]:
-    """The gradient of `join_adapters`: return that of each A, and then that of each B."""
-    for name, matrix in ("A", down), ("B", up):
-        check_float(name, matrix.dtype)
-        check_matrix(name, matrix)
-    _check_places(heights, starts, scales, up.shape[0])
-    check_float("the adapters", dtype)
-    if not sum(ranks) == down.shape[0] == up.shape[1] or min(ranks) < 0:
-        raise ValueError(f"the ranks {tuple(ranks)} do not add up to those of A and B")
-    shapes = *((rank, down.shape[1]) for rank in ranks), *zip(heights, ranks, strict=True)
-    return tuple((shape, dtype) for shape in shapes)

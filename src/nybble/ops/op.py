@@ -36,7 +36,7 @@ SCALES_SCHEMA = (
 )
 _WEIGHT_SCHEMA = "Tensor[] weight, str format, float[] settings, SymInt[] shape"
 
-_NUMBERS = frozenset([int, float])
+_NUMBERS, _TENSORS = frozenset([int, float]), frozenset([Tensor, torch.nn.Parameter])
 _PLAIN = _NUMBERS | {bool, str, type(None), torch.dtype}
 
 OPS: dict[str, "RegisteredOp"] = {}
@@ -234,16 +234,19 @@ class Op(RegisteredOp):
 def _gather(items: Sequence[Any], key: list[Any], tensors: list[Any]) -> None:
     """Each eager call pays for this, so the usual types are tested first."""
     for item in items:
-        if (kind := type(item)) in _PLAIN or (kind is tuple and item and type(item[0]) in _NUMBERS):
+        if (kind := type(item)) in _TENSORS:
+            tensors.append(item)
+            key.append(item.shape)
+        elif kind in _PLAIN or (kind is tuple and item and type(item[0]) in _NUMBERS):
             key.append(item)
         elif kind is PackedWeight:
             key += item.format.key, item.shape
             tensors += item.tensors
+        elif isinstance(item, (tuple, list)):
+            _gather(item, key, tensors)
         elif isinstance(item, Tensor):
             tensors.append(item)
             key.append(item.shape)
-        elif isinstance(item, (tuple, list)):
-            _gather(item, key, tensors)
         else:
             key.append(item)
 

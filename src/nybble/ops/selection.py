@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from nybble.backends import Backend, Planner
-from nybble.errors import BackendError, BackendMissing
+from nybble.errors import BackendError
 
 BACKEND_NAMES = ("reference", "cpu", "triton", "sycl")
 _FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",), "xpu": ("sycl", "triton")}
@@ -84,9 +84,7 @@ def _fastest(kernel: str, device_type: str) -> str:
     if device_type == "mps":
         _warn_once(chosen, "cpu", "that cannot run on mps; move the model to the CPU")
     for name, error in failures.items():
-        # With one fast backend at work, another that was never built is no news.
-        if chosen == "reference" or not isinstance(error, BackendMissing):
-            _warn_once(chosen, name, str(error))
+        _warn_once(chosen, name, str(error))
     return chosen
 
 

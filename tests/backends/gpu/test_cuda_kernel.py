@@ -14,10 +14,24 @@ from nybble.backends.gpu.runtime.cuda import compile_source
 from nybble.backends.gpu.runtime.target import Target
 from nybble.errors import BackendError, BuildError
 
+from support.grouped import random_weight
 from support.numerics import assert_same_bits
 from support.plans import plan_of, planned, run_plan
-from support.products import CAPABILITY, HALF, Product, needs_hopper, needs_nvidia
+from support.products import CAPABILITY, HALF, Product, assert_product, needs_hopper, needs_nvidia
 
+GROUPED = (
+    "gptq",
+    "gptq-8",
+    "int4",
+    "int4-rows",
+    "int8-rows",
+    "mxfp4",
+    "q4_0",
+    "q4_1",
+    "q4_k",
+    "q8_0",
+)
+GROUPED += tuple(f"trellis{bits}" for bits in range(2, 7))
 NESTED = {"quant_type": "nf4", "compress_statistics": True}
 
 
@@ -29,7 +43,7 @@ HOPPER = Target(90, 132)
 
 
 def test_it_compiles_to_machine_code_or_for_a_stand_in_to_ptx():
-    tile, macros = cuda.Tile(1, 1), {"COLUMNS": 256, "NESTED": 0}
+    tile, macros = cuda.Tile(1, 1), {"reader": "read_blocks.cuh", "COLUMNS": 256, "NESTED": 0}
     assert cuda.compile_tile(HOPPER, tile, torch.float16, **macros).startswith(b"\x7fELF")
     turing = Target(75, 132, is_stand_in=True)
     assert b".target sm_75" in cuda.compile_tile(turing, tile, torch.float16, **macros)
@@ -68,6 +82,31 @@ def test_ragged_edges(tile, dtype, columns, options):
         first = product.run(planned(cuda.matmul, tile))
         product.bias = product.bias.float()
         assert_same_bits(product.run(planned(cuda.matmul, tile)), first)
+
+
+@pytest.mark.gpu
+@needs_nvidia
+@pytest.mark.parametrize("variant", [*GROUPED, *["fp8-blocks"] * (CAPABILITY >= 89)])
+@pytest.mark.parametrize(
+    ("batch", "shape", "dtype"),
+    [
+        (1, (14336, 4096), HALF),
+        (1, (37, 768), torch.float16),
+        (19, (5000, 2304), HALF),
+        (3, (100, 256), torch.float16),
+    ],
+)
+def test_it_reads_weights_in_groups(target, variant, batch, shape, dtype):
+    weight, values = random_weight(variant, *shape, "cuda")
+    x, bias = (
+        (torch.randn(batch, shape[1]) / 8 + 0.05).to("cuda", dtype),
+        torch.randn(shape[0]).cuda(),
+    )
+    first, second = x.new_full((2, batch, shape[0]), torch.nan)
+    for out in first, second:
+        planned(cuda.matmul, cuda.tile_for(target, x, [weight], [bias]))(x, weight, bias, out)
+    assert_product(first, x, values, bias)
+    assert_same_bits(first, second)
 
 
 @pytest.mark.gpu

@@ -153,6 +153,13 @@ def test_the_streamed_int8_kernel(dtype, batch, rows, columns):
         check_int8_tile(int8_tiles.STREAMED, 1, x, rows, outlier_step, 10, threshold)
 
 
+@pytest.mark.skipif(CAPABILITY == 75, reason="Triton does not use Turing's tensor cores")
+@pytest.mark.parametrize("outlier_step", [None, 1, 41])
+def test_int8_without_picking(triton_device, outlier_step):
+    x = torch.randn(131, 784).to(triton_device, torch.float16)
+    check_int8_tile(int8_tiles.WIDE, 1, x, 133, outlier_step)
+
+
 def large_int8_product(offset=0):
     stored = torch.randint(-128, 128, (offset + 9000 * 512,), dtype=torch.int8, device="cuda")
     x, scales = 2 * torch.randn(200, 512, device="cuda").half(), torch.rand(9000, device="cuda")

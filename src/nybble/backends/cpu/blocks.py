@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu.builds import active_isa, library
+from nybble.backends.cpu.builds import BFLOAT16_ISAS, active_isa, library
+from nybble.backends.cpu.groups import has_kernel
 from nybble.backends.native.arguments import DTYPES
 from nybble.backends.native.declarations import address, enum
+from nybble.backends.native.groups import layout_of, tensors_of
 from nybble.formats.four_bit import TABLES
+from nybble.formats.groups import Groups
 from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
 Fields = dict[str, Any]  # of a C struct
 _RUN = 64  # the 4-bit kernels take so many weights at a time
-_BFLOAT16_ISAS = ("avx512bf16", "amx")
 
 
 class NoKernel(Exception):
@@ -63,6 +65,8 @@ class Description:
         format, codes = weight.format, {"stored": {"values": self.address(weight.codes)}}
         if (kernel := format.product_kernel(transpose=True)) == "int8_linear":
             return "bytes", codes | {"absmax": self.address(weight.tensors[1])}
+        if kernel == "matmul_groups":
+            return "in_groups", self._groups(Groups.of(weight))
         if kernel != "matmul_4bit":
             raise NoKernel(f"it has no product for {format.name}")
         scales = Scales.of(weight)._asdict()
@@ -71,12 +75,20 @@ class Description:
         fields = {key: x if isinstance(x, int) else self.address(x) for key, x in scales.items()}
         return "nibbles", codes | fields | {"table": TABLES[format.name]}
 
+    def _groups(self, groups: Groups) -> Fields:
+        if not has_kernel(groups):
+            raise NoKernel("it takes only whole groups, in multiples of 32")
+        if groups.order is not None and len(groups.order) > 1:
+            raise NoKernel("it takes no experts in activation order")
+        tensors = {name: self.address(x) for name, x in tensors_of(groups).items()}
+        return {"layout": layout_of(groups), "groups": tensors, "order": self.address(groups.order)}
+
 
 def is_fastest_for_prompts(weight: Tensor | PackedWeight, dtype: torch.dtype) -> bool:
     """Say whether the one call beats a layer's own product, for many tokens in `dtype`."""
     isa = active_isa()
     if isinstance(weight, Tensor):  # PyTorch is slow where it has to emulate 16-bit floats
-        return dtype != torch.float32 and not (dtype == torch.bfloat16 and isa in _BFLOAT16_ISAS)
+        return dtype != torch.float32 and not (dtype == torch.bfloat16 and isa in BFLOAT16_ISAS)
     has_tiles = isa == "amx" and dtype == torch.bfloat16
     is_four_bit = weight.format.product_kernel(transpose=True) == "matmul_4bit"
     return is_four_bit and isa not in ("portable", "neon") and not has_tiles

@@ -11,6 +11,7 @@ from nybble.errors import BackendError, BackendMissing
 
 ARM_ISAS = ("portable", "neon")
 X86_ISAS = ("portable", "avx2", "avx512bw", "avx512", "avx512bf16", "amx")
+BFLOAT16_ISAS = ("avx512bf16", "amx")
 ISAS = ARM_ISAS if platform.machine() in ("aarch64", "arm64") else X86_ISAS
 
 
@@ -35,7 +36,7 @@ def active_isa() -> str:
     cap = os.environ.get("NYBBLE_CPU_ISA", "").lower() or ISAS[-1]
     if cap not in ISAS:
         raise BackendError(f"NYBBLE_CPU_ISA must be one of {', '.join(ISAS)}, got {cap!r}")
-    return supported_isas()[: ISAS.index(cap) + 1][-1]
+    return [isa for isa in supported_isas() if ISAS.index(isa) <= ISAS.index(cap)][-1]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import functools
 from nybble.backends import Backend, by_name, dequantized, on_each_batch, one_step
 from nybble.backends.centered import center_and_quantize
 from nybble.backends.reference import (
+    adapters,
     blockwise,
     decoder,
     eight_bit,
@@ -20,9 +21,9 @@ from nybble.backends.reference import (
 )
 
 # These only combine PyTorch's operators. A backend may replace them.
-HELPERS = by_name(dequantized.HELPERS) | by_name(
+HELPERS = dequantized.HELPERS | by_name(
     one_step(kernel)
-    for family in (decoder, training, eight_bit, experts, joined)
+    for family in (adapters, decoder, training, eight_bit, experts, joined)
     for kernel in family.KERNELS
 )
 # PyTorch's own operators already do these at full speed, so the other backends share them.

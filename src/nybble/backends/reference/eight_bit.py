@@ -61,4 +61,13 @@ def fp8_linear(x: Tensor, codes: Tensor, scales: Tensor, by_column: bool, out: T
     out.copy_(fp8_product(rounded, largest / FP8_MAX**2, codes, others, out.dtype))
 
 
-KERNELS = (recode_4bit, fp8_linear)
+def fp8_linear_4bit(
+    x: Tensor, weights: Sequence[PackedWeight], transpose: bool, out: Tensor
+) -> None:
+    codes = x.new_empty((out.shape[1], x.shape[1]), dtype=torch.int8)
+    scales = x.new_empty(codes.shape[not transpose], dtype=torch.float32)
+    recode_4bit(weights, True, not transpose, codes, scales)
+    fp8_linear(x, codes, scales, not transpose, out)
+
+
+KERNELS = (recode_4bit, fp8_linear, fp8_linear_4bit)

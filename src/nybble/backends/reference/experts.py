@@ -1,5 +1,7 @@
 """A mixture of experts in any format, one expert at a time. This reads the choices on the host."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -47,11 +49,19 @@ def grouped_linear(
             results[rows] = 0
 
 
-def route(logits: Tensor, chosen: int, among_chosen: bool, choices: Tensor, shares: Tensor) -> None:
-    scores = logits.detach().float()
+@torch.no_grad()
+def route(x: Tensor, router: Tensor, bias: Tensor | None, chosen: int, *rest: Any) -> None:
+    (among_chosen, choices, shares), logits = rest, x.new_empty(len(x), len(router))
+    offsets = x.new_zeros(()) if bias is None else bias.to(x.dtype)
+    scores = torch.addmm(offsets, x, router.T.to(x.dtype), out=logits).float()
     choices.copy_(scores.argsort(dim=1, descending=True, stable=True)[:, :chosen])
     own = scores.softmax(1).gather(1, choices)
     shares.copy_(own / own.sum(1, keepdim=True) if among_chosen else own)
 
 
-KERNELS = (grouped_linear, route)
+@torch.no_grad()
+def add_experts(results: Tensor, shares: Tensor, out: Tensor) -> None:
+    out.copy_((results.float() * shares[..., None]).sum(1))
+
+
+KERNELS = (grouped_linear, route, add_experts)

@@ -1,7 +1,6 @@
 """Products with several weights. Each weight's own product runs on the fastest backend."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,29 +39,4 @@ def project(x: Tensor, weights: Sequence[PackedWeight], biases: Any, *rest: Any)
         torch.add(x.new_zeros(()) if residual is None else residual, joined, alpha=factor, out=out)
 
 
-def _blocks(up: Tensor, own: Sequence[Tensor], starts: Sequence[int]) -> Iterator[Tensor]:
-    """Yield each adapter's part of the joined B."""
-    firsts = itertools.accumulate((item.shape[1] for item in own), initial=0)
-    for item, start, first in zip(own, starts, firsts, strict=False):
-        yield up[start : start + item.shape[0], first : first + item.shape[1]]
-
-
-@torch.no_grad()
-def join_adapters(downs: Any, ups: Any, starts: Any, scales: Any, *rest: Any) -> None:
-    *_, down, up = rest
-    down.copy_(torch.cat(downs) if downs[1:] else downs[0])
-    for block, own, scale in zip(_blocks(up.zero_(), ups, starts), ups, scales, strict=True):
-        torch.mul(own, scale, out=block)
-
-
-@torch.no_grad()
-def split_adapters(down: Tensor, up: Tensor, ranks: Any, _: Any, *rest: Any) -> None:
-    starts, scales, dtype, *outs = rest
-    downs, ups = outs[: len(ranks)], outs[len(ranks) :]
-    for out, part in zip(downs, down.split(ranks), strict=True):
-        out.copy_(part)
-    for out, block, scale in zip(ups, _blocks(up, ups, starts), scales, strict=True):
-        torch.mul(block.to(dtype), scale, out=out)
-
-
-KERNELS = (joined_linear, project, join_adapters, split_adapters)
+KERNELS = (joined_linear, project)

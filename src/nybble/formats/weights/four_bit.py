@@ -114,6 +114,14 @@ class FourBit(WeightFormat):
         shape = torch.Size([len(parts), *parts[0].shape])
         return PackedWeight(self, shape, parts[0].dtype, (codes, *self.nest(absmax)))
 
+    def gains_for(self, weight: PackedWeight) -> Tensor | None:
+        blocks, rest = divmod(count_of(weight.shape), self.blocksize)
+        return None if rest else torch.ones(blocks, device=weight.codes.device)
+
+    def rescaled(self, weight: PackedWeight, gains: Tensor) -> PackedWeight:
+        scales = Scales.of(weight).decode(torch.arange(len(gains), device=gains.device))
+        return weight._replace(tensors=(weight.codes, *self.nest(scales * gains)))
+
     def entries(self, weight: PackedWeight) -> dict[str, Tensor]:
         return state_of(weight).as_dict(packed=True)
 

@@ -65,7 +65,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def _run_the_hidden_one() -> None:
     """This module hides one of its name that the installation may have."""
-    others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    others = sys.path[[Path(folder) for folder in sys.path].index(Path(__file__).parent) + 1 :]
     spec: Any = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))

@@ -78,7 +78,7 @@ def encode_ascending(values: tl.tensor, code: tl.tensor, PTX: tl.constexpr) -> t
 
     It walks there from the signed dynamic map's codes, so any other code takes many more steps.
     """
-    codes, is_moving = dynamic_code(values, True, False).to(tl.int32), True
+    codes, is_moving = dynamic_code(values).to(tl.int32), True
     while is_moving:
         entry = gather(code, codes, PTX)
         below = (gather(code, tl.maximum(codes - 1, 0), PTX) + entry) * 0.5

@@ -9,7 +9,7 @@ from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of
 from nybble.backends.gpu.experts.kernels import grouped_matmul, sort_pairs
 from nybble.backends.gpu.four_bit import cuda
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder
-from nybble.backends.gpu.four_bit.product import MIN_RUN, run_length
+from nybble.backends.gpu.four_bit.product import MIN_RUN, is_four_bit, run_length
 from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.launch import float_operands, launch
 from nybble.backends.gpu.runtime.target import Target, target_of
@@ -49,16 +49,10 @@ def choose_tile(
 def grouped_linear(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> None:
     (bias, choices, transpose, out), (experts, rows, columns) = rest, weight.shape
     target, pairs = target_of(plan.device), choices.numel()
-    if pairs <= _UNSORTED_SHARE * experts and transpose and _in_cuda(plan, x, weight, *rest):
+    if in_cuda(plan, x, weight, *rest):
         return
     tile = choose_tile(target, x.dtype, pairs / experts, x.shape[-1], transpose)
-    tiles, order, counts = pairs, None, None
-    if tile.pairs > 1:
-        order, counts = (plan.scratch((size,), torch.int32) for size in (pairs, experts + 1))
-        sorting = choices, order, counts, pairs
-        plan.prologue.append(launch(plan, sort_pairs, experts + 1, *sorting, EXPERTS=experts))
-        tiles = min(pairs // tile.pairs + experts + 1, pairs)
-
+    tiles, order, counts = sorted_pairs(plan, tile, choices, experts)
     operand = x.dtype if tile.pairs > 1 else torch.float32
     tensors, reading = _readable(plan, weight, choices, tile.pairs == 1, x.dtype)
     if reading["RUN"]:
@@ -83,17 +77,26 @@ def grouped_linear(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> 
     plan.main.append(step)
 
 
-def _in_cuda(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> bool:
-    (bias, choices, _, out), target = rest, target_of(plan.device)
-    is_four_bit = weight.format.product_kernel(True) == "matmul_4bit"
-    if not (is_four_bit and cuda.accepts(target, x, weight, bias)):
+def sorted_pairs(plan: Plan, tile: Tile, choices: Operand, experts: int) -> tuple[int, Any, Any]:
+    """Return how many tiles the pairs may take, their order, and each expert's count."""
+    pairs = choices.numel()
+    if tile.pairs == 1:
+        return pairs, None, None
+    order, counts = (plan.scratch((size,), torch.int32) for size in (pairs, experts + 1))
+    sorting = choices, order, counts, pairs
+    plan.prologue.append(launch(plan, sort_pairs, experts + 1, *sorting, EXPERTS=experts))
+    return min(pairs // tile.pairs + experts + 1, pairs), order, counts
+
+
+def in_cuda(plan: Plan, x: Operand, weight: PackedWeight, *rest: Any) -> bool:
+    """Plan the kernel for small batches, if the pairs are few and it can read the weight."""
+    (bias, choices, transpose, out), target = rest, target_of(plan.device)
+    if choices.numel() > _UNSORTED_SHARE * weight.shape[0] or not transpose:
         return False
-    experts, rows, columns = weight.shape
-    tile = cuda.choose_tile(target, 1, [rows] * choices.numel(), columns)
-    if tile is None or experts * rows * columns > cuda.MAX_WEIGHTS:
+    if (tile := cuda.tile_for(target, x, [weight], [bias], choices=choices.numel())) is None:
         return False
     operands = x, [weight], [bias], cuda.Extras(choices=choices), out
-    return attempt("CUDA 4-bit", cuda.project, plan, tile._replace(batch_tiles=1), *operands)
+    return attempt("CUDA 4-bit", cuda.project, plan, tile, *operands)
 
 
 def _readable(
@@ -101,10 +104,7 @@ def _readable(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the kernel's five tensors of the weight, and the constants that describe them."""
     reading = {"BY_PAIR": False, "DECODER": None, "RUN": 0, "RUN_SHIFT": 0, "GROUP_SHIFT": 0}
-    if (
-        weight.format.product_kernel(True) == "matmul_4bit"
-        and (run := run_length(weight)) >= MIN_RUN
-    ):
+    if is_four_bit(weight) and (run := run_length(weight)) >= MIN_RUN:
         scales = Scales.of(weight)
         reading |= {"RUN": run, "RUN_SHIFT": shift_of(scales.blocksize // run)}
         if is_few or choices.numel() < 16 * weight.shape[0]:

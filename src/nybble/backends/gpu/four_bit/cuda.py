@@ -4,42 +4,52 @@ Triton cannot express this kernel, nor that of `batches.py`.
 """
 
 import functools
-import itertools
+import math
 import struct
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from nybble.backends.gpu.four_bit import readers
+from nybble.backends.gpu.four_bit.nibbles import planes_of
 from nybble.backends.gpu.runtime import cuda
 from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan, Step
-from nybble.formats.four_bit import TABLES
-from nybble.formats.scales import Scales, block_count
+from nybble.formats.layouts import round_up
+from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
-_WARPS, _SLICE, _BLOCKSIZE = 8, 256, 64
-_TABLE_BYTES, _SLOT_BYTES, _SLOTS = 34 << 10, 2304, 4
+_SLICE = 256
+_TABLE_BYTES, _SLOT_BYTES, _ALL_SLOTS = 34 << 10, 2304, 32
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ACTIVATIONS = None, "silu", "gelu_pytorch_tanh"
-MAX_WEIGHTS = 1 << 36  # blocks are counted in 32 bits
-_MAX_COLUMNS = 1 << 22  # and so are places within a tile
+_PREFETCHED_BYTES = 4 << 20  # more would hold up the kernel that is still running
+MAX_WEIGHTS = 1 << 36  # groups of 32 are counted in 32 bits
+MAX_COLUMNS = 1 << 22  # and so are places within a tile
 
 
 class Tile(NamedTuple):
     row_tiles: int  # of 16
     batch_tiles: int  # of 8
+    is_single: bool = False  # it takes one input instead
+    warps: int = 8
 
     def slots(self, target: Target) -> int:
-        return min(_SLOTS, (target.shared_bytes - _TABLE_BYTES) // (_WARPS * _SLOT_BYTES))
+        """For each warp."""
+        room = (target.shared_bytes - _TABLE_BYTES) // _SLOT_BYTES
+        # Without a fifth, Hopper starts two of these on one multiprocessor and leaves another idle.
+        extra = self.is_single and self.warps == 8 and target.is_hopper
+        return min(_ALL_SLOTS, room) // self.warps + extra
 
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
-        return max(_TABLE_BYTES + _WARPS * self.slots(target) * _SLOT_BYTES, _WARPS * sums)
+        return max(_TABLE_BYTES + self.warps * self.slots(target) * _SLOT_BYTES, self.warps * sums)
 
     def blocks(self, batch: int, rows: int) -> int:
-        return block_count(rows, 16 * self.row_tiles) * block_count(batch, 8 * self.batch_tiles)
+        inputs = 1 if self.is_single else 8 * self.batch_tiles
+        return block_count(rows, 16 * self.row_tiles) * block_count(batch, inputs)
 
 
 class Extras(NamedTuple):
@@ -54,30 +64,68 @@ class Extras(NamedTuple):
     choices: Operand | None = None
 
 
-def tiles_for(target: Target) -> list[Tile]:
+def tiles_for(target: Target, tallest: Sequence[int] = readers.TALLEST) -> list[Tile]:
     """As many rows as the registers and the shared memory have room for."""
-    limits = ((1, 8), (2, 8), (4, 2)) if target.capability >= 80 else ((1, 8), (2, 5))
+    if target.capability < 80:  # where the copies wait in registers
+        tallest = tallest[0], tallest[1] - 3, 0
+    limits = zip((1, 2, 4), tallest, strict=True)
     tiles = [Tile(rows, batch) for batch, most in limits for rows in range(1, most + 1)]
+    widths = (8, 16) if target.shared_bytes >= _TABLE_BYTES + _ALL_SLOTS * _SLOT_BYTES else (8,)
+    tiles += [Tile(rows, 1, True, warps) for warps in widths for rows in range(1, 9)]
     return [tile for tile in tiles if tile.shared_bytes(target) <= target.shared_bytes]
 
 
+def tile_for(
+    target: Target,
+    x: Operand,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Operand | None],
+    is_gated: bool = False,
+    choices: int = 0,
+) -> Tile | None:
+    """Return the tile for these operands, or None if the kernel cannot read them.
+
+    With `choices`, the one weight is a stack, of which each choice multiplies a single input.
+    """
+    if not all(accepts(target, x, *pair) for pair in zip(weights, biases, strict=True)):
+        return None
+    first, *others = cast(list[readers.Reader], [*map(readers.reader_of, weights)])
+    if (
+        any(other.macros != first.macros for other in others)
+        or math.prod(weights[0].shape) > MAX_WEIGHTS
+    ):
+        return None
+    heights, batch = [weight.shape[-2] for weight in weights], x.shape[:-1].numel()
+    sizes = (1, heights * choices) if choices else (batch, heights)
+    return choose_tile(target, *sizes, x.shape[-1], is_gated, first.tallest)
+
+
 def choose_tile(
-    target: Target, batch: int, heights: Sequence[int], columns: int, is_gated: bool = False
+    target: Target,
+    batch: int,
+    heights: Sequence[int],
+    columns: int,
+    is_gated: bool = False,
+    tallest: Sequence[int] = readers.TALLEST,
 ) -> Tile | None:
     """Return the quickest tile for weights of so many rows, or None if it has none for them."""
-    fits = min(heights) >= 16 and 0 < columns <= _MAX_COLUMNS and columns % _SLICE == 0
+    fits = min(heights) >= 16 and 0 < columns <= MAX_COLUMNS and columns % _SLICE == 0
     if not fits or sum(heights) * columns > MAX_WEIGHTS:
         return None
     # One tile serves all batches up to a power of two, so that few are compiled.
-    batch, heights = max(1 << (batch - 1).bit_length(), 8), heights[: 1 if is_gated else None]
+    batch = 1 if batch == 1 else max(1 << (batch - 1).bit_length(), 8)
+    heights = heights[: 1 if is_gated else None]
+    slices = columns // _SLICE * (1 + is_gated)
 
-    def nanoseconds(tile: Tile) -> int:
+    def cost(tile: Tile) -> tuple[int, int]:
+        """Nanoseconds first. Then, more warps hide more latency, if each has a slice."""
         a_slice = tile.row_tiles * (55 + 13 * tile.batch_tiles) + 45 * tile.batch_tiles
-        blocks = sum(tile.blocks(batch, each) for each in heights)
-        slices = columns // _SLICE * (1 + is_gated)
-        return block_count(blocks, target.multiprocessors) * (1500 + slices * a_slice)
+        waves = block_count(sum(tile.blocks(batch, x) for x in heights), target.multiprocessors)
+        nanoseconds = waves * (1500 + slices * a_slice)
+        return nanoseconds, -tile.warps if tile.warps <= slices else tile.warps
 
-    return min((x for x in tiles_for(target) if 16 * x.row_tiles <= min(heights)), key=nanoseconds)
+    tiles = (tile for tile in tiles_for(target, tallest) if tile.is_single == (batch == 1))
+    return min((tile for tile in tiles if 16 * tile.row_tiles <= min(heights)), key=cost)
 
 
 def has_element(target: Target, dtype: torch.dtype) -> bool:
@@ -85,11 +133,11 @@ def has_element(target: Target, dtype: torch.dtype) -> bool:
 
 
 def accepts(target: Target, x: Operand, weight: PackedWeight, bias: Operand | None) -> bool:
-    packed, scales = weight.codes, Scales.of(weight)
     return (
         has_element(target, x.dtype)
-        and scales.blocksize == _BLOCKSIZE
-        and (x.data_ptr() | packed.data_ptr() | scales.absmax.data_ptr()) % 16 == 0
+        and x.data_ptr() % 16 == 0
+        and (reader := readers.reader_of(weight)) is not None
+        and target.capability >= reader.oldest
         and (bias is None or bias.dtype in (x.dtype, torch.float32))
     )
 
@@ -100,25 +148,43 @@ def can_norm(tile: Tile, norm: Operand, offset: float) -> bool:
     return norm.dtype == torch.bfloat16 and is_usual and tile.batch_tiles == 1
 
 
-def compile_tile(target: Target, tile: Tile, dtype: torch.dtype, **macros: int) -> bytes:
-    """`macros` are NESTED and COLUMNS, and any of PARTS, NORM, ACTIVATION and CHOSEN."""
-    definitions = {"PARTS": 1, "NORM": 0, "ACTIVATION": 0, "CHOSEN": 0} | macros
-    definitions |= {"ROW_TILES": tile.row_tiles, "BATCH_TILES": tile.batch_tiles, "WARPS": _WARPS}
+def compile_tile(
+    target: Target, tile: Tile, dtype: torch.dtype, reader: str, **macros: int
+) -> bytes:
+    """`macros` are COLUMNS, the `reader`'s, and any of PARTS, NORM, ACTIVATION and CHOSEN."""
+    definitions = {
+        "BITS": 4,
+        "IN_PLANES": 0,
+        "NESTED": 0,
+        "PARTS": 1,
+        "NORM": 0,
+        "ACTIVATION": 0,
+        "CHOSEN": 0,
+    } | macros
+    definitions |= zip(("ROW_TILES", "BATCH_TILES", "SINGLE", "WARPS"), tile, strict=True)
     definitions |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
-    return compile_kernel("four_bit_matmul", target, dtype, definitions)
+    headers = "copier.cuh", "slices.cuh", reader
+    return compile_kernel("four_bit_matmul", target, dtype, definitions, *headers)
 
 
-def compile_kernel(name: str, target: Target, dtype: torch.dtype, macros: dict[str, int]) -> bytes:
+def compile_kernel(
+    name: str, target: Target, dtype: torch.dtype, macros: dict[str, int], *headers: str
+) -> bytes:
     options = [f"-D{macro}={int(value)}" for macro, value in macros.items()]
-    files = [resources.files(__package__) / item for item in ("tensor_cores.cuh", f"{name}.cu")]
-    source = "".join(file.read_text() for file in files)
+    folder, names = (
+        resources.files(__package__) / "sources",
+        ("tensor_cores.cuh", *headers, f"{name}.cu"),
+    )
+    source = "".join((folder / item).read_text() for item in names)
     return cuda.compile_cached(source, target, [f'-DELEMENT="{_ELEMENTS[dtype]}"', *options])
 
 
 @functools.cache
-def _kernel(device: torch.device, tile: Tile, dtype: torch.dtype, **macros: int) -> cuda.Kernel:
-    code = compile_tile(target := target_of(device), tile, dtype, **macros)
-    return cuda.Kernel(device, code, "four_bit_matmul", 32 * _WARPS, tile.shared_bytes(target))
+def _kernel(
+    device: torch.device, tile: Tile, dtype: torch.dtype, reader: str, **macros: int
+) -> cuda.Kernel:
+    code = compile_tile(target := target_of(device), tile, dtype, reader, **macros)
+    return cuda.Kernel(device, code, "four_bit_matmul", 32 * tile.warps, tile.shared_bytes(target))
 
 
 def matmul(plan: Plan, tile: Tile, x: Operand, weight: Any, bias: Any, out: Operand) -> None:
@@ -134,27 +200,24 @@ def project(
     extras: Extras,
     out: Operand,
 ) -> None:
-    scales, batch, choices = Scales.of(weights[0]), out.shape[:-1].numel(), extras.choices
-    macros = {"NESTED": scales.nested_absmax is not None, "COLUMNS": x.shape[-1]}
+    reader: Any = readers.reader_of(weights[0])
+    batch, columns, choices = out.shape[:-1].numel(), x.shape[-1], extras.choices
+    macros = reader.macros | {"COLUMNS": columns, "CHOSEN": choices is not None}
     macros |= {"PARTS": len(weights), "ACTIVATION": _ACTIVATIONS.index(extras.activation)}
     macros["NORM"] = 0 if extras.norm is None else 1 + int(extras.offset)
-    kernel = _kernel(plan.device, tile, x.dtype, CHOSEN=choices is not None, **macros)
+    kernel = _kernel(plan.device, tile, x.dtype, reader.header, **macros)
     heights = [weight.shape[-2] for weight in weights]
 
     # The kernel's struct `Arguments`: pointers as operands, and the rest as bytes.
-    table = torch.tensor(TABLES[weights[0].format.name], dtype=x.dtype, device="cpu")
-    sizes = batch, out.shape[-1], max(scales.nested_blocksize.bit_length() - 1, 0)
-    routing = weights[0].shape[0], batch // x.shape[:-1].numel()
-    floats = extras.eps, extras.factor, *table.view(torch.uint16).tolist()
-    fields: list[Any] = [x, out, extras.norm, extras.residual, choices]
-    fields.append(struct.pack("5I2f16H4x", *sizes, *routing, *floats))
-    firsts = itertools.accumulate(heights, initial=0)
-    for weight, bias, first in zip(weights, biases, firsts, strict=False):
-        is_wide = bias is not None and bias.dtype == torch.float32
-        numbers = struct.pack("3I4x", weight.shape[-2], first, is_wide)
-        fields += weight.codes, *Scales.of(weight).tensors(), bias, numbers
+    sizes = batch, out.shape[-1], weights[0].shape[0], batch // x.shape[:-1].numel()
+    prefetched = min(
+        round_up(8 * _PREFETCHED_BYTES // (sum(heights) * macros["BITS"]) + 1, _SLICE), columns
+    )
+    low, high = planes_of(reader.levels, x.dtype)
+    numbers = struct.pack("5I2f8I4x", *sizes, prefetched, extras.eps, extras.factor, *low, *high)
+    fields: list[Any] = [x, out, extras.norm, extras.residual, choices, numbers]
+    fields += readers.part_fields(weights, biases)
 
-    room = batch if choices is None else 8 * batch  # a pair takes a whole tile of inputs
-    blocks = sum(tile.blocks(room, rows) for rows in heights[: 1 if extras.activation else None])
+    blocks = sum(tile.blocks(batch, rows) for rows in heights[: 1 if extras.activation else None])
     step = Step(f"four_bit_matmul in CUDA (grid {blocks})", kernel.launcher(blocks, fields))
     plan.main.append(step)

@@ -7,7 +7,7 @@ from nybble.backends import dequantized
 from nybble.backends.gpu.decoder.between import add_and_norm
 from nybble.backends.gpu.four_bit import cuda
 from nybble.backends.gpu.four_bit.codec import dequantize_joined
-from nybble.backends.gpu.four_bit.product import ways_for
+from nybble.backends.gpu.four_bit.product import is_four_bit, ways_for
 from nybble.backends.gpu.four_bit.tiles import CUDA
 from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.target import target_of
@@ -18,14 +18,10 @@ from nybble.formats.weight import PackedWeight
 _MAX_FUSED_BATCH = 256  # beyond it, one dequantizing launch and one product are the fastest
 
 
-def _is_four_bit(weight: PackedWeight) -> bool:
-    return weight.format.product_kernel(True) == "matmul_4bit" and 0 not in weight.shape
-
-
 def joined_linear(
     plan: Plan, x: Operand, weights: Sequence[PackedWeight], transpose: bool, out: Operand
 ) -> None:
-    is_plain = all(_is_four_bit(item) and dequantized.is_aligned(item.shape) for item in weights)
+    is_plain = all(is_four_bit(item) and dequantized.is_aligned(item.shape) for item in weights)
     if not is_plain or (transpose and x.shape[0] <= _MAX_FUSED_BATCH):
         HELPERS["joined_linear"](plan, x, weights, transpose, out)
         return
@@ -38,15 +34,9 @@ def project(
     plan: Plan, x: Operand, weights: Sequence[PackedWeight], biases: Any, *rest: Any
 ) -> None:
     extras, target, out = cuda.Extras(*rest[:-1]), target_of(plan.device), rest[-1]
-    batch, heights = x.shape[:-1].numel(), [weight.shape[0] for weight in weights]
-    is_served = all(
-        _is_four_bit(weight)
-        and cuda.accepts(target, x, weight, bias)
-        and ways_for(plan.device, x.dtype, batch, *weight.shape)[0] == CUDA
-        for weight, bias in zip(weights, biases, strict=True)
-    )
-    sizes = batch, heights, x.shape[-1], extras.activation is not None
-    tile = cuda.choose_tile(target, *sizes) if is_served else None
+    ways = (ways_for(plan.device, x.dtype, x.shape[:-1].numel(), *item.shape) for item in weights)
+    is_small, is_gated = all(first == CUDA for first, *_ in ways), extras.activation is not None
+    tile = cuda.tile_for(target, x, weights, biases, is_gated) if is_small else None
     if not (tile and attempt("CUDA 4-bit", _fused, plan, tile, x, weights, biases, extras, out)):
         HELPERS["project"](plan, x, weights, biases, *rest)
 

@@ -7,6 +7,7 @@ unit, so shifts are written as multiplications, which run elsewhere.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -92,7 +93,11 @@ def _select(
 
 
 def byte_planes(quant_type: str, dtype: torch.dtype) -> list[list[int]]:
-    table = torch.tensor(TABLES[quant_type], dtype=dtype, device="cpu")
+    return planes_of(TABLES[quant_type], dtype)
+
+
+def planes_of(levels: Sequence[float], dtype: torch.dtype) -> list[list[int]]:
+    table = torch.tensor(levels, dtype=dtype, device="cpu")
     return table.view(torch.uint8).view(16, -1).T.contiguous().view(torch.uint32).tolist()
 
 

@@ -67,6 +67,11 @@ def matmul_4bit(
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
 
 
+def is_four_bit(weight: PackedWeight) -> bool:
+    """Whether the kernels of this package can read it."""
+    return weight.format.product_kernel(True) == "matmul_4bit" and 0 not in weight.shape
+
+
 def ways_for(device: torch.device, dtype: torch.dtype, *sizes: int) -> list[str]:
     """Return the names of the kernels to try. `sizes` are the batch, the rows and the columns."""
     tuned = choices.chosen(device, dtype, "4-bit", *sizes)
@@ -80,8 +85,7 @@ def _decode_while_multiplying(
     target, (rows, columns), operands = target_of(plan.device), weight.shape, (x, weight, bias, out)
     batch, address, run = out.numel() // rows, weight.codes.data_ptr(), run_length(weight)
     if way == CUDA:
-        fits = batch <= MAX_CUDA_BATCH and cuda.accepts(target, x, weight, bias)
-        own = cuda.choose_tile(target, batch, [rows], columns) if fits else None
+        own = cuda.tile_for(target, x, [weight], [bias]) if batch <= MAX_CUDA_BATCH else None
         return own is not None and attempt("CUDA 4-bit", cuda.matmul, plan, own, *operands)
     if way == BATCHES:
         fits = batches.accepts(target, *operands)

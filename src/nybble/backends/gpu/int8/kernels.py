@@ -273,6 +273,7 @@ def matmul(
     STEP: tl.constexpr,
     FLOAT_STEP: tl.constexpr,
     SPLITS: tl.constexpr,
+    PICKS: tl.constexpr,
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
     PTX: tl.constexpr,
@@ -280,7 +281,8 @@ def matmul(
 ) -> None:
     """Without `absmax`, the bare int32 product; without `marks`, no outliers.
 
-    If that product is `given`, as [M, N], only the rest is done.
+    If that product is `given`, as [M, N], only the rest is done. Unless it `PICKS` the first
+    outlier columns on the way, which takes registers, it reads them all afterwards.
     The grid is the output tile, the share of K, and the matrix of a batch (with one split only).
     """
     first_m, first_n = tile_origin(tl.program_id(0), M, N, TILE_M, TILE_N)
@@ -297,11 +299,10 @@ def matmul(
     sums = tl.zeros((TILE_N, TILE_M), tl.int32)
     weight_rows, code_rows = weight + rows * K, codes + inputs * K
     rest_rows = code_rows if rest is None else rest + m * K  # unused without outliers
-    PICKED: tl.constexpr = SLOTS if given is None else 0
+    PICKED: tl.constexpr = SLOTS if PICKS else 0
     if given is not None:
         sums = tl.load(given + m[None, :] * N + n[:, None], (n < N)[:, None] & (m < M)[None, :], 0)
-        count = 0 if marks is None else tl.load(columns + K)
-    elif marks is None:
+    elif marks is None or not PICKS:
         start, end = _share(K, STEP, SPLITS)
         for first in range(start, end, STEP):
             operands = _operands(weight_rows, code_rows, m < M, first, K, STEP)
@@ -314,8 +315,10 @@ def matmul(
     if absmax is not None:
         sums = sums.to(tl.float32) * (largest / 127)[None, :]
     if marks is not None:
-        if given is None:
+        if PICKS:
             sums = _add_floats(sums, picked, missed, OPERAND, PRECISION, PTX)
+        else:
+            count = tl.load(columns + K)
         if count <= room:
             start, end = _share(count - PICKED, SLOTS, SPLITS)
             for first in tl.range(start + PICKED, end + PICKED, SLOTS, num_stages=1):

@@ -228,12 +228,13 @@ def _multiply(
             STEP=tile.step,
             FLOAT_STEP=tile.float_step,
             SPLITS=splits,
+            PICKS=tile.picks,
             PTX=target.has_ptx,
             num_warps=tile.warps,
             num_stages=tile.stages,
             **({} if target.is_hopper else all_registers(target)),
             **float_operands(target, rest.dtype if rest else torch.float32),
-            **(early_launch(target) if rest and not sums else {"OVERLAP": False}),
+            **(early_launch(target) if rest and tile.picks else {"OVERLAP": False}),
         )
     plan.main.append(step)
 

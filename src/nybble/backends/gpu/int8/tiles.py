@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that fill a multiprocessor; K is split to reach as many
+    picks: bool = True  # see `kernels.matmul`
 
     @property
     def name(self) -> str:
@@ -30,11 +31,13 @@ class Tile(NamedTuple):
 
 _TILE_16 = Tile(16, 64, 256, 128, 4, 3, resident=2)
 _TILE_64 = Tile(64, 64, 128, 64, 4, 4, resident=2)
-# Later releases of Triton run out of registers with four warps.
-_TILE_128 = Tile(128, 64, 128, 64, 4 if triton.__version__.startswith("3.6.") else 8, 4, resident=2)
+# Later releases of Triton run out of registers in the large tiles with four warps.
+_IS_FRUGAL = triton.__version__.startswith("3.6.")
+_TILE_128 = Tile(128, 64, 128, 64, 4 if _IS_FRUGAL else 8, 4, resident=2)
 _SMALL_64 = Tile(64, 64, 128, 32, 4, 3, resident=2)
+WIDE = Tile(128, 128, 64, 16, 4, 3, 1, picks=False)  # for Ampere and Ada
 STREAMED = Tile(256, 128, 128, 64, 8, 4, resident=1)  # the Gluon kernel's, which is never split
-VENDOR = Tile(64, 128, 16, 16, 8, 1, resident=1)  # only finishes the sums that cuBLAS has made
+VENDOR = Tile(64, 128, 16, 16, 8, 1, 1, picks=False)  # only finishes the sums that cuBLAS has made
 
 # The largest batch for each tile; the last serves all larger ones too.
 _HOPPER = {16: _TILE_16, 64: _TILE_64, 128: _TILE_128}
@@ -58,7 +61,13 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
 
 def candidates(target: Target, dtype: torch.dtype) -> list[Tile]:
     tiles = tiles_for(target, dtype)
-    return [*tiles.values(), *[STREAMED] * (tiles is _HOPPER), *[VENDOR] * target.has_ptx]
+    large = [STREAMED] * (tiles is _HOPPER) + [WIDE] * _has_wide(target, dtype)
+    return [*tiles.values(), *large, *[VENDOR] * target.has_ptx]
+
+
+def _has_wide(target: Target, dtype: torch.dtype) -> bool:
+    """It saves the pass that scales the vendor's sums. Later GPUs have wider instructions."""
+    return _IS_FRUGAL and 80 <= target.capability < 90 and dtype.itemsize == 2
 
 
 def preferred(
@@ -71,18 +80,26 @@ def preferred(
     if tiles is _HOPPER:
         is_large = batch > max(tiles) and 2 * programs >= target.multiprocessors
         return [STREAMED] * is_large + fitting[:1]
+    wide_programs = block_count(batch, WIDE.batch) * block_count(rows, WIDE.rows)
+    is_wide = (
+        _has_wide(target, dtype) and batch > WIDE.batch and wide_programs >= target.multiprocessors
+    )
     # The vendor's sums take a pass of their own, which pays once one tile is too few.
-    return [VENDOR] * (target.has_ptx and batch > max(tiles, default=0)) + fitting[:1]
+    return (
+        [WIDE] * is_wide
+        + [VENDOR] * (target.has_ptx and batch > max(tiles, default=0))
+        + fitting[:1]
+    )
 
 
 def suits(tile: Tile, columns: int) -> bool:
     if tile == STREAMED:
         return _MIN_STREAMED_DEPTH <= columns <= _MAX_DEPTH
-    return tile != VENDOR or 0 < columns <= _MAX_DEPTH
+    return tile not in (VENDOR, WIDE) or 0 < columns <= _MAX_DEPTH
 
 
 def splits_for(target: Target, tile: Tile, batch: int, rows: int, columns: int) -> int:
-    if tile in (STREAMED, VENDOR):
+    if tile in (STREAMED, VENDOR, WIDE):
         return 1
     programs = block_count(batch, tile.batch) * block_count(rows, tile.rows)
     room = tile.resident * target.multiprocessors // programs

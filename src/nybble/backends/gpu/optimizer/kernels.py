@@ -10,8 +10,7 @@ import triton.language as tl
 from nybble.backends import batch as rows
 from nybble.backends.batch import Coefficients
 from nybble.backends.gpu.blockwise.blocks import magnitude_bits, store_rounded
-from nybble.backends.gpu.blockwise.byte_codes import gather
-from nybble.backends.gpu.blockwise.dynamic_map import dynamic_code
+from nybble.backends.gpu.optimizer.byte_state import decode, encode
 from nybble.backends.gpu.optimizer.nibbles import load_nibbles, store_nibbles
 from nybble.backends.gpu.optimizer.rules import apply_rule, hashed, round_at_random
 from nybble.formats.state.codecs import BLOCKSIZE, BLOCKWISE, FLOAT, FOUR_BIT, PER_TENSOR
@@ -92,7 +91,7 @@ def _load_slot(
             )
         else:
             scales = tl.load(_pointer(column + (_SCALES + SLOT) * tensors, tl.float32, False))
-        values = gather(maps + 256 * SIGNED, codes.to(tl.uint32), KIND.ptx) * scales
+        values = decode(codes, maps, SIGNED, KIND.ptx) * scales
     return values
 
 
@@ -102,6 +101,7 @@ def _store_slot(
     column: tl.tensor,
     tensors: tl.tensor,
     controls: tl.tensor,
+    maps: tl.tensor,
     first: tl.tensor,
     index: tl.tensor,
     mask: tl.tensor,
@@ -133,7 +133,7 @@ def _store_slot(
             pairs = _pointer(entry, tl.uint8, mask is None) + first // 2
             store_nibbles(pairs, values * reciprocals, hashes * _SLOT_MIXERS[SLOT], inside, SQUARE)
         else:
-            codes = dynamic_code(values * reciprocals, KIND.signed >> SLOT & 1, SQUARE)
+            codes = encode(values * reciprocals, maps, KIND.signed >> SLOT & 1, SQUARE, KIND.ptx)
             tl.store(_pointer(entry, tl.uint8, mask is None) + first + index, codes, mask=mask)
 
 
@@ -220,6 +220,7 @@ def _update_tile(
                 column,
                 tensors,
                 controls,
+                maps,
                 first,
                 index,
                 mask,
@@ -247,7 +248,7 @@ def update(
     KIND: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """`maps` holds the unsigned dynamic map, then the signed one."""
+    """`maps` are the tables of `byte_state`."""
     program, ends = tl.program_id(0), table + _PROGRAM_ENDS * tensors
     tensor, last = program * 0, tensors - 1
     while tensor < last:

@@ -11,12 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends.batch import MEASURES, Batch, Coefficients, check_handled, is_live, table_row
-from nybble.backends.gpu.optimizer import kernels, rules
+from nybble.backends.gpu.optimizer import byte_state, kernels, rules
 from nybble.backends.gpu.runtime.launch import INTERPRETED, TRITON_DTYPES, launcher
 from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Plan, Step
 from nybble.formats.scales import block_count
-from nybble.formats.state.codecs import BLOCKSIZE, dynamic_map
+from nybble.formats.state.codecs import BLOCKSIZE
 
 # Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
 # takes as long for a large program as for a small one.
@@ -52,11 +52,6 @@ def _kind_of(batch: Batch, c: Coefficients, live: bool, has_ptx: bool) -> _Kind:
     return _Kind(*map(tl.constexpr, choices))
 
 
-@functools.cache
-def _maps(device: torch.device) -> Tensor:
-    return torch.cat([dynamic_map(False), dynamic_map(True)]).to(device)
-
-
 @functools.lru_cache(maxsize=64)
 def _programs(counts: tuple[int, ...]) -> tuple[int, bytes]:
     """Return how many programs tensors of these sizes take, and the row of where each one's end."""
@@ -75,7 +70,7 @@ def optimizer_step(
     plan: Plan, batch: Batch, c: Coefficients, controls: Tensor | None, *measures: Tensor
 ) -> None:
     """With a tensor for `measures`, this is the planner of `optimizer_measure`."""
-    device, maps = plan.device, _maps(plan.device)
+    device, maps = plan.device, byte_state.tables_on(plan.device)
     kind = _kind_of(batch, c, is_live(controls), target_of(device).has_ptx)
     # The compiler would fuse differently for whole tiles and for partial or unaligned ones.
     options = {"num_warps": 1, "enable_fp_fusion": False}

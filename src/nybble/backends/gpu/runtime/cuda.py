@@ -57,7 +57,8 @@ def compile_source(source: str, options: Sequence[str], kind: str = "CUBIN") -> 
 
 def compile_cached(source: str, target: Target, options: Sequence[str]) -> bytes:
     prefix, kind = ("compute", "PTX") if target.is_stand_in else ("sm", "CUBIN")
-    options = [f"-arch={prefix}_{target.capability}", "-std=c++17", *options]
+    own = "a" if target.is_hopper and not target.is_stand_in else ""  # instructions of no other GPU
+    options = [f"-arch={prefix}_{target.capability}{own}", "-std=c++17", *options]
     key = hashlib.sha256(repr((source, options, torch.version.cuda)).encode()).hexdigest()
     return cached_on_disk(key, "kernel.bin", lambda: compile_source(source, options, kind))
 

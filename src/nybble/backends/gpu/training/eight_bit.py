@@ -14,16 +14,19 @@ from nybble.backends.gpu.blockwise.blocks import (
     scales_of,
     shift_of,
 )
+from nybble.backends.gpu.four_bit import fp8
 from nybble.backends.gpu.four_bit.nibbles import byte_decoder, decode_bytes
+from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.launch import launch
 from nybble.backends.gpu.runtime.target import target_of
+from nybble.backends.gpu.training import fp8_product
 from nybble.backends.gpu.training.between import load_floats
 from nybble.backends.plan import Operand, Plan
-from nybble.backends.reference.eight_bit import FP8_MAX, TINY, fp8_product
+from nybble.backends.reference import eight_bit as reference
 from nybble.formats.scales import Scales, block_count
 from nybble.formats.weight import PackedWeight
 
-_FP8_MAX, _TINY = tl.constexpr(FP8_MAX), tl.constexpr(TINY)
+_FP8_MAX, _TINY = tl.constexpr(reference.FP8_MAX), tl.constexpr(reference.TINY)
 _ROWS, _COLUMNS = 64, 128  # of a tile; either way round, its rows fill two sectors of memory
 
 
@@ -91,7 +94,7 @@ def _recode(
             pairs = tl.load(weights[i][0] + at, mask=inside[:, :, None], other=0)
             largest = tl.maximum(tl.load(row_scales + joined, mask=wanted, other=1), _TINY)
             factors = scales_of(weights[i], blocks, inside, GROUP_SHIFT)
-            factors *= (_FP8_MAX if TO_FP8 else 127.0) / largest
+            factors *= tl.div_rn(_FP8_MAX if TO_FP8 else 127.0, largest)
             values = decode_bytes(pairs, DECODER, tl.float32).reshape(ROWS, RUNS, 32)
             values *= factors[:, :, None]
             codes = _as_fp8(values, NATIVE) if TO_FP8 else tl.floor(values + 0.5).to(tl.int8)
@@ -145,7 +148,7 @@ def _round_rows(
         values *= load_floats(factors + k, k < SIZE)
     largest = tl.max(magnitude_bits(values)).to(tl.float32, bitcast=True)
     tl.store(steps + row, largest / (_FP8_MAX * _FP8_MAX))
-    rounded = _as_fp8(values * (_FP8_MAX / tl.maximum(largest, _TINY)), NATIVE)
+    rounded = _as_fp8(values * tl.div_rn(_FP8_MAX, tl.maximum(largest, _TINY)), NATIVE)
     tl.store(codes + row * SIZE + k, rounded, mask=k < SIZE)
 
 
@@ -158,8 +161,25 @@ def fp8_linear(
     settings = {"SIZE": size, "PADDED": padded, "NATIVE": target_of(plan.device).capability >= 89}
     settings["num_warps"] = min(max(padded // 512, 1), 16)
     plan.prologue.append(launch(plan, _round_rows, rows, x, before, rounded, steps, **settings))
-    operands = rounded, steps, codes, after, out.dtype
-    plan.main.append(plan.returned_by(out, "PyTorch's FP8 product", fp8_product, *operands))
+    operands = rounded, steps, codes, after
+    if fp8_product.pays(target_of(plan.device), rows, codes):
+        fp8_product.multiply(plan, *operands, out)
+    else:
+        product = reference.fp8_product, *operands, out.dtype
+        plan.main.append(plan.returned_by(out, "PyTorch's FP8 product", *product))
 
 
-PLANNERS = (recode_4bit, fp8_linear)
+def fp8_linear_4bit(
+    plan: Plan, x: Operand, weights: Sequence[PackedWeight], transpose: bool, out: Operand
+) -> None:
+    target = target_of(plan.device)
+    may_fuse = transpose and fp8.accepts(target, x, weights, out) and fp8.pays(target, *out.shape)
+    if may_fuse and attempt("CUDA FP8", fp8.matmul, plan, x, weights, out):
+        return
+    codes = plan.temporary((out.shape[1], x.shape[1]), torch.int8)
+    scales = plan.temporary((codes.shape[not transpose],), torch.float32)
+    recode_4bit(plan, weights, True, not transpose, codes, scales)
+    fp8_linear(plan, x, codes, scales, not transpose, out)
+
+
+PLANNERS = (recode_4bit, fp8_linear, fp8_linear_4bit)

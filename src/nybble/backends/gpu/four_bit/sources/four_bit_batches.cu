@@ -41,28 +41,10 @@ __device__ uint4 load_ahead(const uint4* from) {
     return words;
 }
 
-__device__ u32 permute(u32 a, u32 b, u32 selector) {
-    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
-    return a;
-}
-
-// Returns the eight scaled values of `word`. `nibbles.py` explains the lookup.
 __device__ uint4 decode(u32 word, u32 scale, const u32 (&planes)[2][4]) {
-    const u32 index = word & 0x77777777, pick = (word >> 1 & 0x44444444) | 0x32103210;
-    u32 pairs[4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        u32 bytes[2];
-#pragma unroll
-        for (int at = 0; at < 2; ++at) {
-            bytes[at] = permute(permute(planes[at][0], planes[at][1], index >> 16 * half),
-                                permute(planes[at][2], planes[at][3], index >> 16 * half),
-                                pick >> 16 * half);
-        }
-        pairs[2 * half] = multiply_add(permute(bytes[0], bytes[1], 0x4051), scale, 0);
-        pairs[2 * half + 1] = multiply_add(permute(bytes[0], bytes[1], 0x6273), scale, 0);
-    }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    const uint4 pairs = look_up_pairs(word, planes);
+    return {multiply_add(pairs.x, scale, 0), multiply_add(pairs.y, scale, 0),
+            multiply_add(pairs.z, scale, 0), multiply_add(pairs.w, scale, 0)};
 }
 
 __device__ void store(const Arguments& a, u32 input, u32 row, float4 sums, float4 bias) {

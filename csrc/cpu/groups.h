@@ -1,0 +1,275 @@
+// Decoding weights that have a scale for each group along a row; formats/groups.py describes them.
+//
+// A step decodes 2 * kLanes columns into two vectors: the even columns, and the odd ones.
+#pragma once
+
+#include "cpu/products.h"
+
+namespace nybble {
+
+constexpr int kStepColumns = 2 * kLanes;
+constexpr int kOuterSize = 256;
+
+struct GroupedWeight : NybbleGroups, NybbleGroupTensors {
+    int64_t per_row() const { return ceil_div(columns, group_size); }
+    int64_t row_bytes() const { return is_trellis || bits == 8 ? columns / 8 * bits : columns / 2; }
+    int64_t high_bytes() const { return is_trellis ? 0 : columns * (bits % 4) / 8; }
+};
+
+using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// The E4M3 floats in the high byte of each word, over 256: their bits are those of a float16.
+inline Float small_e4m3(Words words) {
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    Half halves[kLanes];
+    store_as(halves, Words(Shorts(words) >> 1) & 0xbf80);
+    return load(halves);
+}
+
+inline Float as_floats(Int values) { return __builtin_convertvector(values, Float); }
+
+NYBBLE_INLINE Float picked(Float values, Unsigned lanes) {
+    const Float table[] = {values, values};  // a table may be longer than a vector
+    return lookup(table, lanes);
+}
+
+// Converts bytes a vector at a time, without reading past the last.
+template <class Convert>
+void bytes_to_floats(const uint8_t* from, int64_t count, float* to, const Convert& convert) {
+    const int64_t whole = count - count % kLanes;
+    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, convert(from + i));
+    if (whole == count) return;
+    uint8_t rest[kLanes] = {};
+    std::copy(from + whole, from + count, rest);
+    store(to + whole, convert(rest));
+}
+
+inline void read_factors(const void* stored, int type, int64_t first, int64_t count, float* to) {
+    const int size = type == NYBBLE_SCALE_FLOAT32 ? 4 : type <= NYBBLE_SCALE_BFLOAT16 ? 2 : 1;
+    for (int64_t byte = 0; byte < count * size; byte += 64)  // those of the next call
+        prefetch(stored, (first + count) * size + byte);
+    if (type <= NYBBLE_SCALE_BFLOAT16)
+        return with_dtype(NybbleDtype(type), [&](auto kind) {
+            to_floats(static_cast<const decltype(kind)*>(stored) + first, count, to);
+        });
+    bytes_to_floats(static_cast<const uint8_t*>(stored) + first, count, to, [=](const uint8_t* at) {
+        if (type == NYBBLE_SCALE_INT8)
+            return as_floats(load_int8(reinterpret_cast<const int8_t*>(at)));
+        const Int bytes = load_bytes(at);
+        if (type == NYBBLE_SCALE_UINT8)  // a power of two; the ends are 2^-127 and NaN
+            return Float(bytes << 23 | (((bytes == 0) | (bytes == 255)) & 1 << 22));
+        Half halves[kLanes];
+        const Int small = (bytes << 7 & 0x3f80) | (bytes << 8 & 0x8000);
+        store_words(halves, Unsigned((bytes & 127) == 127 ? 0x7e00 : small));
+        return load(halves) * 256;
+    });
+}
+
+// The float32 scale, zero point and offset of each of some groups.
+class Factors {
+public:
+    float *scales, *zeros, *offsets;
+
+    // Loads and stores may run two vectors past the last group.
+    static constexpr int64_t floats_for(int64_t groups) {
+        return kBuffers * (groups / kLanes + 3) * kLanes;
+    }
+
+    Factors(const GroupedWeight& w, int64_t groups, float* memory) : w_(w) {
+        const int64_t size = floats_for(groups) / kBuffers;
+        scales = memory, zeros = scales + size, offsets = zeros + size, outer_ = offsets + size;
+        std::fill_n(memory, kBuffers * size, -0.0f);  // an offset that changes no sum, not even -0
+        std::fill_n(zeros, size, float(w.zero_point));
+    }
+
+    // Reads whole rows, or a part of one that begins and ends with its outer scales.
+    void read(int64_t first, int64_t count) {
+        read_nested(w_.scales, w_.scale_type, w_.outer_scales, first, count, scales);
+        if (w_.offsets)
+            read_nested(w_.offsets, w_.offset_type, w_.outer_offsets, first, count, offsets);
+        for (int64_t byte = 0; w_.zero_points && byte < count; byte += 64)
+            prefetch(w_.zero_points, first + count + byte);
+        if (w_.zero_points)
+            bytes_to_floats(w_.zero_points + first, count, zeros,
+                            [](const uint8_t* at) { return as_floats(load_bytes(at)); });
+        if (!w_.divisors) return;
+        const int64_t groups = w_.per_row();
+        for (int64_t start = 0; start < count; start += groups) {
+            const float divisor = w_.divisors[(first + start) / groups];
+            for (int64_t i = start, end = std::min(start + groups, count); i < end; ++i)
+                scales[i] /= divisor;
+        }
+    }
+
+    // Makes `zeros` the value of the code 0, which costs a rounding and saves a subtraction.
+    void fold(int64_t count) {
+        const float *scales = this->scales, *offsets = this->offsets;  // which no store may change
+        float* const zeros = this->zeros;
+        const bool has_own = w_.zero_points;
+        const Float shared = broadcast(w_.zero_point);
+        for (int64_t i = 0; i < count; i += kLanes) {
+            const Float zero = has_own ? load(zeros + i) : shared;
+            store(zeros + i, fma(-zero, load(scales + i), load(offsets + i)));
+        }
+    }
+
+private:
+    static constexpr int kBuffers = 4;
+
+    void read_nested(const void* stored, int type, const void* outer, int64_t first, int64_t count,
+                     float* to) {
+        read_factors(stored, type, first, count, to);
+        if (!outer) return;
+        const int shift = __builtin_ctz(kOuterSize) - __builtin_ctz(w_.group_size);
+        to_floats(static_cast<const Half*>(outer) + (first >> shift), count >> shift, outer_);
+        prefetch(outer, 2 * ((first + count) >> shift) + 64);
+        const Unsigned places = Unsigned(lane_numbers()) >> shift;
+        const float* const outers = outer_;
+        for (int64_t i = 0; i < count; i += kLanes)
+            store(to + i, load(to + i) * lookup(outers + (i >> shift), places));
+    }
+
+    const GroupedWeight& w_;
+    float* outer_;
+};
+
+// With `kSplit`, a step covers two groups. With `kFolded`, it takes factors that were folded.
+template <int kBits, bool kIsFloat, bool kSplit = false, bool kFolded = false> struct GroupDecoder {
+    using ForProducts = GroupDecoder<kBits, kIsFloat, kSplit, !kIsFloat && kBits != 8>;
+    static constexpr bool kIsFolded = kFolded;
+    // One register holds the values of all sixteen codes.
+    static constexpr bool kHasTable = kBits == 4 && kLanes == 16 && !kSplit;
+    static constexpr int kGroupsInRun = kSplit ? 2 : 1, kCodeBytes = kBits == 8 ? 2 : 1;
+
+    struct Group {
+        Float scale, zero, offset;  // `scale` is the table, if there is one
+    };
+
+    NYBBLE_INLINE static Group group_at(const Factors& factors, int64_t index) {
+        const auto spread = [=](const float* values) {
+            if constexpr (!kSplit) return broadcast(values[index]);
+            return lane_numbers() < kLanes / 2 ? broadcast(values[index])
+                                               : broadcast(values[index + 1]);
+        };
+        Group group = {spread(factors.scales), {}, {}};
+        if constexpr (!kIsFloat) group.zero = spread(factors.zeros);
+        if constexpr (!kIsFloat && !kFolded) group.offset = spread(factors.offsets);
+        if constexpr (kHasTable) group.scale = value_of(lane_numbers(), group);
+        if constexpr (kIsFloat && kBits == 8) group.scale *= 256;
+        return group;
+    }
+
+    // `pair` is half the first column.
+    NYBBLE_INLINE static void decode(const Group& group, const uint8_t* codes, const uint8_t* high,
+                                     int64_t pair, Float (&out)[2]) {
+        codes += pair * kCodeBytes;
+        if constexpr (kBits == 8 && kIsFloat) {
+            const auto words = load_as<Words>(codes);
+            out[0] = small_e4m3(words << 8) * group.scale;
+            out[1] = small_e4m3(words) * group.scale;
+        } else if constexpr (kBits == 8) {
+            const Int words = Int(load_words(codes));
+            out[0] = value_of(words & 255, group), out[1] = value_of(words >> 8, group);
+        } else {
+            const Int bytes = load_bytes(codes);
+            Int both[2] = {kHasTable || kIsFloat ? bytes : bytes & 15, bytes >> 4};
+            if constexpr (kBits > 4) {
+                constexpr int kMask = (1 << kBits) - 16;
+                const Unsigned words = high_words(high + pair * (kBits - 4) / 4);
+                for (int i = 0; i < 2; ++i) {
+                    const Unsigned right =
+                        Unsigned((2 * lane_numbers() + i) * (kBits - 4) - 4) & 31;
+                    both[i] |= Int(rotated(words, right)) & kMask;
+                }
+            }
+            for (int i = 0; i < 2; ++i)
+                out[i] = kHasTable ? looked_up(group.scale, both[i]) : value_of(both[i], group);
+        }
+    }
+
+private:
+    NYBBLE_INLINE static Float looked_up(Float table, Int codes) {
+        if constexpr (kHasTable) return lookup(&table, Unsigned(codes));
+        return table;
+    }
+
+    NYBBLE_INLINE static Float value_of(Int codes, const Group& group) {
+        if constexpr (kFolded) return fma(as_floats(codes), group.scale, group.zero);
+        if constexpr (!kIsFloat)
+            return fma(as_floats(codes) - group.zero, group.scale, group.offset);
+        static constexpr float kE2M1[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                          -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
+        const Float level = lookup(kE2M1, Unsigned(codes));
+        if constexpr (kTableSize == 16) return level * group.scale;
+        return Float(Unsigned(level) | Unsigned(codes) >> 3 << 31) * group.scale;
+    }
+
+    NYBBLE_INLINE static Unsigned rotated(Unsigned words, Unsigned right) {
+#ifdef NYBBLE_ISA_AVX512
+        return Unsigned(_mm512_rorv_epi32(__m512i(words), __m512i(right)));
+#else
+        return words >> ((right + 4) & 31) << 4;
+#endif
+    }
+
+    // Each lane gets the word that has the high bits of its pair.
+    NYBBLE_INLINE static Unsigned high_words(const uint8_t* from) {
+        constexpr int kPairBits = 2 * (kBits - 4), kBytes = kLanes * kPairBits / 8;
+        uint32_t first = 0;
+        std::memcpy(&first, from, std::min(kBytes, 4));
+        Unsigned words = Unsigned{} + first;
+        if constexpr (kBytes > 4)
+            words = lane_numbers() < kLanes / 2 ? words : Unsigned{} + load_as<uint32_t>(from + 4);
+        return words;
+    }
+};
+
+// Calls body(decoder). Only the formats that have groups of 16 are built for them.
+template <class Body> void with_decoder(const GroupedWeight& w, const Body& body) {
+    if constexpr (kStepColumns > 16) {
+        if (w.group_size == 16 && w.is_float) return body(GroupDecoder<4, true, true>{});
+        if (w.group_size == 16) return body(GroupDecoder<6, false, true>{});
+    }
+    if (w.is_float)
+        return w.bits == 4 ? body(GroupDecoder<4, true>{}) : body(GroupDecoder<8, true>{});
+    if (w.bits == 4) return body(GroupDecoder<4, false>{});
+    if (w.bits == 5) return body(GroupDecoder<5, false>{});
+    if (w.bits == 6) return body(GroupDecoder<6, false>{});
+    body(GroupDecoder<8, false>{});
+}
+
+// The product with a few rows of x, for one thread. `memory` has room for `floats_for(w)`.
+class GroupProduct {
+public:
+    static constexpr int kRows = kRegisters / 8;  // of the weight, which share each load of x
+    static constexpr int kBatch = 4;              // rows of x, which share each decoding
+
+    static int64_t floats_for(const GroupedWeight& w) {
+        return Factors::floats_for(kRows * w.per_row());
+    }
+
+    // What may be read after the last row of x: a tile's fourth row, and a short step's last
+    // vector.
+    static int64_t spare_inputs(int64_t columns) { return columns + kLanes; }
+
+    // Puts a row of x into the order of the decoded vectors, rotated if the weight is. It may stay
+    // in its place.
+    static void arrange(const NybbleGroups& layout, const float* x, float* out);
+
+    GroupProduct(const GroupedWeight& w, float* memory);
+
+    // sums[b * stride + r] = x[b] . W[row + r].
+    void multiply(int64_t row, int64_t rows, const float* x, int64_t batch, float* sums,
+                  int64_t stride);
+
+private:
+    using Tile = void (*)(const GroupedWeight&, const Factors&, int64_t, int64_t, const float*,
+                          float (*)[kRows]);
+
+    const GroupedWeight& w_;
+    Factors factors_;
+    Tile tiles_[kBatch];
+    bool folds_ = false;
+};
+
+}  // namespace nybble
