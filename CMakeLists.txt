@@ -6,6 +6,7 @@ install(FILES csrc/nybble.h csrc/nybble_decoder.h csrc/nybble_sycl.h DESTINATION
 
 option(NYBBLE_SYCL "Build the SYCL backend" OFF)
 set(SYCL_TARGET INTEL CACHE STRING "INTEL, NVIDIA or CPU; or several, with commas between them")
+set(SYCL_RUNTIMES "" CACHE STRING "The prefixes of more SYCL runtimes to run on, with commas between them")
 if(NYBBLE_SYCL)
   add_subdirectory(csrc/sycl)
 endif()

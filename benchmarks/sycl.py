@@ -1,11 +1,12 @@
-"""Time the SYCL backend beside bitsandbytes, and beside nybble's own other backend.
+"""Time the SYCL backend beside PyTorch, bitsandbytes and nybble's own other backend.
 
 Times are microseconds a call. A ratio is the other's time over SYCL's: above 1, SYCL is faster.
+PyTorch's work is the unquantized product, `torch._int_mm`, fused AdamW, or a copy of as many bytes.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from four_bit import quantized_layers
@@ -13,12 +14,14 @@ from optimizer import step_of
 from torch import Tensor
 
 import nybble
+from nybble.formats.weights import NF4
 
 import harness
 
 # The weight, its dtype, the optimizer's tensors of 16M values, the int8 product's size.
 GPU_WORK = (14336, 4096), torch.bfloat16, 16, 4096
 CPU_WORK = (4096, 4096), torch.float32, 1, 1024
+GPU_BATCHES = 1, 2, 4, 16, 32, 64, 128, 129  # the last is dequantized
 
 Calls = list[harness.Call]
 
@@ -57,28 +60,65 @@ def dequantize_calls(weight: Tensor, kind: str, library: Any) -> Calls:
     ]
 
 
-def step_calls(weight: Tensor, tensors: int, library: Any) -> Calls:
-    grads = [weight.new_empty(1 << 24).normal_() for _ in range(tensors)]
-    return [step_of(library.optim.AdamW8bit, grads)]
+def gradient_calls(weight: Tensor, batch: int, library: Any) -> Calls:
+    upstream = torch.randn_like(weight.T[:batch]).contiguous()
+    if library is not nybble:  # bitsandbytes has no call for this alone
+        return []
+    copies = [NF4().quantize(weight) for _ in range(harness.copies_for(weight.numel() // 2))]
+    return [functools.partial(nybble.ops.linear, upstream, copy, None, False) for copy in copies]
 
 
-def works(weight: Tensor, tensors: int) -> Iterator[tuple[str, Callable[[Any], Calls], bool]]:
-    """Yield a name, what makes a library's calls, and whether a CUDA graph can hold them all."""
-    yield "NF4 layer, batch 1", functools.partial(layer_calls, weight, 1), True
+def dense_calls(weight: Tensor, batch: int) -> Calls:
+    x = torch.randn_like(weight[:batch]).contiguous()
+    return harness.calls(harness.dense_layers(weight), x)
+
+
+def dense_gradient_calls(weight: Tensor, batch: int) -> Calls:
+    upstream = torch.randn_like(weight.T[:batch]).contiguous()
+    copies = [weight.clone() for _ in range(harness.copies_for(weight.nbytes))]
+    return [functools.partial(torch.matmul, upstream, copy) for copy in copies]
+
+
+def copy_calls(weight: Tensor, bytes_a_code: float) -> Calls:
+    size = int(weight.nbytes + weight.numel() * bytes_a_code) // 2
+    return [weight.new_ones(size, dtype=torch.uint8).clone for _ in range(4)]
+
+
+def step_calls(weight: Tensor, tensors: int, optimizer: Any) -> Calls:
+    return [step_of(optimizer, [weight.new_empty(1 << 24).normal_() for _ in range(tensors)])]
+
+
+class Work(NamedTuple):
+    name: str
+    calls_of: Callable[[Any], Calls]  # a library
+    pytorchs: Callable[[], Calls]
+    fits_a_graph: bool = True
+
+
+def works(weight: Tensor, tensors: int) -> Iterator[Work]:
+    partial = functools.partial
+    for batch in (1, 4) if weight.is_cpu else GPU_BATCHES:
+        dense = partial(dense_calls, weight, batch)
+        yield Work(f"NF4 layer, batch {batch}", partial(layer_calls, weight, batch), dense)
     if weight.is_cpu:
-        yield "NF4 matmul_4bit, batch 1", functools.partial(product_calls, weight), True
-    yield "NF4 layer, batch 4", functools.partial(layer_calls, weight, 4), True
-    for name, kind in (("NF4", "nf4"), ("8-bit", "blockwise")):
-        yield f"quantize {name}", functools.partial(quantize_calls, weight, kind), False
-        yield f"dequantize {name}", functools.partial(dequantize_calls, weight, kind), True
-    yield "AdamW8bit step", functools.partial(step_calls, weight, tensors), False
+        dense = partial(dense_calls, weight, 1)
+        yield Work("NF4 matmul_4bit, batch 1", partial(product_calls, weight), dense)
+    for batch in () if weight.is_cpu else (16, 64):
+        ours, dense = (partial(f, weight, batch) for f in (gradient_calls, dense_gradient_calls))
+        yield Work(f"NF4 input gradient, batch {batch}", ours, dense)
+    for name, kind, bytes_a_code in (("NF4", "nf4", 0.5 + 4 / 64), ("8-bit", "blockwise", 1)):
+        copy = partial(copy_calls, weight, bytes_a_code)
+        yield Work(f"quantize {name}", partial(quantize_calls, weight, kind), copy, False)
+        yield Work(f"dequantize {name}", partial(dequantize_calls, weight, kind), copy)
+    steps, fused = partial(step_calls, weight, tensors), partial(torch.optim.AdamW, fused=True)
+    yield Work("AdamW8bit step", lambda x: steps(x.optim.AdamW8bit), partial(steps, fused), False)
 
 
 def int8_contenders(size: int, device: torch.device, backends: list[str]) -> dict[str, Calls]:
     a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device=device)
     product = [functools.partial(nybble.functional.int8_linear_matmul, a, b)]
     contenders = {name: on_backend(name, lambda: product) for name in backends}
-    return contenders | {"torch._int_mm": [functools.partial(torch._int_mm, a, b.T)]}
+    return contenders | {"PyTorch": [functools.partial(torch._int_mm, a, b.T)]}
 
 
 @torch.no_grad()
@@ -87,6 +127,7 @@ def main() -> None:
     parser.add_argument(
         "--others", nargs="*", help="backends to compare with (default: cpu or triton)"
     )
+    parser.add_argument("--only", default="", help="take the rows whose names contain this")
     options = parser.parse_args()
     device, bnb, results = torch.device(options.device), harness.peer(), harness.Results()
     with nybble.use_backend("sycl"):
@@ -101,11 +142,14 @@ def main() -> None:
         ratios = {f"x {name}": times[name] / times["sycl"] for name in times if name != "sycl"}
         results.add({"work": work}, times, ratios)
 
-    for work, calls_of, in_graph in works(torch.randn(shape, device=device).to(dtype), tensors):
-        ours = functools.partial(calls_of, nybble)
-        contenders = {name: on_backend(name, ours) for name in backends}
-        report(work, contenders | ({} if bnb is None else {"bnb": calls_of(bnb)}), in_graph)
-    report(f"int8 product, {int8_size} cubed", int8_contenders(int8_size, device, backends), True)
+    for work in works(torch.randn(shape, device=device).to(dtype), tensors):
+        if options.only in work.name:
+            ours = functools.partial(work.calls_of, nybble)
+            contenders = {name: on_backend(name, ours) for name in backends}
+            contenders |= {"PyTorch": work.pytorchs(), "bnb": bnb and work.calls_of(bnb)}
+            report(work.name, {name: x for name, x in contenders.items() if x}, work.fits_a_graph)
+    if options.only in (name := f"int8 product, {int8_size} cubed"):
+        report(name, int8_contenders(int8_size, device, backends), True)
     results.save(options.json)
 
 

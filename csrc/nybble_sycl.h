@@ -1,17 +1,24 @@
 // What the SYCL libraries have besides the functions of nybble.h.
 //
-// In all of them `context` is the address of an in-order sycl::queue, whose device can reach the
-// buffers. A call waits for its kernels only on a CPU device.
+// In all of them `context` is the address of a NybbleQueue, whose device can reach the buffers. A
+// call waits for its kernels only on a CPU device.
 #pragma once
 
 #include "nybble.h"
 
-// Queues for the devices on which PyTorch has none. They last as long as the process.
-NYBBLE_API int nybble_sycl_cpu_queue(int64_t* context);
-NYBBLE_API int nybble_sycl_cuda_queue(int64_t device_index, int64_t stream, int64_t* context);
+typedef struct {
+    int64_t address;  // of an in-order sycl::queue
+    int64_t is_cpu;
+    // Of the tiles that its matrix units multiply, or on a CPU their twin. 0 leaves them unused.
+    int64_t matrix_columns;
+} NybbleQueue;
 
-// Names the device and its matrix units.
-NYBBLE_API int nybble_sycl_describe(int64_t context, char* text, int64_t size);
+// Queues for the devices on which PyTorch has none. They last as long as the process.
+NYBBLE_API int nybble_sycl_cpu_queue(int64_t* address);
+NYBBLE_API int nybble_sycl_cuda_queue(int64_t device_index, int64_t stream, int64_t* address);
+
+// Fills in the rest of `queue` from its address, and names its device.
+NYBBLE_API int nybble_sycl_describe(NybbleQueue* queue, char* name, int64_t size);
 
 // Gives the kernels temporary memory on their device, aligned to 16 bytes and valid for the work
 // that the current call puts in its queue. It holds a copy of `contents`, unless that is null. If

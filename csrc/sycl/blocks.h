@@ -33,8 +33,8 @@ template <int N, class Place> Pack<float, N> scales_at(const Scales& scales, con
     return found;
 }
 
-inline int32_t largest_magnitude(const Run& values, int32_t largest = 0) {
-    unroll<kRun>([&](int i) { largest = sycl::max(largest, magnitude_bits(values[i])); });
+template <int N> int32_t largest_magnitude(const Pack<float, N>& values, int32_t largest = 0) {
+    unroll<N>([&](int i) { largest = sycl::max(largest, magnitude_bits(values[i])); });
     return largest;
 }
 
@@ -54,35 +54,46 @@ inline float absmax_of_block(const Worker& worker, int32_t largest, int64_t bloc
 }
 
 // Writes each block's absmax, and the Codes that encode(scaled run, index of its first value)
-// returns. A partial last block is padded with zeros. Blocks are read twice, once from the cache.
+// returns. A partial last block is padded with zeros.
+//
+// A block of several steps is visited twice: to measure it, and from the cache to encode it. Each
+// visit fetches the values of the next.
 template <int kBits, class T, class Encode>
 void quantize_stretch(const Worker& worker, const T* values, int64_t count, int block_shift,
                       uint8_t* codes, float* absmax, const Encode& encode) {
     const int blocksize = 1 << block_shift, span = std::max(blocksize, kStep);
+    const int steps = span / kStep, visits = steps == 1 ? 1 : 2 * steps;
     const int64_t stretch = stretch_for(blocksize), first = worker.global_sub_group() * stretch;
+    const int64_t end = std::min(first + stretch, count);
     const bool aligned = is_aligned<kRun>(values) && is_aligned<sizeof(Codes<kBits>)>(codes);
     with_access(aligned && first + stretch <= count, [&](auto access) {
-        for (int64_t start = first; start < std::min(first + stretch, count); start += span) {
-            const int64_t mine = start + worker.lane() * kRun;
-            const auto load = [&](int offset) {
-                return widen(access.template load<kRun>(values, mine + offset, count));
-            };
-            int32_t largest = 0;
-            for (int offset = 0; offset < span; offset += kStep)
-                largest = largest_magnitude(load(offset), largest);
-            const float scale = absmax_of_block(worker, largest, blocksize);
-            const int64_t place = within_block<kRun>(start, worker.lane());
-            if ((worker.lane() * kRun & (blocksize - 1)) == 0 && access.holds(place, count))
-                absmax[place >> block_shift] = scale;
+        const auto fetch = [&](int64_t start) {
+            return load_words<kRun>(access, values, start + worker.lane() * kRun, count);
+        };
+        auto ahead = fetch(first);
+        int32_t largest = 0;
+        Normalizer normalize(0);
+        int64_t start = first;
+#pragma nounroll
+        for (int next = 0; start < end;) {
+            const int visit = next;
+            const int64_t span_start = start, at = start + (visit & (steps - 1)) * kStep;
+            Run run = widen_words<T>(ahead);
+            if (++next == visits) next = 0, start += span;
+            if (start < end) ahead = fetch(start + (next & (steps - 1)) * kStep);
 
-            const Normalizer normalize(scale);
-            for (int offset = 0; offset < span; offset += kStep) {
-                Run scaled = load(offset);
-                unroll<kRun>([&](int i) { scaled[i] = normalize(scaled[i]); });
-                const int64_t at = (start + offset) / (8 / kBits);
-                access.store(codes, at + worker.lane() * int{sizeof(Codes<kBits>)},
-                             encode(scaled, mine + offset), ceil_div(count, 8 / kBits));
+            if (visit < steps) largest = largest_magnitude(run, largest);
+            if (visit == steps - 1) {
+                const float scale = absmax_of_block(worker, largest, blocksize);
+                const int64_t place = within_block<kRun>(span_start, worker.lane());
+                if ((worker.lane() * kRun & (blocksize - 1)) == 0 && access.holds(place, count))
+                    absmax[place >> block_shift] = scale;
+                normalize = Normalizer(scale), largest = 0;
             }
+            if (visit < visits - steps) continue;
+            unroll<kRun>([&](int i) { run[i] = normalize(run[i]); });
+            access.store(codes, at / (8 / kBits) + worker.lane() * int{sizeof(Codes<kBits>)},
+                         encode(run, at + worker.lane() * kRun), ceil_div(count, 8 / kBits));
         }
     });
 }

@@ -6,10 +6,10 @@ namespace nybble {
 namespace {
 
 template <class T>
-void quantize_bytes(sycl::queue& queue, const T* values, int64_t count, const float* code,
+void quantize_bytes(const Queue& queue, const T* values, int64_t count, const float* code,
                     int64_t blocksize, uint8_t* codes, float* absmax) {
     const int block_shift = log2_of(blocksize);
-    launch_sub_groups(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
+    launch_sub_groups<896>(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
         ByteEncoder& encoder = worker.local<ByteEncoder>();
         encoder.build(worker, code);
         const auto encode = [&](const Run& scaled, int64_t) {
@@ -22,11 +22,11 @@ void quantize_bytes(sycl::queue& queue, const T* values, int64_t count, const fl
 }
 
 template <class T>
-void quantize_bytes_stochastically(sycl::queue& queue, const T* values, int64_t count,
+void quantize_bytes_stochastically(const Queue& queue, const T* values, int64_t count,
                                    const float* code, int64_t blocksize, const float* noise,
                                    int64_t noise_count, uint8_t* codes, float* absmax) {
     const int block_shift = log2_of(blocksize);
-    launch_sub_groups(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
+    launch_sub_groups<896>(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
         ByteEncoder& encoder = worker.local<ByteEncoder>();
         encoder.build(worker, code);
         const auto encode = [&](const Run& scaled, int64_t first) {
@@ -43,7 +43,7 @@ void quantize_bytes_stochastically(sycl::queue& queue, const T* values, int64_t 
 }
 
 template <class T>
-void dequantize_bytes(sycl::queue& queue, const uint8_t* codes, int64_t count, const Scales& scales,
+void dequantize_bytes(const Queue& queue, const uint8_t* codes, int64_t count, const Scales& scales,
                       const float* code, T* out) {
     launch_sub_groups<1024>(queue, ceil_div(count, Shape::kStretch), [=](Worker worker) {
         auto& entries = worker.local<Pack<float, kCodeSize>>();
@@ -56,7 +56,7 @@ void dequantize_bytes(sycl::queue& queue, const uint8_t* codes, int64_t count, c
     });
 }
 
-void quantize_unscaled(sycl::queue& queue, Floats values, int64_t count, const float* code,
+void quantize_unscaled(const Queue& queue, Floats values, int64_t count, const float* code,
                        uint8_t* codes) {
     launch_sub_groups(queue, ceil_div(count, Shape::kStretch), [=](Worker worker) {
         ByteEncoder& encoder = worker.local<ByteEncoder>();
@@ -74,7 +74,7 @@ void quantize_unscaled(sycl::queue& queue, Floats values, int64_t count, const f
 int nybble_quantize_blockwise(int64_t context, const void* values, NybbleDtype dtype, int64_t count,
                               const float* code, int64_t blocksize, const float* noise,
                               int64_t noise_count, uint8_t* codes, float* absmax) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         const auto* typed = static_cast<const decltype(type)*>(values);
         if (noise)
             nybble::quantize_bytes_stochastically(queue, typed, count, code, blocksize, noise,
@@ -86,7 +86,7 @@ int nybble_quantize_blockwise(int64_t context, const void* values, NybbleDtype d
 
 int nybble_dequantize_blockwise(int64_t context, const uint8_t* codes, int64_t count, NYBBLE_SCALES,
                                 const float* code, void* out, NybbleDtype dtype) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         nybble::dequantize_bytes(queue, codes, count, NYBBLE_SCALES_OF_PARAMETERS, code,
                                  static_cast<decltype(type)*>(out));
     });
@@ -94,14 +94,14 @@ int nybble_dequantize_blockwise(int64_t context, const uint8_t* codes, int64_t c
 
 int nybble_quantize_unscaled(int64_t context, const void* values, NybbleDtype dtype, int64_t count,
                              const float* code, uint8_t* codes) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::quantize_unscaled(queue, {values, dtype}, count, code, codes);
     });
 }
 
 int nybble_dequantize_unscaled(int64_t context, const uint8_t* codes, int64_t count,
                                const float* code, float* out) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::for_each_index(queue, count, [=](int64_t at) { out[at] = code[codes[at]]; });
     });
 }

@@ -6,13 +6,13 @@ namespace nybble {
 namespace {
 
 template <class T>
-void quantize_nibbles(sycl::queue& queue, const T* values, int64_t count, const NybbleTable4& table,
+void quantize_nibbles(const Queue& queue, const T* values, int64_t count, const NybbleTable4& table,
                       int64_t blocksize, uint8_t* packed, float* absmax) {
     Pack<float, 16> all_thresholds{};
     std::copy_n(table.thresholds, 15, all_thresholds.items);
     const auto all_codes = bit_cast<Pack<int32_t, 16>>(table.codes);
     const int block_shift = log2_of(blocksize);
-    launch_sub_groups(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
+    launch_sub_groups<896>(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
         const LaneTable thresholds(worker, all_thresholds);
         const LaneTable code_of_rank(worker, all_codes);
         const auto encode = [&](const Run& scaled, int64_t) {
@@ -33,7 +33,7 @@ void quantize_nibbles(sycl::queue& queue, const T* values, int64_t count, const 
 }
 
 template <class T>
-void dequantize_nibbles(sycl::queue& queue, const uint8_t* packed, int64_t count,
+void dequantize_nibbles(const Queue& queue, const uint8_t* packed, int64_t count,
                         const Scales& scales, const Pack<float, 16>& values, T* out) {
     launch_sub_groups(queue, ceil_div(count, Shape::kStretch), [=](Worker worker) {
         const LaneTable table(worker, values);
@@ -49,7 +49,7 @@ void dequantize_nibbles(sycl::queue& queue, const uint8_t* packed, int64_t count
 int nybble_quantize_4bit(int64_t context, const void* values, NybbleDtype dtype, int64_t count,
                          const NybbleTable4* table, int64_t blocksize, uint8_t* packed,
                          float* absmax) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         nybble::quantize_nibbles(queue, static_cast<const decltype(type)*>(values), count, *table,
                                  blocksize, packed, absmax);
     });
@@ -57,7 +57,7 @@ int nybble_quantize_4bit(int64_t context, const void* values, NybbleDtype dtype,
 
 int nybble_dequantize_4bit(int64_t context, const uint8_t* packed, int64_t count, NYBBLE_SCALES,
                            const NybbleTable4* table, void* out, NybbleDtype dtype) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         nybble::dequantize_nibbles(queue, packed, count, NYBBLE_SCALES_OF_PARAMETERS,
                                    nybble::values_of(*table), static_cast<decltype(type)*>(out));
     });

@@ -28,7 +28,7 @@ int8_t encode_int8(float value, const Normalizer& normalize) {
 
 // A work-group for each row. `codes` and `marks` may be null; marks are set, and never cleared.
 template <class T>
-void scan_rows(sycl::queue& queue, const T* values, int64_t rows, int64_t columns,
+void scan_rows(const Queue& queue, const T* values, int64_t rows, int64_t columns,
                Outliers outliers, int8_t* codes, float* absmax, uint8_t* marks) {
     const bool whole = columns % kRun == 0 && is_aligned<kRun>(values) && is_aligned<kRun>(codes);
     launch(queue, rows, [=](Worker worker) {
@@ -39,7 +39,7 @@ void scan_rows(sycl::queue& queue, const T* values, int64_t rows, int64_t column
                     const int64_t at = start + worker.local_index() * kRun;
                     if (at >= columns) continue;
                     body(access, at,
-                         widen(access.template load<kRun>(values + first, at, columns)));
+                         widen_words<T>(load_words<kRun>(access, values + first, at, columns)));
                 }
             });
         };
@@ -65,7 +65,7 @@ void scan_rows(sycl::queue& queue, const T* values, int64_t rows, int64_t column
     });
 }
 
-void column_absmax(sycl::queue& queue, Floats values, int64_t rows, int64_t columns,
+void column_absmax(const Queue& queue, Floats values, int64_t rows, int64_t columns,
                    Outliers outliers, float* absmax) {
     constexpr int kBand = 64;
     clear(queue, absmax, columns);
@@ -81,7 +81,7 @@ void column_absmax(sycl::queue& queue, Floats values, int64_t rows, int64_t colu
 }
 
 // Writes the number of marked columns, followed by their indices in ascending order.
-void list_marked(sycl::queue& queue, const uint8_t* marks, int64_t columns, int64_t* list) {
+void list_marked(const Queue& queue, const uint8_t* marks, int64_t columns, int64_t* list) {
     constexpr int kItems = 256;
     const int64_t share = ceil_div(columns, kItems);
     launch<kItems>(queue, 1, [=](WorkerOf<kItems, kLanes> worker) {
@@ -113,10 +113,10 @@ struct QuantizedInput {
 // Scales the integer product. The outlier columns are taken out of it, and added in floating point.
 // `product` has a matrix for each segment of the inputs, and a `Sum` holds their total.
 template <class Sum>
-void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInput& x,
+void finish_layer(const Queue& queue, const Int8Layer& layer, const QuantizedInput& x,
                   const int32_t* product, WritableFloats out) {
     // So many rows of the batch share each of the scattered reads of the weight.
-    constexpr int kBand = 8;
+    constexpr int kBand = std::is_same_v<Shape, IntelShape> ? 4 : 8;
     const int64_t batch = layer.sizes.batch, inputs = layer.sizes.inputs;
     const int64_t outputs = layer.sizes.outputs;
     for_each_cell<768>(queue, ceil_div(batch, kBand), outputs, [=](int64_t band, int64_t output) {
@@ -149,7 +149,7 @@ void finish_layer(sycl::queue& queue, const Int8Layer& layer, const QuantizedInp
 }
 
 template <class T>
-void int8_linear(sycl::queue& queue, const T* values, const Int8Layer& layer, float threshold,
+void int8_linear(const Queue& queue, const T* values, const Int8Layer& layer, float threshold,
                  WritableFloats out) {
     const auto [batch, inputs, outputs] = layer.sizes;
     const bool with_outliers = threshold > 0;
@@ -171,7 +171,7 @@ void int8_linear(sycl::queue& queue, const T* values, const Int8Layer& layer, fl
     finish(queue, layer, x, product, out);
 }
 
-void quantize_both_ways(sycl::queue& queue, Floats values, int64_t rows, int64_t columns,
+void quantize_both_ways(const Queue& queue, Floats values, int64_t rows, int64_t columns,
                         const float* row_stats, const float* col_stats, Outliers outliers,
                         int8_t* by_row, int8_t* by_column) {
     for_each_cell(queue, rows, columns, [=](int64_t row, int64_t column) {
@@ -182,7 +182,7 @@ void quantize_both_ways(sycl::queue& queue, Floats values, int64_t rows, int64_t
     });
 }
 
-void scale_product(sycl::queue& queue, const int32_t* product, int64_t rows, int64_t columns,
+void scale_product(const Queue& queue, const int32_t* product, int64_t rows, int64_t columns,
                    const float* row_stats, const float* col_stats, Floats bias,
                    WritableFloats out) {
     for_each_cell(queue, rows, columns, [=](int64_t row, int64_t column) {
@@ -199,7 +199,7 @@ void scale_product(sycl::queue& queue, const int32_t* product, int64_t rows, int
 int nybble_int8_quantize_rows(int64_t context, const void* values, NybbleDtype dtype, int64_t rows,
                               int64_t columns, float threshold, int8_t* codes, float* absmax,
                               uint8_t* outlier_columns) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         nybble::clear(queue, outlier_columns, columns);
         nybble::scan_rows(queue, static_cast<const decltype(type)*>(values), rows, columns,
                           nybble::Outliers(threshold), codes, absmax, outlier_columns);
@@ -208,7 +208,7 @@ int nybble_int8_quantize_rows(int64_t context, const void* values, NybbleDtype d
 
 int nybble_int8_absmax(int64_t context, const void* values, NybbleDtype dtype, int64_t rows,
                        int64_t columns, float threshold, float* row_stats, float* col_stats) {
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         const nybble::Outliers outliers(threshold);
         nybble::scan_rows(queue, static_cast<const decltype(type)*>(values), rows, columns,
                           outliers, nullptr, row_stats, nullptr);
@@ -220,7 +220,7 @@ int nybble_int8_quantize_both_ways(int64_t context, const void* values, NybbleDt
                                    int64_t rows, int64_t columns, const float* row_stats,
                                    const float* col_stats, float threshold, int8_t* by_row,
                                    int8_t* by_column) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::quantize_both_ways(queue, {values, dtype}, rows, columns, row_stats, col_stats,
                                    nybble::Outliers(threshold), by_row, by_column);
     });
@@ -230,7 +230,7 @@ int nybble_int8_scale_product(int64_t context, const int32_t* product, int64_t r
                               int64_t columns, const float* row_stats, const float* col_stats,
                               const void* bias, NybbleDtype bias_dtype, void* out,
                               NybbleDtype dtype) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::scale_product(queue, product, rows, columns, row_stats, col_stats,
                               {bias, bias_dtype}, {out, dtype});
     });
@@ -241,7 +241,7 @@ int nybble_int8_linear(int64_t context, const void* x, NybbleDtype dtype, int64_
                        const float* row_scales, float threshold, const void* bias,
                        NybbleDtype bias_dtype, void* out) {
     const nybble::Int8Layer layer{{batch, inputs, outputs}, weight, row_scales, {bias, bias_dtype}};
-    return nybble::on_queue(context, dtype, [&](sycl::queue& queue, auto type) {
+    return nybble::on_queue(context, dtype, [&](const nybble::Queue& queue, auto type) {
         nybble::int8_linear(queue, static_cast<const decltype(type)*>(x), layer, threshold,
                             {out, dtype});
     });

@@ -1,14 +1,14 @@
 // out = a * transposed b in int32, exactly.
 #include "sycl/int8.h"
-#include "sycl/int8_units.h"
+#include "sycl/patch.h"
 
 namespace nybble {
 namespace {
 
-constexpr int kLaneWords = std::max(Shape::kNarrowBytes / 4, 1), kLaneBytes = 4 * kLaneWords;
+constexpr int kLaneWords = Shape::kNarrowBytes / 4, kLaneBytes = 4 * kLaneWords;
 
 template <int kBatch>
-void narrow_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, const ProductSizes& sizes,
+void narrow_int8(const Queue& queue, const int8_t* a, const int8_t* b, const ProductSizes& sizes,
                  int32_t* out) {
     const auto make_step = [=](const Worker& worker) {
         return [&, lane = worker.lane()](NarrowTile<int32_t, kBatch>& tile, int start) {
@@ -31,6 +31,8 @@ void narrow_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, const Pro
         queue, sizes, make_step,
         [=](int x_row, int output, int32_t sum) { out[x_row * sizes.outputs + output] = sum; });
 }
+
+constexpr int kPanelWords = 16;
 
 // A work-item's share of a panel on its way from a matrix to local memory, in pieces of 16 bytes.
 template <int kRows> class PanelShare {
@@ -81,31 +83,38 @@ private:
 };
 
 // There are two sets of panels: the next is fetched while the current one is multiplied.
-template <class Unit>
-void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
+template <class Units, int kDown = 4, int kAcross = 2>
+void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
-    using Tile = typename Unit::Shape;
+    constexpr int kTileColumns = 64 * kAcross, kM = Units::kM, kN = Units::kN;
+    constexpr int kPatches = kTileItems / Units::kWidth;
+    constexpr int kPatchesAcross = kTileColumns / (kAcross * kN);
+    constexpr int kTileRows = kPatches / kPatchesAcross * kDown * kM;
+    struct Panels {
+        PanelOfA<Units, kTileRows, kPanelWords> a;
+        PanelOfB<Units, kTileColumns, kPanelWords> b;
+    };
     union Memory {
-        typename Tile::Panels panels[2];
-        int32_t staging[kTileItems / Tile::kWidth][Tile::kM * Tile::kN];
+        Panels panels[2];
+        int32_t staging[kPatches][kM * kN];
     };
     const int64_t batch = sizes.batch, inputs = sizes.inputs, outputs = sizes.outputs;
-    const int64_t down = ceil_div(batch, Tile::kRows), across = ceil_div(outputs, Tile::kColumns);
+    const int64_t down = ceil_div(batch, kTileRows), across = ceil_div(outputs, kTileColumns);
     const bool aligned = (inputs | stride) % 16 == 0 && is_aligned<16>(a) && is_aligned<16>(b);
 
-    const auto body = [=](WorkerOf<kTileItems, Tile::kWidth> worker) {
+    const auto body = [=](WorkerOf<kTileItems, Units::kWidth> worker) {
         Memory& memory = worker.template local<Memory>();
         const int64_t index = worker.group_index(), matrix = index / (down * across);
-        const int64_t first_row = index % down * Tile::kRows;
-        const int64_t first_column = index / down % across * Tile::kColumns;
-        const int row = worker.local_sub_group() / Tile::kPatchesAcross * Tile::kPatchRows;
-        const int column = worker.local_sub_group() % Tile::kPatchesAcross * Tile::kPatchColumns;
-        PanelShare<Tile::kRows> of_a(a + matrix * batch * stride, first_row, batch, stride,
-                                     worker.local_index());
-        PanelShare<Tile::kColumns> of_b(b + matrix * outputs * stride, first_column, outputs,
-                                        stride, worker.local_index());
+        const int64_t first_row = index % down * kTileRows;
+        const int64_t first_column = index / down % across * kTileColumns;
+        const int row = worker.local_sub_group() / kPatchesAcross * kDown * kM;
+        const int column = worker.local_sub_group() % kPatchesAcross * kAcross * kN;
+        PanelShare<kTileRows> of_a(a + matrix * batch * stride, first_row, batch, stride,
+                                   worker.local_index());
+        PanelShare<kTileColumns> of_b(b + matrix * outputs * stride, first_column, outputs, stride,
+                                      worker.local_index());
 
-        Unit unit(worker.sub_group());
+        Patch<Units, kDown, kAcross> patch(worker.sub_group(), row, column);
         constexpr int kDepth = 4 * kPanelWords;
         int current = 0;
 #pragma nounroll
@@ -114,7 +123,8 @@ void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t ma
                 of_a.fetch(next, inputs, aligned);
                 of_b.fetch(next, inputs, aligned);
             }
-            if (next > 0) unit.multiply(memory.panels[current], row, column);
+            const Panels& panels = memory.panels[current];
+            if (next > 0) patch.template multiply<kPanelWords>(panels.a, panels.b);
             if (next < inputs) {
                 of_a.deliver(memory.panels[current ^ 1].a);
                 of_b.deliver(memory.panels[current ^ 1].b);
@@ -123,45 +133,47 @@ void tiled_int8(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t ma
         }
 
         const int64_t top = first_row + row, left = first_column + column;
-        int32_t* patch = out + (matrix * batch + top) * outputs + left;
-        unit.finish(memory.staging[worker.local_sub_group()], [&](int m, int n, int32_t sum) {
-            if (m < batch - top && n < outputs - left) patch[m * outputs + n] = sum;
+        int32_t* corner = out + (matrix * batch + top) * outputs + left;
+        int32_t* staging = memory.staging[worker.local_sub_group()];
+        unroll<kDown * kAcross>([&](int i) {
+            patch.store(i / kAcross, i % kAcross, staging, kN);
+            sycl::group_barrier(worker.sub_group());
+#pragma unroll(Units::kIsTwin ? 1 : kM * kN / Units::kWidth)
+            for (int first = 0; first < kM * kN; first += Units::kWidth) {
+                const int at = first + worker.lane();
+                const int m = i / kAcross * kM + at / kN, n = i % kAcross * kN + at % kN;
+                if (m < batch - top && n < outputs - left) corner[m * outputs + n] = staging[at];
+            }
+            sycl::group_barrier(worker.sub_group());
         });
     };
-    launch<kTileItems, Tile::kWidth, 512>(queue, matrices * down * across, body);
-}
-
-template <class Target> auto tiled_int8_for(const sycl::device& device) {
-    const int columns = matrix_unit_columns(device);
-    if constexpr (std::is_same_v<Target, NvidiaShape>) {
-        return columns ? tiled_int8<MatrixUnit<NvidiaTiling>>
-                       : tiled_int8<PortableUnit<NvidiaTiling>>;
-    } else {
-        if constexpr (std::is_same_v<Target, IntelShape>) {
-            if (columns == 16) return tiled_int8<MatrixUnit<IntelTiling16>>;
-            if (columns == 8) return tiled_int8<MatrixUnit<IntelTiling8>>;
-        }
-        return tiled_int8<PortableUnit<SmallTiling>>;
-    }
+    launch<kTileItems, Units::kWidth, 512>(queue, matrices * down * across, body);
 }
 
 }  // namespace
 
-void int8_matmul(sycl::queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
+void int8_matmul(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                  const ProductSizes& sizes, int64_t stride, int32_t* out) {
     if (matrices == 1 && stride == sizes.inputs && sizes.is_narrow() &&
         sizes.inputs % kLaneBytes == 0 && is_aligned<kLaneBytes>(a) && is_aligned<kLaneBytes>(b))
-        with_batch_tile(sizes.batch,
-                        [&](auto rows) { narrow_int8<rows>(queue, a, b, sizes, out); });
-    else
-        tiled_int8_for<Shape>(queue.get_device())(queue, a, b, matrices, sizes, stride, out);
+        return with_batch_tile(sizes.batch,
+                               [&](auto rows) { narrow_int8<rows>(queue, a, b, sizes, out); });
+    const auto on_units = [&](auto units) {
+        tiled_int8<decltype(units)>(queue, a, b, matrices, sizes, stride, out);
+    };
+    if (with_matrix_units<int8_t>(queue, on_units)) return;
+    // A quarter of a patch fits the registers of the Intel GPUs that have no matrix units.
+    constexpr int kDown = kLanes == 16 ? 2 : 4, kAcross = std::is_same_v<Shape, IntelShape> ? 1 : 2;
+    using Plain =
+        std::conditional_t<kLanes == 16, IntelFragments<int8_t, 16>, NvidiaFragments<int8_t>>;
+    tiled_int8<TwinMatrices<Plain>, kDown, kAcross>(queue, a, b, matrices, sizes, stride, out);
 }
 
 }  // namespace nybble
 
 int nybble_int8_matmul(int64_t context, const int8_t* a, const int8_t* b, int64_t matrices,
                        int64_t batch, int64_t inputs, int64_t outputs, int32_t* out) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::int8_matmul(queue, a, b, matrices, {batch, inputs, outputs}, inputs, out);
     });
 }

@@ -9,11 +9,14 @@ namespace nybble {
 // A table of 16 entries, one in each lane. All lanes of the sub-group must read it together.
 template <class T> class LaneTable {
 public:
-    LaneTable(const Worker& worker, const Pack<T, 16>& entries)
-        : sub_group_(worker.sub_group()), entry_(entries[0]) {
+    LaneTable(const Worker& worker, const Pack<T, 16>& entries) : sub_group_(worker.sub_group()) {
         static_assert(kLanes % 16 == 0);
-        // An index that differs among lanes would make a GPU copy the kernel's arguments to memory.
-        unroll<16>([&](int i) { entry_ = (worker.lane() & 15) == i ? T{entries[i]} : entry_; });
+        // An index that differs among lanes would make a device copy the kernel's arguments to
+        // memory, and a choice among the entries would become such an index.
+        uint32_t bits = 0;
+        unroll<16>(
+            [&](int i) { bits |= (worker.lane() & 15) == i ? bit_cast<uint32_t>(entries[i]) : 0; });
+        entry_ = bit_cast<T>(bits);
     }
 
     // Only the low four bits of `index` count.

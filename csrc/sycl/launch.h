@@ -1,6 +1,7 @@
 // Launching kernels, and a work-item's place in them.
 #pragma once
 
+#include "sycl/modules.h"
 #include "sycl/runtime.h"
 #include "sycl/shapes.h"
 #include "sycl/unroll.h"
@@ -72,23 +73,29 @@ template <class Target, int kItems, int kWidth, int kResident, class Body> struc
 
 // Calls body(worker) in `groups` work-groups of kItems work-items, in sub-groups of kWidth.
 template <int kItems = kGroupSize, int kWidth = kLanes, int kResident = kManyResident, class Body>
-void launch(sycl::queue& queue, int64_t groups, const Body& body) {
+void launch(const Queue& queue, int64_t groups, const Body& body) {
     if (groups == 0) return;
+    using Named = Kernel<Shape, kItems, kWidth, kResident, Body>;
+#if defined(NYBBLE_THROUGH_LAUNCHER) && !defined(__SYCL_DEVICE_ONLY__)
+    static const launcher::Module& module = module_of(__builtin_sycl_unique_stable_name(Named));
+    launcher::launch(queue.address, module, &body, sizeof body, groups, kItems);
+#else
     // Unlike parallel_for, this records no event.
-    sycl::ext::oneapi::experimental::nd_launch(
-        queue, sycl::nd_range<1>(groups * kItems, kItems),
-        Kernel<Shape, kItems, kWidth, kResident, Body>{body});
+    sycl::ext::oneapi::experimental::nd_launch(*reinterpret_cast<sycl::queue*>(queue.address),
+                                               sycl::nd_range<1>(groups * kItems, kItems),
+                                               Named{body});
+#endif
 }
 
 // The last work-group may have sub-groups to spare.
 template <int kResident = kManyResident, class Body>
-void launch_sub_groups(sycl::queue& queue, int64_t count, const Body& body) {
+void launch_sub_groups(const Queue& queue, int64_t count, const Body& body) {
     launch<kGroupSize, kLanes, kResident>(queue, ceil_div(count, Shape::kSubGroups), body);
 }
 
 // Calls body(row, column) for each cell. A sub-group's lanes take neighbouring columns.
 template <int kResident = kManyResident, class Body>
-void for_each_cell(sycl::queue& queue, int64_t rows, int64_t columns, const Body& body) {
+void for_each_cell(const Queue& queue, int64_t rows, int64_t columns, const Body& body) {
     constexpr int kCells = Shape::kStretch / kRun / 2;
     const int64_t pieces = ceil_div(columns, kCells);
     launch_sub_groups<kResident>(queue, rows * pieces, [=](Worker worker) {
@@ -100,7 +107,7 @@ void for_each_cell(sycl::queue& queue, int64_t rows, int64_t columns, const Body
     });
 }
 
-template <class Body> void for_each_index(sycl::queue& queue, int64_t count, const Body& body) {
+template <class Body> void for_each_index(const Queue& queue, int64_t count, const Body& body) {
     for_each_cell(queue, 1, count, [=](int64_t, int64_t index) { body(index); });
 }
 
@@ -108,7 +115,7 @@ template <class T>
 using Atomic = sycl::atomic_ref<T, sycl::memory_order::relaxed, sycl::memory_scope::device,
                                 sycl::access::address_space::global_space>;
 
-template <class T> void clear(sycl::queue& queue, T* data, int64_t count) {
+template <class T> void clear(const Queue& queue, T* data, int64_t count) {
     for_each_index(queue, count, [=](int64_t index) { data[index] = 0; });
 }
 

@@ -51,7 +51,7 @@ int nybble_to_layout(int64_t context, const void* matrix, int64_t element_size, 
                      int64_t buffer_columns, void* buffer) {
     const nybble::Layout layout{order, buffer_rows, buffer_columns};
     const nybble::ElementCopier copy{matrix, buffer, int(element_size)};
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::for_each_cell(queue, buffer_rows, buffer_columns, [=](int64_t row, int64_t column) {
             const bool inside = row < rows && column < columns;
             copy(inside ? row * columns + column : -1, layout.place(row, column));
@@ -64,7 +64,7 @@ int nybble_from_layout(int64_t context, const void* buffer, int64_t element_size
                        int64_t rows, int64_t columns, void* matrix) {
     const nybble::Layout layout{order, buffer_rows, buffer_columns};
     const nybble::ElementCopier copy{buffer, matrix, int(element_size)};
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::for_each_cell(queue, rows, columns, [=](int64_t row, int64_t column) {
             const int64_t stored = indices ? indices[column] : column;
             const bool inside = 0 <= stored && stored < layout.columns;

@@ -22,20 +22,23 @@ struct ProductSizes {
 };
 
 template <class Sum, int kBatch> struct NarrowTile {
-    // Where its rows begin in the weight and in x. Those past the last repeat it.
+    // Its rows of the weight, and where they and those of x begin. Those past the last repeat it.
+    int rows[kNarrowRows];
     int64_t weight_rows[kNarrowRows], x_rows[kBatch];
     Sum sums[kNarrowRows][kBatch];
 };
 
 // make_step(worker) returns step(tile, start), which adds the products of kDepth inputs from
-// `start` on to the lane's sums. finish(row of the batch, output, sum) stores a result.
+// `start` on to the lane's sums. finish(row of the batch, output, sum) stores a result. The rows
+// of x are as far apart as the weight's, unless `x_stride` is given.
 template <class Sum, int kBatch, int kDepth, class MakeStep, class Finish>
-void launch_narrow(sycl::queue& queue, const ProductSizes& sizes, const MakeStep& make_step,
-                   const Finish& finish) {
+void launch_narrow(const Queue& queue, const ProductSizes& sizes, const MakeStep& make_step,
+                   const Finish& finish, int64_t x_stride = 0) {
     constexpr int kSums = kNarrowRows * kBatch;
     static_assert(kSums <= kLanes);
     const int batch = int(sizes.batch), inputs = int(sizes.inputs), outputs = int(sizes.outputs);
     const int64_t row_tiles = ceil_div(outputs, kNarrowRows), batch_tiles = ceil_div(batch, kBatch);
+    const int x_width = x_stride ? int(x_stride) : inputs;
     int split_shift = 0;
     while (2 << split_shift <= Shape::kSubGroups && kDepth << split_shift < inputs &&
            row_tiles * batch_tiles << split_shift < Shape::kBusySubGroups)
@@ -55,10 +58,11 @@ void launch_narrow(sycl::queue& queue, const ProductSizes& sizes, const MakeStep
 
         NarrowTile<Sum, kBatch> tile{};
         unroll<kNarrowRows>([&](int r) {
-            tile.weight_rows[r] = int64_t{std::min(first_row + r, outputs - 1)} * inputs;
+            tile.rows[r] = std::min(first_row + r, outputs - 1);
+            tile.weight_rows[r] = int64_t{tile.rows[r]} * inputs;
         });
         unroll<kBatch>(
-            [&](int b) { tile.x_rows[b] = int64_t{std::min(first_x + b, batch - 1)} * inputs; });
+            [&](int b) { tile.x_rows[b] = int64_t{std::min(first_x + b, batch - 1)} * x_width; });
         const auto step = make_step(worker);
 #pragma nounroll
         for (int start = split * kDepth; start < inputs; start += splits * kDepth)
@@ -91,7 +95,7 @@ template <class Body> void with_batch_tile(int64_t batch, const Body& body) {
     if (batch == 1)
         body(std::integral_constant<int, 1>{});
     else
-        body(std::integral_constant<int, 4>{});
+        body(std::integral_constant<int, Shape::kNarrowTile>{});
 }
 
 }  // namespace nybble

@@ -1,17 +1,37 @@
-// Optimizer steps. A sub-group decodes, updates and encodes a block of 256 values in its registers.
+// Optimizer steps. A sub-group decodes, updates and encodes a block of 256 values at a time.
 #include "sycl/optimizer_operands.h"
 
 namespace nybble {
 namespace {
 
-constexpr int kRunsInBlock = kStateBlocksize / kStep;
+constexpr int kRunsInBlock = kStateBlocksize / kSweep;
 
-// A GPU holds a block in registers, which takes an unrolled loop. A CPU has too few.
+// A loop, and not unrolled: the general kernel has every rule and codec in its body.
 template <class Body> void for_each_run(const Body& body) {
-    if constexpr (kRunsInBlock <= 2)
-        unroll<kRunsInBlock>(body);
-    else
-        for (int run = 0; run < kRunsInBlock; ++run) body(run);
+#pragma nounroll
+    for (int run = 0; run < kRunsInBlock; ++run) body(run);
+}
+
+// What a kernel is compiled for. The last is the usual AdamW8bit, which has no branches to pass.
+enum class Kind { kFloat, kQuantized, kAdam8bit };
+
+constexpr int32_t kAdamSlots = 0b11;
+
+Kind kind_of(const NybbleUpdate& update) {
+    if (update.storage == NYBBLE_STATE_FLOAT) return Kind::kFloat;
+    const bool is_usual = update.rule == NYBBLE_ADAM && update.slots == kAdamSlots &&
+                          update.storage == NYBBLE_STATE_BLOCKWISE && !update.skip_zeros;
+    return is_usual ? Kind::kAdam8bit : Kind::kQuantized;
+}
+
+// Returns the same update, with what its kind implies as constants.
+template <Kind kKind> NybbleUpdate known(NybbleUpdate update) {
+    if constexpr (kKind == Kind::kFloat) update.storage = NYBBLE_STATE_FLOAT;
+    if constexpr (kKind == Kind::kAdam8bit) {
+        update.rule = NYBBLE_ADAM, update.slots = kAdamSlots;
+        update.storage = NYBBLE_STATE_BLOCKWISE, update.skip_zeros = false;
+    }
+    return update;
 }
 
 struct StepArguments {
@@ -22,13 +42,23 @@ struct StepArguments {
 
 // A lane's run after its step. Past the tensor's end, all but `param` is 0.
 struct AdvancedRun {
-    Run old_param, param, grad, direction, slots[kSlots];
+    Values old_param, param, grad, direction, slots[kSlots];
 };
 
-template <bool kQuantized> class Chunk {
+template <Kind kKind> class Chunk {
 public:
+    static constexpr bool kQuantized = kKind != Kind::kFloat;
+    static constexpr int kHeldSlots = kKind == Kind::kAdam8bit ? 2 : kSlots;
+
+    // A block's new state waits here for its scale. A GPU's registers cannot be indexed by a loop,
+    // so there it is in local memory, of which each lane reads only what it has written.
+    static constexpr bool kHoldsLocally = kQuantized && !Shape::kLanesAreWords;
+    struct alignas(sizeof(Values)) Held {
+        Values runs[kHeldSlots][kRunsInBlock][kHoldsLocally ? kGroupSize : 1];
+    };
+
     Chunk(const Worker& worker, const StepArguments& arguments)
-        : worker_(worker), arguments_(arguments), update_(arguments.update),
+        : worker_(worker), arguments_(arguments), update_(known<kKind>(arguments.update)),
           tensor_(arguments.table.tensor_of(worker.global_sub_group())),
           entry_(arguments.table.entries[tensor_]), decode_(worker) {
         const auto control_at = [&](int row) { return control(row); };
@@ -38,11 +68,11 @@ public:
         end_ = std::min(begin_ + kOptimizerChunk, entry_.rows[NYBBLE_COUNTS]);
     }
 
-    void step() const {
+    void step(Held& held) const {
         if (update_.live && control(NYBBLE_SKIP) != 0) return;
+        const int holder = kHoldsLocally ? worker_.local_index() : 0;
 #pragma nounroll
         for (int64_t block = begin_; block < end_; block += kStateBlocksize) {
-            Run slots[kSlots][kRunsInBlock];
             int32_t maxima[kSlots] = {};
             for_each_run([&](int run) {
                 const RunPlace place = place_of(block, run);
@@ -50,16 +80,19 @@ public:
                 store_param(place, advanced.param);
                 for_each_slot([&](int slot) {
                     if constexpr (kQuantized) {
-                        slots[slot][run] = advanced.slots[slot];
+                        held.runs[slot][run][holder] = advanced.slots[slot];
                         maxima[slot] = largest_magnitude(advanced.slots[slot], maxima[slot]);
                     } else {
                         place.store(state<float>(slot), advanced.slots[slot]);
                     }
                 });
             });
-            if constexpr (kQuantized)
-                for_each_slot(
-                    [&](int slot) { store_codes(block, slot, slots[slot], maxima[slot]); });
+            if constexpr (kQuantized) {
+                for_each_slot([&](int slot) {
+                    store_codes(block, slot, maxima[slot],
+                                [&](int run) { return held.runs[slot][run][holder]; });
+                });
+            }
         }
     }
 
@@ -67,11 +100,12 @@ public:
         float sums[NYBBLE_MEASURED_MAXIMA] = {};
         int32_t maxima[kSlots] = {};
 #pragma nounroll
-        for (int64_t start = begin_; start < end_; start += kStep) {
+        for (int64_t start = begin_; start < end_; start += kSweep) {
             const int64_t block = start & -kStateBlocksize;
-            const AdvancedRun to = advance_run(block, place_of(block, int(start - block) / kStep));
-            const auto add_squares = [&](int row, const Run& terms) {
-                unroll<kRun>([&](int i) { sums[row] = sycl::fma(terms[i], terms[i], sums[row]); });
+            const AdvancedRun to = advance_run(block, place_of(block, int(start - block) / kSweep));
+            const auto add_squares = [&](int row, const Values& terms) {
+                unroll<kValues>(
+                    [&](int i) { sums[row] = sycl::fma(terms[i], terms[i], sums[row]); });
             };
             add_squares(NYBBLE_GRADIENT_SQUARES, to.grad);
             add_squares(NYBBLE_PARAM_SQUARES, to.old_param);
@@ -104,14 +138,15 @@ private:
     }
 
     template <class Body> void for_each_slot(const Body& body) const {
-        unroll<kSlots>([&](int slot) {
+        unroll<kHeldSlots>([&](int slot) {
             if (has_slot(update_, slot)) body(slot);
         });
     }
 
     RunPlace place_of(int64_t block, int run) const {
         const bool whole = entry_.aligned && block + kStateBlocksize <= end_;
-        return {block + run * kStep + worker_.lane() * kLaneStride, end_, whole};
+        const int offset = run * kSweep + worker_.lane() * kLaneStride;
+        return {block + offset, int(end_ - block) - offset, whole};
     }
 
     AdvancedRun advance_run(int64_t block, const RunPlace& place) const {
@@ -130,7 +165,7 @@ private:
                                           is_signed(update_.rule, slot), scale_of(block, slot));
         });
         with_rule(update_.rule, [&](auto rule) {
-            unroll<kRun>([&](int i) {
+            unroll<kValues>([&](int i) {
                 float slots[kSlots] = {run.slots[0][i], run.slots[1][i], run.slots[2][i]};
                 const auto to = advance<rule()>(update_, run.old_param[i], run.grad[i], slots);
                 run.param[i] = to.param, run.grad[i] = to.grad, run.direction[i] = to.direction;
@@ -138,7 +173,7 @@ private:
             });
         });
         if (!place.whole) {
-            unroll<kRun>([&](int i) {
+            unroll<kValues>([&](int i) {
                 if (!place.holds(i))
                     run.direction[i] = run.slots[0][i] = run.slots[1][i] = run.slots[2][i] = 0;
             });
@@ -146,16 +181,16 @@ private:
         return run;
     }
 
-    void store_param(const RunPlace& place, Run values) const {
+    void store_param(const RunPlace& place, Values values) const {
         if (update_.stochastic) {
-            unroll<kRun>(
+            unroll<kValues>(
                 [&](int i) { values[i] = round_at_random(values[i], place.hash(stream_, i)); });
         }
         place.store(entry_, NYBBLE_PARAMS, update_.param_dtype, values);
     }
 
-    void store_codes(int64_t block, int slot, const Run (&values)[kRunsInBlock],
-                     int32_t largest) const {
+    template <class ValuesOf>
+    void store_codes(int64_t block, int slot, int32_t largest, const ValuesOf& values_of) const {
         float scale;
         const bool square = is_square(update_.rule, slot);
         if (update_.storage != NYBBLE_STATE_PER_TENSOR) {
@@ -169,12 +204,13 @@ private:
         const float reciprocal = reciprocal_of(scale);
         for_each_run([&](int run) {
             const RunPlace place = place_of(block, run);
+            const Values values = values_of(run);
             if (!is_packed())
                 return place.store(state<uint8_t>(slot),
-                                   encode_state(values[run], update_.rule, slot, reciprocal));
-            Codes<8> codes;
-            unroll<kRun>([&](int i) {
-                const float value = values[run][i] * reciprocal;
+                                   encode_state(values, update_.rule, slot, reciprocal));
+            Bytes codes;
+            unroll<kValues>([&](int i) {
+                const float value = values[i] * reciprocal;
                 const uint32_t draw = place.hash(stream_, i) * slot_mixer(slot);
                 codes[i] =
                     square ? nibble_code<true>(value, draw) : nibble_code<false>(value, draw);
@@ -193,24 +229,29 @@ private:
     uint32_t stream_;
 };
 
-// Calls body(chunk, its number) in a sub-group for each.
-template <class Body>
-void for_each_chunk(sycl::queue& queue, const StepArguments& arguments, const Body& body) {
-    check_handled(arguments.update);
-    const auto launch_for = [&](auto quantized) {
-        launch_sub_groups<512>(queue, arguments.table.chunks, [=](Worker worker) {
-            if (worker.global_sub_group() >= arguments.table.chunks) return;
-            body(Chunk<decltype(quantized)::value>(worker, arguments), worker.global_sub_group());
-        });
-    };
-    if (arguments.update.storage == NYBBLE_STATE_FLOAT)
-        launch_for(std::false_type{});
-    else
-        launch_for(std::true_type{});
+// In both kernels a sub-group takes a chunk.
+template <Kind kKind> void step_chunks(const Queue& queue, const StepArguments& arguments) {
+    using Held = typename Chunk<kKind>::Held;
+    constexpr int kResident = kKind == Kind::kAdam8bit ? 512 : 384;
+    launch_sub_groups<kResident>(queue, arguments.table.chunks, [=](Worker worker) {
+        Held own, *held = &own;
+        if constexpr (Chunk<kKind>::kHoldsLocally) held = &worker.local<Held>();
+        if (worker.global_sub_group() < arguments.table.chunks)
+            Chunk<kKind>(worker, arguments).step(*held);
+    });
+}
+
+template <Kind kKind>
+void measure_chunks(const Queue& queue, const StepArguments& arguments, float* parts) {
+    launch_sub_groups<512>(queue, arguments.table.chunks, [=](Worker worker) {
+        const int64_t chunk = worker.global_sub_group();
+        if (chunk < arguments.table.chunks)
+            Chunk<kKind>(worker, arguments).measure(parts + chunk * NYBBLE_MEASURES);
+    });
 }
 
 // A work-group gathers one measure of one tensor from its chunks, in a fixed order.
-void gather_measures(sycl::queue& queue, const TensorTable& table, const float* parts, float* out) {
+void gather_measures(const Queue& queue, const TensorTable& table, const float* parts, float* out) {
     launch(queue, NYBBLE_MEASURES * table.tensors, [=](Worker worker) {
         const int64_t row = worker.group_index() / table.tensors;
         const TensorEntry& entry = table.entries[worker.group_index() % table.tensors];
@@ -234,21 +275,32 @@ void gather_measures(sycl::queue& queue, const TensorTable& table, const float* 
 
 int nybble_optimizer_step(int64_t context, const NybbleUpdate* update, const int64_t* table,
                           int64_t tensors, const float* controls) {
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
-        nybble::for_each_chunk(queue, {*update, {table, tensors}, controls},
-                               [](const auto& chunk, int64_t) { chunk.step(); });
+    using namespace nybble;
+    return on_queue(context, [&](const Queue& queue) {
+        check_handled(*update);
+        const StepArguments arguments{*update, {table, tensors}, controls};
+        switch (kind_of(*update)) {
+        case Kind::kFloat:
+            return step_chunks<Kind::kFloat>(queue, arguments);
+        case Kind::kQuantized:
+            return step_chunks<Kind::kQuantized>(queue, arguments);
+        case Kind::kAdam8bit:
+            return step_chunks<Kind::kAdam8bit>(queue, arguments);
+        }
     });
 }
 
 int nybble_optimizer_measure(int64_t context, const NybbleUpdate* update, const int64_t* table,
                              int64_t tensors, const float* controls, float* out) {
     using namespace nybble;
-    return on_queue(context, [&](sycl::queue& queue) {
+    return on_queue(context, [&](const Queue& queue) {
+        check_handled(*update);
         const StepArguments arguments{*update, {table, tensors}, controls};
         float* parts = std::get<0>(temporaries<float>({arguments.table.chunks * NYBBLE_MEASURES}));
-        for_each_chunk(queue, arguments, [=](const auto& chunk, int64_t number) {
-            chunk.measure(parts + number * NYBBLE_MEASURES);
-        });
+        if (kind_of(*update) == Kind::kFloat)
+            measure_chunks<Kind::kFloat>(queue, arguments, parts);
+        else
+            measure_chunks<Kind::kQuantized>(queue, arguments, parts);
         gather_measures(queue, arguments.table, parts, out);
     });
 }

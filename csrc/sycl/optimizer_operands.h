@@ -13,6 +13,11 @@ namespace nybble {
 
 constexpr int kOptimizerChunk = Shape::kStretch;
 
+// A lane's run is shorter than in other streams, because it has up to seven numbers for each value.
+constexpr int kValues = std::min(kRun, 4), kSweep = kLanes * kValues;
+using Values = Pack<float, kValues>;
+using Bytes = Pack<uint8_t, kValues>;
+
 // A column of the table, with the numbers of its chunks among those of all tensors.
 struct TensorEntry {
     int64_t rows[NYBBLE_TABLE_ROWS], first_chunk, end_chunk;
@@ -60,56 +65,58 @@ struct TensorTable {
 
 // The distance between the values of a run, and between the runs of neighbouring lanes.
 constexpr int kItemStride = Shape::kLanesAreWords ? kLanes : 1;
-constexpr int kLaneStride = Shape::kLanesAreWords ? 1 : kRun;
+constexpr int kLaneStride = Shape::kLanesAreWords ? 1 : kValues;
 
 // Where a lane's run lies in a tensor. Dtypes and edges are told apart at each access, so that one
 // kernel serves them all.
 struct RunPlace {
-    int64_t at, count;
+    int64_t at;
+    int left;  // of the chunk, from `at` on
     bool whole;
 
-    bool holds(int item) const { return whole || at + item * kItemStride < count; }
+    bool holds(int item) const { return whole || item * kItemStride < left; }
 
     uint32_t hash(uint32_t stream, int item) const {
         return hash_of(stream + uint32_t(at) + item * kItemStride);
     }
 
-    template <class T> Pack<T, kRun> load(const T* data) const {
-        if constexpr (kItemStride == 1)
-            return whole ? Whole::load<kRun>(data, at) : Partial::load<kRun>(data, at, count);
-        Pack<T, kRun> pack;
+    template <class T> Pack<T, kValues> load(const T* data) const {
+        if (kItemStride == 1 && whole) return Whole::load<kValues>(data, at);
+        Pack<T, kValues> pack;
         with_access(whole, [&](auto access) {
-            unroll<kRun>([&](int i) {
-                pack[i] = access.template load<1>(data, at + i * kItemStride, count)[0];
+            unroll<kValues>([&](int i) {
+                const int offset = i * kItemStride;
+                pack[i] = access.holds(offset, left) ? (data + at)[offset] : T{};
             });
         });
         return pack;
     }
 
-    template <class T> void store(T* data, const Pack<T, kRun>& pack) const {
+    template <class T> void store(T* data, const Pack<T, kValues>& pack) const {
+        if (kItemStride == 1 && whole) return Whole::store(data, at, pack);
         with_access(whole, [&](auto access) {
-            if constexpr (kItemStride == 1) return access.store(data, at, pack, count);
-            unroll<kRun>([&](int i) {
-                access.store(data, at + i * kItemStride, Pack<T, 1>{pack[i]}, count);
+            unroll<kValues>([&](int i) {
+                if (access.holds(i * kItemStride, left)) (data + at)[i * kItemStride] = pack[i];
             });
         });
     }
 
-    Run load(const TensorEntry& entry, int row, NybbleDtype dtype) const {
+    Values load(const TensorEntry& entry, int row, NybbleDtype dtype) const {
         return with_dtype(
             dtype, [&](auto type) { return widen(load(entry.address<decltype(type)>(row))); });
     }
 
-    void store(const TensorEntry& entry, int row, NybbleDtype dtype, const Run& values) const {
+    void store(const TensorEntry& entry, int row, NybbleDtype dtype, const Values& values) const {
         with_dtype(dtype, [&](auto type) {
             store(entry.address<decltype(type)>(row), narrow<decltype(type)>(values));
         });
     }
 };
 
-inline Run load_nibbles(const RunPlace& place, const uint8_t* pairs, bool is_square, float scale) {
-    Run values;
-    unroll<kRun>([&](int i) {
+inline Values load_nibbles(const RunPlace& place, const uint8_t* pairs, bool is_square,
+                           float scale) {
+    Values values;
+    unroll<kValues>([&](int i) {
         const int64_t at = place.at + i * kItemStride;
         const uint32_t pair = place.holds(i) ? pairs[at >> 1] : 0;
         values[i] = nibble_entry(at & 1 ? pair & 15 : pair >> 4, is_square) * scale;
@@ -119,8 +126,8 @@ inline Run load_nibbles(const RunPlace& place, const uint8_t* pairs, bool is_squ
 
 // The owner of an even value writes the byte. All lanes of the sub-group must call this together.
 inline void store_nibbles(const Worker& worker, const RunPlace& place, uint8_t* pairs,
-                          const Codes<8>& codes) {
-    unroll<kRun>([&](int i) {
+                          const Bytes& codes) {
+    unroll<kValues>([&](int i) {
         const int64_t at = place.at + i * kItemStride;
         uint32_t next = codes[i ^ 1];
         if constexpr (kItemStride > 1)
@@ -145,18 +152,18 @@ public:
     explicit StateDecoder(const Worker& worker)
         : slopes_(worker, kSlopes), drops_(worker, kDrops) {}
 
-    Run operator()(const Codes<8>& codes, bool is_signed, float scale) const {
+    Values operator()(const Bytes& codes, bool is_signed, float scale) const {
         return is_signed ? decode<true>(codes, scale) : decode<false>(codes, scale);
     }
 
 private:
-    template <bool kSigned> Run decode(const Codes<8>& codes, float scale) const {
+    template <bool kSigned> Values decode(const Bytes& codes, float scale) const {
         const auto line_at = [&](uint32_t exponent) {
             const uint32_t line = (exponent & 7) + 8 * kSigned;
             return Line<float>{slopes_[line], drops_[line]};
         };
-        Run values;
-        unroll<kRun>(
+        Values values;
+        unroll<kValues>(
             [&](int i) { values[i] = dynamic_entry<kSigned>(float(codes[i]), line_at) * scale; });
         return values;
     }
@@ -164,14 +171,14 @@ private:
     LaneTable<float> slopes_, drops_;
 };
 
-template <bool kSigned, bool kSquare> Codes<8> encode_run(const Run& values, float reciprocal) {
-    Codes<8> codes;
-    unroll<kRun>(
+template <bool kSigned, bool kSquare> Bytes encode_run(const Values& values, float reciprocal) {
+    Bytes codes;
+    unroll<kValues>(
         [&](int i) { codes[i] = uint8_t(dynamic_code<kSigned, kSquare>(values[i] * reciprocal)); });
     return codes;
 }
 
-inline Codes<8> encode_state(const Run& values, NybbleRule rule, int slot, float reciprocal) {
+inline Bytes encode_state(const Values& values, NybbleRule rule, int slot, float reciprocal) {
     if (!is_signed(rule, slot)) return encode_run<false, true>(values, reciprocal);
     if (is_square(rule, slot)) return encode_run<true, true>(values, reciprocal);
     return encode_run<true, false>(values, reciprocal);

@@ -49,19 +49,26 @@ struct Whole {
     static constexpr bool holds(int64_t, int64_t) { return true; }
 };
 
-// Access to any pack. What lies past `count` reads as zero, and is not written.
+// Access to any pack. What lies past `count` reads as zero, and is not written. This is the rare
+// path, so it is a loop: the items move through the pack, because registers cannot be indexed.
 struct Partial {
     template <int N, class T> static Pack<T, N> load(const T* data, int64_t at, int64_t count) {
-        Pack<T, N> pack;
-        unroll<N>([&](int i) { pack[i] = at + i < count ? data[at + i] : T{}; });
+        Pack<T, N> pack{};
+#pragma nounroll
+        for (int i = 0; i < N; ++i) {
+            if constexpr (N > 1) unroll<N - 1>([&](int to) { pack[to] = pack[to + 1]; });
+            pack[N - 1] = at + i < count ? data[at + i] : T{};
+        }
         return pack;
     }
 
     template <int N, class T>
-    static void store(T* data, int64_t at, const Pack<T, N>& pack, int64_t count) {
-        unroll<N>([&](int i) {
-            if (at + i < count) data[at + i] = pack[i];
-        });
+    static void store(T* data, int64_t at, Pack<T, N> pack, int64_t count) {
+#pragma nounroll
+        for (int i = 0; i < N; ++i) {
+            if (at + i < count) data[at + i] = pack[0];
+            if constexpr (N > 1) unroll<N - 1>([&](int to) { pack[to] = pack[to + 1]; });
+        }
     }
 
     static bool holds(int64_t at, int64_t count) { return at < count; }
@@ -105,6 +112,38 @@ template <class T, int N> Pack<float, N> widen(const Pack<T, N>& pack) {
     Pack<float, N> values;
     unroll<N>([&](int i) { values[i] = widen(pack[i]); });
     return values;
+}
+
+// N floats as the words that hold them. A CPU can gather words but not their halves, and takes many
+// seconds to compile each load of those.
+template <int N, class Access, class T>
+auto load_words(Access, const T* data, int64_t at, int64_t count = 0) {
+    constexpr int kWords = N * sizeof(T) / sizeof(uint32_t);
+    if constexpr (std::is_same_v<Access, Whole>)
+        return Whole::load<kWords>(reinterpret_cast<const uint32_t*>(data + at), 0);
+    else
+        return bit_cast<Pack<uint32_t, kWords>>(Partial::load<N>(data, at, count));
+}
+
+template <class T, int kWords> auto widen_words(const Pack<uint32_t, kWords>& words) {
+    Pack<float, kWords * sizeof(uint32_t) / sizeof(T)> values;
+    unroll<kWords>([&](int i) {
+        if constexpr (std::is_same_v<T, float>) {
+            values[i] = bit_cast<float>(words[i]);
+        } else if constexpr (std::is_same_v<T, BFloat16>) {
+            values[2 * i] = bit_cast<float>(words[i] << 16);
+            values[2 * i + 1] = bit_cast<float>(words[i] & 0xffff0000u);
+        } else {
+            using Halves = _Float16 __attribute__((ext_vector_type(2)));
+            const Halves pair = __builtin_bit_cast(Halves, words[i]);
+            values[2 * i] = pair[0], values[2 * i + 1] = pair[1];
+        }
+    });
+    return values;
+}
+
+template <int N, class T> Pack<float, N> load_floats(const T* data, int64_t at) {
+    return widen_words<T>(load_words<N>(Whole{}, data, at));
 }
 
 template <class T, int N> Pack<T, N> narrow(const Pack<float, N>& values) {

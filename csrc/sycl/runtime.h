@@ -8,8 +8,11 @@
 #include "interface.h"
 #include "math/scales.h"
 #include "nybble_sycl.h"
+#include "sycl/launcher/launcher.h"
 
 namespace nybble {
+
+using Queue = NybbleQueue;
 
 // See NybbleAllocator.
 void* allocate(int64_t size, const void* contents = nullptr);
@@ -27,22 +30,19 @@ template <class... T> std::tuple<T*...> temporaries(const int64_t (&counts)[size
 
 // Calls body(queue), and reports what fails.
 template <class Body> int on_queue(int64_t context, const Body& body) {
-    sycl::queue& queue = *reinterpret_cast<sycl::queue*>(context);
+    const Queue& queue = *reinterpret_cast<const Queue*>(context);
     const int status = guarded([&] { body(queue); });
     // PyTorch reads and frees CPU tensors without asking, also after a failure.
     return status | guarded([&] {
-               if (queue.get_device().is_cpu()) queue.wait_and_throw();
+               if (queue.is_cpu) launcher::wait(queue.address);
            });
 }
 
 // Calls body(queue, T{}) for the type that `dtype` names.
 template <class Body> int on_queue(int64_t context, NybbleDtype dtype, const Body& body) {
-    return on_queue(context, [&](sycl::queue& queue) {
+    return on_queue(context, [&](const Queue& queue) {
         with_dtype(dtype, [&](auto type) { body(queue, type); });
     });
 }
-
-// The columns of the tiles that a device's matrix units multiply in int8; 0 if it has none.
-int matrix_unit_columns(const sycl::device& device);
 
 }  // namespace nybble

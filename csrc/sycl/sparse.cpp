@@ -11,7 +11,7 @@ struct SparseRows {
 };
 
 template <class Dense>
-void sparse_matmul(sycl::queue& queue, const SparseRows& sparse, Dense dense, int64_t rows,
+void sparse_matmul(const Queue& queue, const SparseRows& sparse, Dense dense, int64_t rows,
                    int64_t columns, float* out) {
     for_each_cell(queue, rows, columns, [=](int64_t row, int64_t column) {
         float sum = 0;
@@ -31,7 +31,7 @@ int nybble_sparse_matmul(int64_t context, const void* dense, int64_t dense_is_in
                          const void* values, NybbleDtype dtype, int64_t rows, int64_t columns,
                          float* out) {
     const nybble::SparseRows sparse{rowptr, colidx, {values, dtype}};
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         if (dense_is_int8)
             nybble::sparse_matmul(queue, sparse, static_cast<const int8_t*>(dense), rows, columns,
                                   out);

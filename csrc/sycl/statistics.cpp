@@ -26,13 +26,14 @@ void bitonic_sort(const Sorter& worker, Pack<int32_t, kChunk>& keys) {
     }
 }
 
-void estimate_quantiles(sycl::queue& queue, Floats values, int64_t chunks, int length,
-                        const Pack<uint16_t, kQuantiles>& ranks, float* out) {
+void estimate_quantiles(const Queue& queue, Floats values, int64_t chunks, int length,
+                        const int64_t* hosts_ranks, float* out) {
+    const auto* ranks = static_cast<int64_t*>(allocate(kQuantiles * sizeof(int64_t), hosts_ranks));
     const int64_t groups = std::min<int64_t>(chunks, 512);
     float* sums = std::get<0>(temporaries<float>({groups * kQuantiles}));
     launch<kQuantiles>(queue, groups, [=](Sorter worker) {
         auto& keys = worker.local<Pack<int32_t, kChunk>>();
-        const int item = worker.local_index(), rank = ranks[item];
+        const int item = worker.local_index(), rank = int(ranks[item]);
         float sum = 0;
         for (int64_t chunk = worker.group_index(); chunk < chunks; chunk += groups) {
             for (int i = item; i < kChunk; i += kQuantiles) {
@@ -59,10 +60,8 @@ void estimate_quantiles(sycl::queue& queue, Floats values, int64_t chunks, int l
 
 int nybble_estimate_quantiles(int64_t context, const void* values, NybbleDtype dtype,
                               int64_t chunks, int64_t length, const int64_t* ranks, float* out) {
-    nybble::Pack<uint16_t, nybble::kQuantiles> short_ranks;
-    std::copy_n(ranks, nybble::kQuantiles, short_ranks.items);
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
-        nybble::estimate_quantiles(queue, {values, dtype}, chunks, int(length), short_ranks, out);
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
+        nybble::estimate_quantiles(queue, {values, dtype}, chunks, int(length), ranks, out);
     });
 }
 
@@ -70,7 +69,7 @@ int nybble_histogram_2d(int64_t context, const void* source, NybbleDtype dtype, 
                         const int64_t* index1, const int64_t* index2, int64_t rows, int64_t columns,
                         float* out) {
     const nybble::Floats values{source, dtype};
-    return nybble::on_queue(context, [&](sycl::queue& queue) {
+    return nybble::on_queue(context, [&](const nybble::Queue& queue) {
         nybble::clear(queue, out, rows * columns);
         nybble::for_each_index(queue, count, [=](int64_t at) {
             const int64_t row = index1[at], column = index2[at];

@@ -12,7 +12,7 @@ import torch
 import nybble
 import nybble.functional as F
 from nybble import ops
-from nybble.backends.sycl import bindings, builds, library
+from nybble.backends.sycl import builds, library
 from nybble.errors import BackendError
 from nybble.formats.layouts import ORDERS
 from nybble.functional.four_bit import packed_operand
@@ -20,7 +20,6 @@ from nybble.ops import selection
 
 from support.numerics import (
     FLOATS,
-    Guarded,
     assert_same_bits,
     decode_4bit,
     on_reference,
@@ -60,8 +59,8 @@ def test_every_op_has_a_kernel_of_its_own():
     helpers += " rms_norm rms_norm_backward gated_backward rotate cross_entropy"  # for training
     helpers += " grouped_linear"  # which loops over the plain product
     helpers += " joined_linear project"  # and so do these
-    helpers += " recode_4bit fp8_linear store_and_attend rotate_backward"
-    helpers += " route join_adapters split_adapters"
+    helpers += " recode_4bit fp8_linear fp8_linear_4bit store_and_attend rotate_backward"
+    helpers += " route add_experts add_adapters adapter_gradients"
     assert shared == set(helpers.split())
 
 
@@ -115,28 +114,6 @@ def test_4bit_tiles(device, batch, transpose):
     x = torch.randn(batch, len(weight)).to(device, torch.float16)
     result = ops.matmul_4bit(x, *packed_operand(packed, state), None, transpose)
     assert_product(result, x, weight.T)
-
-
-def test_a_gpu_dequantizes_for_a_large_batch(layer_device, monkeypatch):
-    packed, state = F.quantize_nf4(torch.randn(40, 64).to(layer_device))
-    x, bias = torch.randn(17, 64).to(layer_device), torch.randn(40).to(layer_device)
-    monkeypatch.setitem(bindings.MAX_FUSED_BATCH, "cpu", bindings.MAX_FUSED_BATCH["xpu"])
-    with mock.patch.object(torch, "addmm", wraps=torch.addmm) as vendors:
-        results = [nybble.matmul_4bit(x[:rows], packed, state, bias=bias) for rows in (16, 17)]
-    assert vendors.call_count == 1
-    for result in results:
-        assert_product(result, x[: len(result)], decode_4bit(packed, state), bias)
-
-
-@pytest.mark.parametrize("inputs", [0, 16, 64, 208, 203])
-def test_int8_tiles(device, inputs):
-    a, b = (
-        torch.randint(-128, 128, (2, rows, inputs)).to(device, torch.int8) for rows in (150, 270)
-    )
-    guard = Guarded((2, 150, 270), torch.int32, device)
-    ops.int8_matmul(a, b, out=[guard.buffer])
-    assert_same_bits(guard.buffer, on_reference(ops.int8_matmul, a, b))
-    guard.assert_intact()
 
 
 @pytest.mark.parametrize("threshold", [0.0, 2.5])
@@ -193,7 +170,7 @@ def test_running_out_of_memory_raises_pytorchs_own_error(layer_device):
 
 def test_xpu_tensors_take_the_queue_of_pytorchs_current_stream(layer_device, monkeypatch):
     real, xpu = builds.library_on(layer_device), torch.device("xpu", 3)
-    streams = {xpu: types.SimpleNamespace(sycl_queue=real._context())}
+    streams = {xpu: types.SimpleNamespace(sycl_queue=real.queue().address)}
     values = torch.arange(256, dtype=torch.uint8, device=layer_device)
     code, out = torch.rand(2, 256, device=layer_device)
     with monkeypatch.context() as patch:

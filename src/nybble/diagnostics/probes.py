@@ -19,6 +19,7 @@ from nybble.ops.selection import use_backend
 
 Probe = tuple[RegisteredOp, tuple[Any, ...], float]  # with the relative error that it may have
 
+_LIKE_OTHERS = "trellis2", "trellis5", "trellis6"  # in their kernels, which take time to compile
 _PRODUCT_ERROR = {torch.float32: 2e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -48,7 +49,8 @@ def _weights(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     values = randn(70, 192)
     for quant_type, dtype in ("nf4", torch.bfloat16), ("fp4", torch.float32):
         yield ops.quantize_4bit, (values.to(dtype), quant_type, 64), 0.0
-    for cls, (dtype, limit) in itertools.product(FORMATS.values(), _PRODUCT_ERROR.items()):
+    formats = [cls for name, cls in FORMATS.items() if name not in _LIKE_OTHERS]
+    for cls, (dtype, limit) in itertools.product(formats, _PRODUCT_ERROR.items()):
         weight = cls.from_options(64, dtype != torch.float32, 6.0).quantize(values)
         yield ops.dequantize, (weight, torch.float32), 1e-6
         for batch in (1, 40):
@@ -107,7 +109,8 @@ def _decoder(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     cache = randn(2, 2, 80, 32), randn(2, 2, 80, 32), None, x.new_tensor([70, 3], dtype=torch.int32)
     new = randn(2, 1, 2, 32), randn(2, 1, 2, 32)
     yield ops.add_and_norm, (x, randn(96), 0.5, randn(3, 96), randn(96), 1e-6, 1.0), 1e-5
-    yield ops.route, (x, 4, True), 1e-5
+    yield ops.route, (x, randn(20, 96) / 8, randn(20), 4, True), 1e-5
+    yield ops.add_experts, (randn(3, 4, 96), randn(3, 4)), 1e-5
     yield ops.gated, (x, randn(3, 96), "silu"), 1e-5
     yield ops.rotate_and_store, (queries, *new, *cache, randn(80, 2, 16), *norms), 1e-5
     yield ops.attend, (queries, *cache, 0.2, 50, 30.0, randn(queries.shape[2])), 1e-5
@@ -122,18 +125,17 @@ def _training(randn: Callable[..., Tensor]) -> Iterator[Probe]:
     yield ops.gated_backward, (x, "silu", randn(3, 48)), 1e-5
     yield ops.rotate, (randn(2, 3, 8, 32), 2, *angles), 1e-5
     yield ops.rotate_backward, (*(randn(2, 3, heads, 32) for heads in (4, 2, 2)), *angles), 1e-5
-    downs, ups, places = (
-        (randn(2, 9), randn(3, 9)),
-        (randn(4, 2), randn(6, 3)),
-        ((0, 5), (2.0, 0.5)),
-    )
-    yield ops.join_adapters, (downs, ups, *places, 11, torch.float32), 1e-6
-    yield ops.split_adapters, (randn(5, 9), randn(11, 5), (2, 3), (4, 6), *places, x.dtype), 1e-6
+    downs, ups, dropped = (randn(2, 96), randn(3, 96)), (randn(4, 2), randn(6, 3)), randn(3, 96) > 0
+    adapters = downs, ups, (None, dropped), (0, 5), (2.0, 0.5)
+    half, low, grad = (randn(3, size).half() for size in (96, 5, 11))
+    yield ops.add_adapters, (half, grad.clone(), *adapters, False), 2e-3
+    yield ops.adapter_gradients, (half, low, grad, low.flip(0), *adapters), 2e-3
     targets = x.new_tensor([5, -100, 95], dtype=torch.int64)
     yield ops.cross_entropy, (randn(3, 96), targets, -100, 0.5, 3.0, randn(1)), 1e-5
     # A few codes may fall on the other side of a midpoint.
     weight = FORMATS["nf4"].from_options(32, False, 0.0).quantize(randn(48, 96))
     yield ops.recode_4bit, ((weight,), False, True), 2e-3
+    yield ops.fp8_linear_4bit, (x, (weight,), True), 1e-2
     yield ops.fp8_linear, (x, *ops.recode_4bit((weight,), True, False), False), 1e-2
 
 

@@ -12,16 +12,26 @@ from nybble.backends.native.bindings import Calls, typed
 from nybble.backends.native.declarations import enum
 from nybble.backends.plan import Operand, aligned
 from nybble.backends.reference.statistics import chunks_and_ranks
+from nybble.backends.sycl.builds import library_on
 from nybble.formats.layouts import buffer_shape
 from nybble.formats.weight import PackedWeight
 
-# The fused kernels do not use matrix units, so on a GPU larger batches are faster dequantized.
-MAX_FUSED_BATCH = {"cpu": float("inf"), "cuda": 16, "xpu": 16}
+# Larger batches are dequantized for PyTorch's product.
+MAX_NARROW_BATCH, MAX_BATCH_ON_UNITS = 16, 128
+MAX_FUSED_BATCH = {"cpu": float("inf"), "cuda": MAX_NARROW_BATCH, "xpu": MAX_NARROW_BATCH}
 _ORDERS = enum("NybbleOrder")
 
 
+def is_on_matrix_units(x: Operand, weight: PackedWeight) -> bool:
+    """These are the terms of `csrc/sycl/four_bit_units.h`."""
+    columns, is_aligned = weight.shape[1], weight.codes.data_ptr() % 8 == 0
+    fits = x.dtype.itemsize == 2 and columns % 16 == 0 and x.shape[-1] % 8 == 0 and is_aligned
+    is_small = x.shape[:-1].numel() <= MAX_BATCH_ON_UNITS
+    return fits and is_small and library_on(x.device).queue().matrix_columns > 0
+
+
 def matmul_4bit(call: Calls, x: Operand, weight: PackedWeight, *rest: Any) -> None:
-    if x.shape[:-1].numel() <= MAX_FUSED_BATCH[x.device.type]:
+    if is_on_matrix_units(x, weight) or x.shape[:-1].numel() <= MAX_FUSED_BATCH[x.device.type]:
         # At an odd address it would take another kernel, which sums in another order.
         bindings.matmul_4bit(call, aligned(call.plan, x), weight, *rest)
         return

@@ -53,7 +53,10 @@ def survey() -> dict[str, str]:
     """Describe what runs each type of device that the builds can serve; raise if there is none."""
     built = built_targets()
     if not built:
-        raise BackendMissing("it was not built; see docs/sycl.md")
+        raise BackendMissing(
+            "it was not built; for Intel GPUs, install the wheel from `make sycl-wheel` "
+            "(see docs/sycl.md)"
+        )
     library_on(_CPU)  # a library that cannot be loaded is a fault, whatever devices there are
     found = {}
     for device_type, target in GPU_TARGETS.items():

@@ -45,18 +45,25 @@ def _allocate(size: int, contents: int | None, memory: Any) -> None:
         _Calls.failure = error
 
 
+class Queue(ctypes.Structure):
+    """The NybbleQueue of `csrc/nybble_sycl.h`."""
+
+    _fields_ = [(name, c_int64) for name in ("address", "is_cpu", "matrix_columns")]
+
+
 class SyclLibrary(Library):
     def __init__(self, path: Path, device: torch.device) -> None:
         self._device = device
         self._queues: dict[int, int] = {}  # by stream
         queues = {"cpu": self._cpu_queue, "cuda": self._cuda_queue, "xpu": self._xpu_queue}
-        super().__init__(path, queues[device.type])
+        self._current_queue, self._queue = queues[device.type], Queue()
+        self._name: str | None = None
+        super().__init__(path, self._described_queue)
         self.symbols.nybble_sycl_set_allocator(_allocate)
         _guard_process(device)
 
     def call(self, name: str, *args: Any) -> None:
-        if _Calls.is_forked:
-            raise BackendError("SYCL cannot run in a forked process; use the 'spawn' start method")
+        _refuse_if_forked()
         with _Calls.lock:
             _Calls.device = self._device
             try:
@@ -70,9 +77,26 @@ class SyclLibrary(Library):
                 _Calls.failure = None
 
     def describe_device(self) -> str:
-        text = ctypes.create_string_buffer(256)
-        self.call("sycl_describe", text, len(text))
-        return text.value.decode(errors="replace")
+        queue = self.queue()
+        units = " with a twin of matrix units" if queue.is_cpu else " with matrix units"
+        return f"{self._name}{units if queue.matrix_columns else ''}"
+
+    def queue(self) -> Queue:
+        """Return what the kernels know of the device."""
+        _refuse_if_forked()
+        with _Calls.lock:
+            self._described_queue()
+        return self._queue
+
+    def _described_queue(self) -> int:
+        self._queue.address = self._current_queue()
+        if self._name is None:
+            name = ctypes.create_string_buffer(256)
+            self.call_in(ctypes.addressof(self._queue), "sycl_describe", name, len(name))
+            self._name = name.value.decode(errors="replace")
+            if os.environ.get("NYBBLE_SYCL_MATRIX_UNITS") == "0":
+                self._queue.matrix_columns = 0
+        return ctypes.addressof(self._queue)
 
     def _xpu_queue(self) -> int:
         return torch.xpu.current_stream(self._device).sycl_queue
@@ -99,6 +123,11 @@ class SyclLibrary(Library):
             raise BackendError(f"SYCL has no device for {self._device}: {self.last_error()}")
         self._queues[stream] = queue.value
         return queue.value
+
+
+def _refuse_if_forked() -> None:
+    if _Calls.is_forked:
+        raise BackendError("SYCL cannot run in a forked process; use the 'spawn' start method")
 
 
 @functools.cache
