@@ -33,7 +33,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--field", help="the field of the records that holds the text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=Path("qlora-adapter"))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [kind for kind in ("cuda", "xpu") if torch.get_device_module(kind).is_available()]
+    parser.add_argument("--device", default=[*gpus, "cpu"][0])
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--context", type=int, default=128, help="tokens in a window")

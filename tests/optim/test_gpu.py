@@ -140,6 +140,22 @@ def test_a_run_fits_whose_state_would_not(small_gpu):
     assert set(places(optimizer)) == {"cuda", "cpu"}
 
 
+def test_a_sudden_large_batch_fits_where_it_would_without_the_state(small_gpu):
+    layer = nybble.nn.LinearNF4(64, 1 << 13, bias=False).to("cuda", torch.float32)
+    params = make_params("cuda", torch.bfloat16, [(1 << 22,)] * 6)  # with 192 MiB of state
+    set_gradients(params, 0)
+    optimizer = optim.PagedAdamW32bit(params)
+    for rows in (1024, 1024, None, 1024):
+        if rows is None:
+            assert set(places(optimizer)) == {"cuda"}
+            torch.cuda.empty_cache()
+            allowed = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
+            rows = int(allowed - torch.cuda.memory_reserved() + (96 << 20)) >> 15
+        layer(torch.ones(rows, 64, device="cuda"))
+        optimizer.step()
+    assert "cpu" in places(optimizer)
+
+
 @pytest.mark.usefixtures("paged_out")
 def test_a_checkpoint_waits_for_paged_state():
     params = make_params("cuda", torch.bfloat16, LARGE[:1])

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import nybble
 import nybble.functional as F
 from nybble import optim
 from nybble.optim.engine import placement
@@ -50,6 +51,33 @@ def test_state_leaves_as_the_rest_grows_and_no_further(gpu):
         counts.append(on_gpu(optimizer))
     assert counts == [3, 3, 2, 2, 2, 2, 1, 0]
     assert torch.equal(found, train(optim.Lion(make_params(shapes=SHAPES)), 8))
+
+
+@pytest.mark.parametrize("accelerates", [False, True])
+def test_state_leaves_before_a_larger_batch_and_returns_if_there_was_room(
+    gpu, monkeypatch, accelerates
+):
+    monkeypatch.setattr(placement, "_allocated", lambda _: FULL // 2 + on_gpu(optimizer) * SIZE)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    nybble.quantize_model(model, "nf4", method="absmax")
+    if accelerates:
+        nybble.accelerate(model, compute="int8")
+    optimizer, gpu.peak = optim.PagedLion(make_params(shapes=SHAPES)), FULL // 2 + SIZE
+
+    def after(rows, mode=torch.enable_grad):
+        with mode():
+            model(torch.ones(rows, 1, 64))
+        return on_gpu(optimizer)
+
+    after(512)
+    train(optimizer, 1)
+    # A pass has taken SIZE, and there is room for ten times that.
+    assert [after(rows, torch.inference_mode) for rows in (512, 1300, 1500, 2048)] == [3, 3, 1, 0]
+    train(optimizer, 1, 1)
+    assert [on_gpu(optimizer), after(1500)] == [3, 1]
+    found = train(optimizer, 1, 2)
+    assert [on_gpu(optimizer), after(1500)] == [3, 3]
+    assert torch.equal(found, train(optim.Lion(make_params(shapes=SHAPES)), 3))
 
 
 def test_new_and_loaded_state_leaves_room_for_a_pass(gpu):

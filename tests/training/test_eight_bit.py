@@ -11,6 +11,7 @@ from nybble.formats.weights import FP4, NF4
 from nybble.training import eight_bit
 
 from support.numerics import relative_error
+from support.products import needs_hopper
 from support.tuning import batch, compare, tuned
 
 FP8 = torch.float8_e4m3fn
@@ -35,17 +36,64 @@ def test_each_code_is_the_nearest_one(device, format, to_fp8, transpose):
 
 @on_each_kernel
 @pytest.mark.parametrize("by_column", [False, True])
-def test_the_fp8_product_rounds_only_its_input(device, by_column):
-    x, codes = (torch.randn(5, 96) ** 5).bfloat16(), (torch.randn(48, 96) * 100).to(FP8)
-    x[1], x[2, 3], scales = 0, torch.nan, torch.rand(96 if by_column else 48)
+@pytest.mark.parametrize("shape", [(5, 48, 96), (300, 400, 384)])
+def test_the_fp8_product_rounds_only_its_input(device, by_column, shape):
+    batch, outputs, inputs = shape
+    x, codes = torch.randn(batch, inputs) ** 5, (torch.randn(outputs, inputs) * 80).to(FP8)
+    x = x.bfloat16()
+    x[1], x[2, 3], scales = 0, torch.nan, torch.rand(inputs if by_column else outputs)
     found = ops.fp8_linear(*(y.to(device) for y in (x, codes.view(torch.int8), scales)), by_column)
     rows = x.float() * (scales if by_column else 1)
     largest = rows.abs().amax(1, keepdim=True).clamp(min=1e-9)
     rounded = (rows * (448 / largest)).to(FP8).double() * largest / 448
     expected = rounded @ codes.double().T * (1 if by_column else scales) / 448
-    assert found.isnan().any(1).tolist() == [False, False, True, False, False]
-    for row in (0, 1, 3, 4):
+    assert found.isnan().any(1).nonzero().tolist() == [[2]]
+    for row in (0, 1, 3, batch - 1):
         assert relative_error(found[row], expected[row]) < 4e-3
+
+
+@on_each_kernel
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_product_with_4_bit_weights_is_that_with_their_fp8_codes(device, transpose):
+    check_4_bit_product(device, torch.bfloat16, NF4(64, 256), 5, (48, 16), 128, transpose)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(
+    ("dtype", "format", "rows", "heights", "columns"),
+    [
+        (torch.bfloat16, NF4(64, 256), 256, (14336,), 4096),
+        (torch.bfloat16, NF4(64, 256), 1025, (4096, 1024, 1040), 1280),
+        (torch.float16, FP4(64), 1535, (144, 624), 256),
+        (torch.float16, NF4(64), 512, (4096,), 14336),
+    ],
+)
+def test_hopper_decodes_to_fp8_as_it_multiplies(dtype, format, rows, heights, columns):
+    plan = check_4_bit_product("cuda", dtype, format, rows, heights, columns, True)
+    assert "fp8_matmul in CUDA" in plan
+
+
+def check_4_bit_product(device, dtype, format, rows, heights, columns, transpose):
+    """Returns the plan."""
+    values = torch.randn(sum(heights), columns // 64, 64, device=device)
+    values *= torch.randn_like(values[..., :1]).exp() * torch.rand_like(values[:, :1, :1]).add(0.1)
+    weights = tuple(map(format.quantize, values.flatten(1).split(heights)))
+    x = torch.randn(rows, columns if transpose else sum(heights), device=device)
+    x = (x * torch.rand_like(x[:, :1]).add(0.1) / 16).to(dtype)
+    x[1], x[2, 3] = 0, torch.nan
+    codes, scales = ops.recode_4bit(weights, True, not transpose)
+    expected = ops.fp8_linear(x.float(), codes, scales, not transpose)
+    found, *again = (ops.fp8_linear_4bit(x, weights, transpose) for _ in range(4))
+    assert found[2].isnan().all()
+    found[2] = expected[2] = 0
+    assert all(torch.equal(found[3:], item[3:]) for item in again)
+    # The tensor cores' FP8 sums keep fewer bits than float32, and lose more in longer rows.
+    typical = (x.float().nan_to_num().norm(dim=1) / x.shape[1] ** 0.5)[:, None]
+    typical = typical * (values.flatten(1).norm(dim=int(transpose)))
+    excess = (found - expected).abs() - 0.008 * expected.abs()
+    assert (excess / typical.clamp(min=1e-9)).max().item() < (0.015 if columns <= 4096 else 0.03)
+    return str(ops.fp8_linear_4bit.plan(x, weights, transpose))
 
 
 @pytest.fixture(params=["int8", "fp8"])
@@ -78,7 +126,10 @@ def test_a_step_stays_close(layer_device, compute):
     limit = 0.3 if compute == "fp8" else 0.08
     counts = compare(model, inputs, limit=limit, options={"compute": compute})
     # A GPU recodes the layers with one input at once. The first input needs no gradient.
-    assert (counts["recode_4bit"], counts["dequantize"]) in ((15, 0), (0, 25))
+    assert (
+        counts["fp8_linear_4bit" if compute == "fp8" else "recode_4bit"],
+        counts["dequantize"],
+    ) in ((15, 0), (0, 25))
 
 
 def test_int8_stands_in_where_there_is_no_fp8_and_other_names_are_refused():

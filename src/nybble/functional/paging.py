@@ -11,6 +11,15 @@ from nybble.singleton import Singleton
 
 FIRST_CUDA_DEVICE = torch.device("cuda", 0)
 
+# What places the state of each paged optimizer. Quantized layers tell these of their inputs.
+batch_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def announce_batch(x: Tensor) -> None:
+    """Let paged state make room, if the pass with `x` may need more memory than any before."""
+    for watcher in batch_watchers if isinstance(x, Tensor) else ():
+        watcher.expect_batch(x.device, x.shape[:-1].numel())
+
 
 def get_paged(
     *shape: int, dtype: torch.dtype = torch.float32, device: Any = FIRST_CUDA_DEVICE

@@ -12,12 +12,12 @@ from torch.optim.optimizer import ParamsT
 
 from nybble.formats.state.codecs import dynamic_map
 from nybble.formats.state.settings import check_switch
-from nybble.functional.paging import GlobalPageManager
+from nybble.functional.paging import GlobalPageManager, batch_watchers
 from nybble.internals.pytorch import not_compiled
 from nybble.optim.checkpoints.saved_state import TENSOR_KEYS, flattened, nested
 from nybble.optim.engine.overrides import Config, GlobalOptimManager
+from nybble.optim.engine.placement import is_capturing
 from nybble.optim.engine.state import MAP_NAMES, Allocator, State
-from nybble.optim.engine.stepping import is_capturing
 
 Group = dict[str, Any]
 
@@ -146,8 +146,12 @@ class Optimizer8bit(torch.optim.Optimizer):
             self._update_all()
 
     def _prepare(self) -> None:
-        if not self.capturable and is_capturing():
-            raise RuntimeError("a step cannot be captured in a CUDA graph without capturable=True")
+        if is_capturing():
+            if not self.capturable:
+                raise RuntimeError(
+                    "a step cannot be captured in a CUDA graph without capturable=True"
+                )
+            batch_watchers.discard(self._allocator.placer)  # the graph holds the state's addresses
         if not self.initialized:
             self.to_gpu()
             self.initialized = True

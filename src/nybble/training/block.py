@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.internals.transformers import (
+    CACHE_NAMES,
     attention_function,
     attention_of,
     checkpointer_of,
@@ -27,7 +28,6 @@ from nybble.training.packing import Documents
 from nybble.training.patches import Unserved
 from nybble.training.products import autocast_dtype
 
-CACHE_NAMES = "cache", "past_key_values"
 DOCUMENTS = "nybble_documents"  # the keyword that carries `Documents` to the blocks
 
 
@@ -129,7 +129,7 @@ class _Call:
         return functions.project(*self._fusable(x, norm), self._linears[which])
 
     def _add(self, x: Tensor, change: Tensor, dropout: str) -> Tensor:
-        block, change = self._block, change.view(x.shape)
+        block, change = self._block, change if change.dim() == x.dim() else change.view(x.shape)
         if (module := getattr(block, dropout, None)) is not None:
             change = module(change)
         return x.add(change, alpha=block.residual_multiplier if self._family.has_multipliers else 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nybble import ops
-from nybble.training.products import Factors, Products, Sums, row_chunks
+from nybble.training.products import Masks, Products, Sums, of_rows, row_chunks
 from nybble.training.reading import Linear, Mlp, Norm
 
 # Values of the gate in a chunk of a checkpointed MLP. Each chunk dequantizes the weights anew.
@@ -54,41 +54,44 @@ class Projection(NamedTuple):
     norm: Norm | None
     products: Products
 
-    def forward(self, x: Tensor, factors: Factors) -> tuple[Tensor, Any]:
-        return self.products.forward(self._input(x), factors)
+    def forward(self, x: Tensor, masks: Masks) -> tuple[Tensor, Any]:
+        return self.products.forward(self._input(x), masks)
 
     def _input(self, x: Tensor) -> Tensor:
         dtype = self.products.dtype
         return x.to(dtype) if self.norm is None else ops.rms_norm(x, *self.norm, dtype)
 
     def backward(
-        self, x: Tensor, low: Any, grad: Tensor, factors: Factors, needs_input: bool
+        self, x: Tensor, low: Any, grad: Tensor, masks: Masks, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         products = self.products
-        grad_low = products.low_gradient(grad, factors)
-        grad_x = products.input_gradient(grad, factors, grad_low) if needs_input else None
+        grad_x, grad_low = products.backward(grad, masks, needs_input)
         if needs_input and self.norm is not None:
             grad_x, x = ops.rms_norm_backward(x, *self.norm, grad_x)
         elif products.parameters:
             x = self._input(x)
-        return grad_x, products.parameter_gradients(x, low, grad, factors, grad_low)
+        return grad_x, products.parameter_gradients(x, low, grad, masks, grad_low)
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, *parameters: Tensor) -> Any:
-        factors = projection.products.factors(x.shape[0])
+        masks = projection.products.masks(x.shape[0])
         x = x.contiguous() if projection.norm else x.to(projection.products.dtype).contiguous()
-        out, low = projection.forward(x, factors)
+        out, low = projection.forward(x, masks)
         ctx.projection = projection
-        ctx.save_for_backward(x if parameters or projection.norm else None, low, *factors)
+        # The parameters are saved so that autograd notices if they change.
+        ctx.save_for_backward(
+            x if parameters or projection.norm else None, low, *masks, *parameters
+        )
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, low, *factors), dense = ctx.saved_tensors, grad.contiguous()
-        grad_x, others = ctx.projection.backward(x, low, dense, factors, ctx.needs_input_grad[0])
+        (x, low, *rest), dense = ctx.saved_tensors, grad.contiguous()
+        masks = tuple(rest[: ctx.projection.products.mask_count])
+        grad_x, others = ctx.projection.backward(x, low, dense, masks, ctx.needs_input_grad[0])
         return grad_x, None, *others
 
 
@@ -105,18 +108,17 @@ class _FeedForward(NamedTuple):
     chunks: list[slice] | None  # if given, the backward pass computes gate and up again
     skips: bool
 
-    def forward(self, x: Tensor, first: Factors, second: Factors) -> tuple[Tensor, list[Any]]:
+    def forward(self, x: Tensor, first: Masks, second: Masks) -> tuple[Tensor, list[Any]]:
         """Return the result, and what `backward` can use."""
         both, low = self.first.forward(x, first)
         out, second_low = self.second.forward(ops.gated(both, None, self.activation), second)
         return out, [both, low, second_low]
 
     def backward(
-        self, x: Tensor, first: Factors, second: Factors, grad: Tensor, kept: Any, needs_input: bool
+        self, x: Tensor, first: Masks, second: Masks, grad: Tensor, kept: Any, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         both, low = kept[:2] if kept else self.first.forward(x, first)
-        grad_low = self.second.low_gradient(grad, second)
-        pull = self.second.input_gradient(grad, second, grad_low)
+        pull, grad_low = self.second.backward(grad, second)
         grad_both, gated = ops.gated_backward(both, self.activation, pull)
         second_low = kept[2] if kept else self.second.low(gated, second)
         later = self.second.parameter_gradients(gated, second_low, grad, second, grad_low)
@@ -124,15 +126,15 @@ class _FeedForward(NamedTuple):
         grad_x, earlier = self.first.backward(x, low, grad_both, first, needs_input)
         return grad_x, earlier + later
 
-    def of_rows(self, rows: slice, x: Tensor, first: Factors, second: Factors) -> Any:
-        return x[rows], self.first.products.of_rows(first, rows), self.second.of_rows(second, rows)
+    def of_rows(self, rows: slice, x: Tensor, first: Masks, second: Masks) -> Any:
+        return x[rows], of_rows(first, rows), of_rows(second, rows)
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mlp: _FeedForward, *parameters: Tensor) -> Tensor:
         x, kept = x.contiguous(), list[Any]()
-        first, second = mlp.first.products.factors(len(x)), mlp.second.factors(len(x))
+        first, second = mlp.first.products.masks(len(x)), mlp.second.masks(len(x))
         if mlp.chunks is None:
             out, kept = mlp.forward(x, first, second)
         elif mlp.skips:
@@ -141,18 +143,18 @@ class _Mlp(torch.autograd.Function):
             outs = [mlp.forward(*mlp.of_rows(rows, x, first, second))[0] for rows in mlp.chunks]
             out = torch.cat(outs) if outs[1:] else outs[0]
         ctx.mlp = mlp
-        ctx.save_for_backward(x, *first, *second, *kept)
+        ctx.save_for_backward(x, *first, *second, *kept, *parameters)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         mlp, (x, *saved), grad = ctx.mlp, ctx.saved_tensors, grad.contiguous()
-        middle, needs_input = mlp.first.products.factor_count, ctx.needs_input_grad[0]
-        end = middle + mlp.second.factor_count
-        operands = x, saved[:middle], saved[middle:end]
+        middle, needs_input = mlp.first.products.mask_count, ctx.needs_input_grad[0]
+        end = middle + mlp.second.mask_count
+        operands = x, tuple(saved[:middle]), tuple(saved[middle:end])
         if mlp.chunks is None:
-            grad_x, others = mlp.backward(*operands, grad, saved[end:], needs_input)
+            grad_x, others = mlp.backward(*operands, grad, saved[end : end + 3], needs_input)
             return grad_x, None, *others
         sums = Sums(x, len(mlp.chunks))
         for rows in mlp.chunks:

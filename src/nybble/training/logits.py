@@ -111,7 +111,7 @@ def defer(x: Tensor, linear: Linear, is_fleeting: bool) -> Tensor:
     products = Products([linear], x)
     hidden = x.reshape(-1, x.shape[-1]).to(products.dtype).contiguous()
     with torch.no_grad():
-        head = Head(hidden, products, products.factors(len(hidden)))
+        head = Head(hidden, products, products.masks(len(hidden)))
     dtype = x.dtype if linear.keeps_dtype else products.dtype
     return _deferred(head, (*x.shape[:-1], head.classes), dtype)
 

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from nybble import ops
 from nybble.ops.checks import check_indices
 from nybble.training.functions import Projection
-from nybble.training.products import Factors, Products, Sums, row_chunks
+from nybble.training.products import Masks, Products, Sums, of_rows, row_chunks
 
 # Logits in a chunk. Each chunk reads the whole weight, which a GPU hides only behind many rows.
 CHUNK = {"cpu": 1 << 24}
@@ -21,7 +21,7 @@ class Head(NamedTuple):
 
     hidden: Tensor  # a matrix
     products: Products
-    factors: Factors
+    masks: Masks
     scale: float = 1.0
     cap: float = 0.0
 
@@ -30,7 +30,7 @@ class Head(NamedTuple):
         return self.products.linears[0].weight.shape[0]
 
     def logits(self) -> Tensor:
-        logits, _ = self.products.forward(self.hidden.detach(), self.factors)
+        logits, _ = self.products.forward(self.hidden.detach(), self.masks)
         logits = logits if self.scale == 1 else logits.mul_(self.scale)
         return logits.tanh_().mul_(self.cap) if self.cap else logits
 
@@ -39,10 +39,10 @@ class Head(NamedTuple):
         grad = grad.reshape(-1, self.classes) * self.scale
         if self.cap:
             grad *= self.cap - self.logits().float().square() / self.cap
-        low = self.products.low(self.hidden, self.factors)
+        low = self.products.low(self.hidden, self.masks)
         grad = grad.to(self.products.dtype)
         projection = Projection(None, self.products)
-        grad_x, others = projection.backward(self.hidden, low, grad, self.factors, True)
+        grad_x, others = projection.backward(self.hidden, low, grad, self.masks, True)
         return [grad_x, *others]
 
 
@@ -55,11 +55,11 @@ def _sweep(
     chunks = row_chunks(len(targets), most)
     sums, projection = Sums(head.hidden, len(chunks)), Projection(None, products)
     for rows in chunks:
-        x, factors = head.hidden[rows], products.of_rows(head.factors, rows)
-        scores, low = products.forward(x, factors)
+        x, masks = head.hidden[rows], of_rows(head.masks, rows)
+        scores, low = products.forward(x, masks)
         losses.append(ops.cross_entropy(scores, targets[rows], ignored, head.scale, head.cap, gain))
         if differentiates:
-            sums.add(rows, *projection.backward(x, low, scores, factors, True))
+            sums.add(rows, *projection.backward(x, low, scores, masks, True))
         del scores
     return torch.cat(losses).sum(), [sums.input, *sums.parameters]
 
@@ -97,8 +97,8 @@ def summed_cross_entropy(head: Head, targets: Tensor, ignored: int) -> Tensor:
         (rows,) = (targets != ignored).nonzero(as_tuple=True)
         check_indices("labels", targets[rows], head.classes)
         if 0 < len(rows) < len(targets):
-            factors = head.products.of_rows(head.factors, rows)
-            head, targets = head._replace(hidden=head.hidden[rows], factors=factors), targets[rows]
+            masks = of_rows(head.masks, rows)
+            head, targets = head._replace(hidden=head.hidden[rows], masks=masks), targets[rows]
     inputs = head.hidden, *head.products.parameters
     differentiates = torch.is_grad_enabled() and any(item.requires_grad for item in inputs)
     return _CrossEntropy.apply(head, targets, ignored, differentiates, *inputs)

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -60,8 +61,8 @@ def _norm(_: nn.Module, x: Tensor, norm: reading.Norm) -> Tensor:
     return functions.normalize(x, norm, dtype)
 
 
-def _is_large(_: nn.Module, x: Any) -> bool:
-    return isinstance(x, Tensor) and x.shape[:-1].numel() >= eight_bit.MIN_ROWS
+def _is_large(compute: str, module: Any, x: Any) -> bool:
+    return isinstance(x, Tensor) and eight_bit.pays(compute, x, module.out_features, True)
 
 
 LORA = Piece(reading.read_lora, _linear)
@@ -69,5 +70,6 @@ HEAD = Piece(reading.read_head, _linear, lambda module, _: module is scored_head
 MLP = Piece(reading.read_mlp, _mlp)
 NORM = Piece(reading.read_norm, _norm)
 EIGHT_BIT = {
-    name: Piece(reading.read_quantized, _linear, _is_large, name) for name in eight_bit.COMPUTES
+    name: Piece(reading.read_quantized, _linear, functools.partial(_is_large, name), name)
+    for name in eight_bit.COMPUTES
 }

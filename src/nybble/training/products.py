@@ -1,7 +1,7 @@
 """Linear layers that share an input, with their adapters: the products and their gradients.
 
 For each layer, `out = x @ W.T + bias + sum of scale * (dropout(x) @ A.T) @ B.T`. The layers count
-as one, whose outputs lie side by side, and so do all their adapters: few large products take the
+as one, whose outputs lie side by side, and so do all their adapters: few large calls take the
 host less time than many small ones. `low` is the input of B. Nothing here is recorded by autograd,
 and all tensors are matrices in one working dtype.
 """
@@ -16,12 +16,13 @@ from torch import Tensor
 
 from nybble import ops
 from nybble.formats.weight import PackedWeight
+from nybble.functional.paging import announce_batch, batch_watchers
+from nybble.internals.pytorch import may_autocast
 from nybble.ops.joined import can_join
 from nybble.training import eight_bit
 from nybble.training.reading import Linear
 
-# The joined A and B, and each adapter's dropout mask or None. It is flat, so it can be saved.
-Factors = Sequence[Any]
+Masks = tuple[Any, ...]  # of each adapter's dropout, or None
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -31,22 +32,23 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """Autocast leaves this form alone, wherever the backward pass is called from."""
-    return a.new_empty(a.shape[0], b.shape[1]).addmm_(a, b, beta=0)
+    """Autocast leaves the slower form alone, wherever the backward pass is called from."""
+    return a.new_empty(a.shape[0], b.shape[1]).addmm_(a, b, beta=0) if may_autocast() else a.mm(b)
 
 
 class Products:
     def __init__(self, linears: Sequence[Linear], like: Tensor) -> None:
+        if batch_watchers:
+            announce_batch(like)
         self.linears, self._autocast = list(linears), autocast_dtype(like)
         self.dtype = self._autocast or like.dtype
         self.sizes = [item.weight.shape[0] for item in linears]
         firsts = [*itertools.accumulate(self.sizes, initial=0)]
         self._adapters = [adapter for item in linears for adapter in item.adapters]
         self._starts = tuple(firsts[at] for at, item in enumerate(linears) for _ in item.adapters)
-        self._downs, self._ups, self._scales, drops = (
+        self._downs, self._ups, self._scales, self._dropouts = (
             zip(*self._adapters, strict=True) if self._adapters else [()] * 4
         )
-        self._ranks, self._drops = tuple(down.shape[0] for down in self._downs), any(drops)
         self._own: list[Any] = [
             (slice(firsts[at], firsts[at + 1]), tensor)
             for at, item in enumerate(linears)
@@ -56,26 +58,18 @@ class Products:
         self._are_alike = can_join([item.weight for item in linears]) and (
             len({(item.compute_dtype, item.eight_bit) for item in linears}) == 1
         )
-        self.factor_count = 2 + self._drops * len(self._adapters)
+        self.mask_count = len(self._adapters)
         # In the order of `parameter_gradients`.
         self.parameters: list[Any] = [*self._downs, *self._ups, *(item for _, item in self._own)]
 
-    def factors(self, rows: int) -> Factors:
-        """Join the adapters, and draw the masks for one call."""
-        if not self._adapters:
-            return None, None
-        places = self._starts, self._scales, sum(self.sizes)
-        down, up = ops.join_adapters(self._downs, self._ups, *places, self.dtype)
-        masks = (
-            down.new_empty(rows, down.shape[1], dtype=torch.bool).bernoulli_(1 - item.dropout)
-            if item.dropout
+    def masks(self, rows: int) -> Masks:
+        """Draw those of one call."""
+        return tuple(
+            down.new_empty(rows, down.shape[1], dtype=torch.bool).bernoulli_(1 - share)
+            if share
             else None
-            for item in (self._adapters if self._drops else ())
+            for down, share in zip(self._downs, self._dropouts, strict=True)
         )
-        return down, up, *masks
-
-    def of_rows(self, factors: Factors, rows: slice | Tensor) -> Factors:
-        return *factors[:2], *(None if mask is None else mask[rows] for mask in factors[2:])
 
     def with_cast_weights(self) -> "Products":
         """For one who calls many times, and can spare the memory."""
@@ -105,7 +99,9 @@ class Products:
             x = x.to(first.compute_dtype)
         if not transpose and (exact := first.weight.format.exact()) is not first.weight.format:
             weights = tuple(PackedWeight(exact, *weight[1:]) for weight in weights)
-        if first.eight_bit and x.shape[0] >= eight_bit.MIN_ROWS:
+        if first.eight_bit and eight_bit.pays(
+            first.eight_bit, x, sum(item.shape[0] for item in weights), transpose
+        ):
             out = eight_bit.product(x, weights, transpose, first.eight_bit)
         elif weights[1:]:
             out = ops.joined_linear(x, weights, transpose)
@@ -113,63 +109,45 @@ class Products:
             out = ops.linear.eagerly(x, weights[0], None, transpose)
         return out if out.dtype is self.dtype else out.to(self.dtype)
 
-    def _dropped(self, factors: Factors, low: Tensor) -> Any:
-        """Yield each adapter's mask, its A, and its columns of `low`."""
-        parts = factors[0].split_with_sizes(self._ranks), low.split_with_sizes(self._ranks, 1)
-        return zip(factors[2:], *parts, strict=True)
+    def _adapt(self, x: Tensor, out: Tensor | None, masks: Masks, backward: bool) -> Any:
+        if not self._adapters:
+            return None
+        return ops.add_adapters(
+            x, out, self._downs, self._ups, masks, self._starts, self._scales, backward
+        )
 
-    def low(self, x: Tensor, factors: Factors) -> Any:
-        if not self._drops:
-            return _product(x, factors[0].T) if self._adapters else None
-        low = x.new_empty(x.shape[0], sum(self._ranks))
-        for mask, down, part in self._dropped(factors, low):
-            part.addmm_(x if mask is None else x * mask, down.T, beta=0)
-        return low
+    def low(self, x: Tensor, masks: Masks) -> Any:
+        return self._adapt(x, None, masks, False)
 
-    def forward(self, x: Tensor, factors: Factors) -> tuple[Tensor, Any]:
+    def forward(self, x: Tensor, masks: Masks) -> tuple[Tensor, Any]:
         """Return the outputs, and `low`."""
         out, biases = self._by_weights(x, True), [item.bias for item in self.linears]
         if any(bias is not None for bias in biases):
             pairs = zip(biases, self.sizes, strict=True)
             out += torch.cat([out.new_zeros(size) if own is None else own for own, size in pairs])
-        if (low := self.low(x, factors)) is not None:
-            out.addmm_(low, factors[1].T)
-        return out, low
+        return out, self._adapt(x, out, masks, False)
 
-    def low_gradient(self, grad: Tensor, factors: Factors) -> Any:
-        return _product(grad, factors[1]) if self._adapters else None
-
-    def input_gradient(self, grad: Tensor, factors: Factors, grad_low: Any) -> Tensor:
-        total = self._by_weights(grad, False)
-        if self._drops:
-            for mask, down, part in self._dropped(factors, grad_low):
-                own = _product(part, down)
-                total += own if mask is None else own.mul_(mask)
-        elif self._adapters:
-            total.addmm_(grad_low, factors[0])
-        return total
+    def backward(self, grad: Tensor, masks: Masks, needs_input: bool = True) -> tuple[Any, Any]:
+        """Return the gradients of the input and of `low`."""
+        grad_x = self._by_weights(grad, False) if needs_input else None
+        return grad_x, self._adapt(grad, grad_x, masks, True)
 
     def parameter_gradients(
-        self, x: Tensor, low: Any, grad: Tensor, factors: Factors, grad_low: Any
+        self, x: Tensor, low: Any, grad: Tensor, masks: Masks, grad_low: Any
     ) -> list[Tensor]:
         """Autograd casts those that are not in their parameter's dtype."""
         found: list[Tensor] = []
         if self._adapters:
-            if self._drops:
-                dropped = self._dropped(factors, grad_low)
-                down = torch.cat(
-                    [_product(part.T, x if mask is None else x * mask) for mask, _, part in dropped]
-                )
-            else:
-                down = _product(grad_low.T, x)
-            heights, dtypes = zip(*((up.shape[0], up.dtype) for up in self._ups), strict=True)
-            dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.float32
-            places = self._ranks, heights, self._starts, self._scales
-            found += ops.split_adapters(down, _product(grad.T, low), *places, dtype)
+            adapters = self._downs, self._ups, masks, self._starts, self._scales
+            found += ops.adapter_gradients(x, low, grad, grad_low, *adapters)
         for columns, tensor in self._own:
             part = grad[:, columns]
             found.append(_product(part.T, x) if tensor.dim() == 2 else part.sum(0))
         return found
+
+
+def of_rows(masks: Masks, rows: slice | Tensor) -> Masks:
+    return tuple(None if mask is None else mask[rows] for mask in masks)
 
 
 def row_chunks(rows: int, most: int) -> list[slice]:

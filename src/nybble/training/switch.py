@@ -12,7 +12,7 @@ from torch import nn
 
 from nybble.internals.forwards import has_own_forward, patch_of
 from nybble.internals.pytorch import HAS_LAZY_TENSORS
-from nybble.internals.transformers import attention_of, defer_checkpoint
+from nybble.internals.transformers import CACHE_NAMES, attention_of, defer_checkpoint
 from nybble.nn import QuantizedLinear
 from nybble.training import block, eight_bit, patches, pieces, reading
 from nybble.training.packing import Documents
@@ -116,7 +116,7 @@ def _model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         for item in model.layers:
             defer_checkpoint(item)
     is_scored = pieces.scored_head.get() is not None and torch.is_grad_enabled()
-    has_cache = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in block.CACHE_NAMES)
+    has_cache = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in CACHE_NAMES)
     is_plain = (model.training or is_scored) and not has_cache and len(args) < 2
     if is_plain and is_fused:
         packing = _for_documents(model, args, kwargs)

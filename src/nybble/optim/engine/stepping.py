@@ -14,12 +14,9 @@ from nybble.internals.pytorch import is_traced
 from nybble.ops.batch_checks import Fingerprint, check_memory
 from nybble.ops.checks import check_dense_gradient
 from nybble.optim.engine.job import Job, Members, Recipe, Scaling
+from nybble.optim.engine.placement import is_capturing
 from nybble.optim.engine.sharding import sharding_of
 from nybble.optim.engine.state import Allocator, needed_keys
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def indices_by_key(keys: list[Any]) -> dict[Any, list[int]]:
