@@ -15,7 +15,14 @@ from nybble.autograd import (
 )
 from nybble.generation.answers import generate, stream
 from nybble.generation.cache import Cache
-from nybble.models import MergeReport, QuantizationReport, load_model, merge_lora, quantize_model
+from nybble.models import (
+    MergeReport,
+    QuantizationReport,
+    load_model,
+    merge_lora,
+    quantize_model,
+    register_readers,
+)
 from nybble.nn import modules
 from nybble.ops.selection import use_backend
 from nybble.optim import adam
@@ -51,6 +58,7 @@ __all__ = [
     "nn",
     "optim",
     "quantize_model",
+    "register_readers",
     "research",
     "stream",
     "supported_torch_devices",

@@ -116,6 +116,25 @@ def only_the_cpu(monkeypatch):
         call()
 
 
+def test_doctor_times_the_kernels_and_checks_their_results(capsys, monkeypatch, only_the_cpu):
+    monkeypatch.setattr("nybble.diagnostics.speeds._SECONDS_A_TURN", 0)
+    monkeypatch.setattr("nybble.diagnostics.report.BACKEND_NAMES", ())
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    arguments = ["doctor", "--speeds", "--shape", "1", "64", "256"]
+    assert main([*arguments, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["speeds"]
+    assert len(rows) == 10
+    assert all(row["nybble"] > 0 and row["pytorch"] > 0 for row in rows)
+
+    right = bindings.table_argument
+    monkeypatch.setattr(bindings, "table_argument", lambda quant_type: right("fp4"))
+    forget_plans()
+    assert main(arguments) == 1
+    table, errors = capsys.readouterr()
+    assert re.search(r"batch 64 +failed\n(.*\n)*AdamW8bit step +[\d.]+", table)
+    assert re.search(r"NF4 product, batch 64 on \S+ differs from PyTorch", errors)
+
+
 def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, only_the_cpu):
     right = bindings.table_argument
     monkeypatch.setattr(bindings, "table_argument", lambda quant_type: right("nf4"))

@@ -275,8 +275,8 @@ def test_a_part_that_transformers_skips_is_not_lost_in_silence(here, capsys, mon
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_the_old_folder_and_nothing_else(here, monkeypatch, number):
-    def interrupted(*args, save=quantize_folder.save_model):
-        save(*args)
+    def interrupted(*args, save=quantize_folder.save_model, **options):
+        save(*args, **options)
         signal.raise_signal(number)
 
     monkeypatch.setattr(quantize_folder, "save_model", interrupted)

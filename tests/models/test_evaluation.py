@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import re
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 import nybble
 from nybble.cli import main
 from nybble.errors import ModelError
+from nybble.models.evaluate import comparison
 from nybble.models.evaluate.evaluation import evaluate
+from nybble.models.evaluate.size_plot import Point, frontier, plot_sizes
 
 from support import tiny_models
 from support.numerics import relative_error
@@ -114,6 +117,47 @@ def test_the_reference_is_by_default_the_source(folders, capsys, layer_device):
     assert "no reference" in notes
 
 
+def test_several_models_get_the_figures_of_each_alone(folders, capsys, monkeypatch):
+    options = ["--text", "text", "--json", "--device", "cpu"]
+    assert main(["eval", "out", *options]) == 0
+    alone, loaded, load = json.loads(capsys.readouterr().out), [], comparison.load_candidate
+
+    def after_the_last_is_freed(*args):
+        assert not any(model() for model in loaded)
+        loaded.append(weakref.ref((candidate := load(*args)).model))
+        return candidate
+
+    monkeypatch.setattr(comparison, "load_candidate", after_the_last_is_freed)
+    assert main(["eval", "out", "other", *options, "--plot", "sizes.svg"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    out, other = figures["models"]
+    for name in ("bytes", "kl", "top_token_agreement", "perplexity"):
+        assert out[name] == pytest.approx(alone[name], rel=1e-3)
+    assert figures["reference"]["perplexity"] == pytest.approx(alone["reference_perplexity"])
+    assert (out["kind"], other["kind"], len(loaded)) == ("nybble", "floats", 2)
+    assert out["bits_per_weight"] < 10 < 32 < other["bits_per_weight"] < 32.5
+    picture = (folders / "sizes.svg").read_text()
+    assert all(f"<!-- {text} -->" in picture for text in ("out", "other", "nybble", "floats"))
+
+
+def test_a_model_that_fails_costs_only_its_own_row(folders, capsys, tmp_path):
+    model = tiny_models.llama()
+    model.lm_head.weight.data[3] = torch.nan
+    broken = tiny_models.save(model, tmp_path)
+    assert main(["eval", broken, "out", "--text", "text", "--device", "cpu"]) == 1
+    text, notes = capsys.readouterr()
+    assert re.search(r"\nout +nybble +[\d.]+ kB +[\d.]+ +0\.\d{4} +[\d.]+% +[\d.]+\n", text)
+    assert f"left out {broken}: the model gives NaN" in notes
+
+
+def test_only_the_best_points_of_a_kind_are_joined(tmp_path):
+    points = [Point(*x) for x in [("c", "", 3, 0.1), ("worse", "", 2, 0.6), ("a", "", 1, 0.5)]]
+    assert [point.label for point in frontier(points)] == ["a", "c"]
+    for kl, cause in (0.0, "nothing to plot"), (float("nan"), "cannot plot a"):
+        with pytest.raises(ModelError, match=cause):
+            plot_sizes([("a", "GGUF", 1, kl)], "", tmp_path / "sizes.png")
+
+
 def test_a_model_against_itself(folders, capsys):
     assert main(["eval", "model", "--reference", "model", "--text", "text", "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
@@ -124,6 +168,8 @@ def test_a_model_against_itself(folders, capsys):
     ("arguments", "cause"),
     [
         ("model --plot a.png", "needs a --reference"),
+        ("model other --plot a.png", "needs a --reference"),
+        ("out ./nowhere", "no model folder"),
         ("out --plot a.doc", "picture format"),
         ("out --plot nowhere/a.png", "no folder nowhere"),
         ("out --text model", "has no Parquet"),

@@ -10,7 +10,6 @@ import torch
 
 import nybble
 from nybble.cli import main
-from nybble.formats.weight import FORMATS
 from nybble.models.experts.stack import Stack, stacks_of
 from nybble.models.quantize.dequantize import dequantize_model
 from nybble.models.quantize.selection import Target
@@ -18,6 +17,7 @@ from nybble.nn.experts import QuantizedExperts
 
 from support import tiny_models
 from support.families import MIXTURES, model_of
+from support.formats import DISTINCT
 from support.numerics import assert_same_bits, relative_error
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -63,7 +63,7 @@ def test_logits_and_gradients(layer_device, family, no_dense_copy):
         assert relative_error(parameter.grad, dense.get_parameter(name).grad) < 1e-3, name
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", DISTINCT)
 def test_every_format_saves_loads_and_is_undone(quant, tmp_path):
     (model, dense), tokens = packed("gpt_oss", quant=quant), tiny_models.tokens()
     logits, expected = model(tokens).logits, dense(tokens).logits

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM
 
 import nybble
 from nybble.errors import ModelError
-from nybble.formats.weight import FORMATS
 from nybble.models.quantize import methods
 
 from support import tiny_models
 from support.families import model_of
+from support.formats import DISTINCT
 from support.numerics import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -36,7 +36,7 @@ def assert_same_weights(model, expected):
 @pytest.mark.parametrize(
     ("family", "quant", "options"),
     [
-        *(("mixtral", quant, {"experts": True}) for quant in FORMATS),
+        *(("mixtral", quant, {"experts": True}) for quant in DISTINCT),
         ("gpt_oss", "nf4", {"experts": "fp4", "compute_dtype": torch.float32}),
         ("granitemoe", "nf4", {"experts": True, "embeddings": "int8", "skip": ["q_proj"]}),
         ("llama", "nf4", {"blocksize": 128}),

@@ -180,7 +180,7 @@ def test_an_interruption_at_any_stage_leaves_the_model_as_it_was(monkeypatch, bu
         raise KeyboardInterrupt
 
     stages = [(addition, name) for name in ("_merge_layer", "dequantize_model", "cast_floats")]
-    for module, stage in (*stages, (requantization, "quantize_selection")):
+    for module, stage in (*stages, (requantization, "quantize_deferred")):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
             patch.setattr(module, stage, functools.partial(interrupted, getattr(module, stage)))
             nybble.merge_lora(adapted, "int8", dtype=torch.bfloat16)

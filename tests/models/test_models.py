@@ -306,7 +306,7 @@ def test_a_damaged_checkpoint(tmp_path, damage, cause):
 def test_a_model_that_is_quantized_already(tmp_path):
     folder, file = tiny_models.save(tiny_models.llama(), tmp_path), tmp_path / "config.json"
     file.write_text(
-        json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "gptq"}})
+        json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "hqq"}})
     )
     with pytest.raises(ModelError, match="quantized already"):
         load_model(folder)

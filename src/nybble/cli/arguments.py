@@ -1,6 +1,7 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import re
 import sys
 from typing import Any
 
@@ -11,10 +12,10 @@ from nybble.formats.scales import BLOCKSIZES
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS
 from nybble.models.hub.loading import parse_device
 from nybble.models.hub.sources import Source, require_transformers
-from nybble.models.quantize.recipe import EXTRAS, METHODS, QUANTS, Recipe
+from nybble.models.quantize.recipe import DISTILL_TOKENS, EXTRAS, METHODS, QUANTS, Recipe
 from nybble.ops.selection import try_backend
 
-MODEL_HELP = "a Hugging Face Hub name, or a folder"
+MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
 TEXT_HELP = "text, JSON, JSON Lines, CSV, Parquet or Arrow; default: a built-in text"
 
 
@@ -22,6 +23,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
+
+
+def byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([KMGT])(I?))?B?", text.upper())):
+        raise argparse.ArgumentTypeError(f"must be a size such as 5GB or 700MiB, got {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
@@ -71,9 +78,17 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 def add_quantization(parser: argparse.ArgumentParser, quant: str | None) -> None:
     """`quant` is the default format."""
     group = parser.add_argument_group("quantization")
-    group.add_argument(
+    formats = group.add_mutually_exclusive_group()
+    formats.add_argument(
         "--quant", choices=QUANTS, default=quant, help=f"the format; default: {quant or 'floats'}"
     )
+    formats.add_argument(
+        "--bits",
+        type=float,
+        metavar="B",
+        help="choose each layer's format, for so many bits a weight in all",
+    )
+    formats.add_argument("--size", type=byte_count, help="or for this size, such as 5GB or 700MiB")
     group.add_argument(
         "--method",
         choices=METHODS,
@@ -94,6 +109,13 @@ def add_quantization(parser: argparse.ArgumentParser, quant: str | None) -> None
         default=CALIBRATION_TOKENS,
         metavar="N",
         help="use at most this many; default: %(default)s",
+    )
+    group.add_argument(
+        "--distill-tokens",
+        type=positive,
+        default=DISTILL_TOKENS,
+        metavar="N",
+        help="the text that the model writes for --method distill; default: %(default)s",
     )
     group.add_argument(
         "--blocksize",
@@ -126,7 +148,16 @@ def add_quantization(parser: argparse.ArgumentParser, quant: str | None) -> None
 
 def recipe_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the fields of a valid `Recipe`, from the arguments of `add_quantization`."""
-    names = ("quant", "method", "blocksize", "signed_scales", *EXTRAS)
+    names = (
+        "quant",
+        "method",
+        "blocksize",
+        "signed_scales",
+        "bits",
+        "size",
+        "distill_tokens",
+        *EXTRAS,
+    )
     options = {name: getattr(arguments, name) for name in names}
     options["compress_statistics"] = arguments.nested
     try:

@@ -3,26 +3,42 @@
 import argparse
 import dataclasses
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nybble.cli import arguments as shared
-from nybble.cli.tables import table
+from nybble.cli.eval_text import of_one, of_several, sample
 from nybble.errors import ModelError
-from nybble.models.annotations import Model, Tokenizer
 from nybble.models.calibrate import texts
+from nybble.models.calibrate.documents import Documents
+from nybble.models.evaluate.candidates import (
+    Candidate,
+    check_vocabulary,
+    expanded_types,
+    for_scoring,
+    load_candidate,
+)
+from nybble.models.evaluate.comparison import Comparison
 from nybble.models.evaluate.evaluation import evaluate
 from nybble.models.evaluate.plotting import check_plottable, plot_layers
-from nybble.models.hub.loading import load, parse_device
+from nybble.models.evaluate.size_plot import plot_sizes
+from nybble.models.evaluate.stored import describe, stored_bytes
+from nybble.models.hub.loading import parse_device
 from nybble.models.hub.record import recorded_source
 from nybble.models.hub.sources import Source, explained
-from nybble.models.quantize.report import format_bytes, model_bytes
+from nybble.models.quantize.report import model_bytes, some_of
 
-_LISTED_LAYERS = 5
+_SCORES = "kl", "top_token_agreement", "perplexity"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=shared.MODEL_HELP)
+    parser.add_argument(
+        "others", metavar="MODEL", nargs="*", default=[], help="more, to compare in one table"
+    )
     parser.add_argument(
         "--reference",
         metavar="MODEL",
@@ -38,7 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw error by layer, as .png, .svg or .pdf"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw error by layer, or for several models KL against size, as .png, .svg or .pdf",
     )
     shared.add_field(parser)
     shared.add_loading(parser)
@@ -49,78 +68,104 @@ def run(arguments: argparse.Namespace) -> int:
     documents = texts.read_documents(file, arguments.field, arguments.max_tokens, leading=True)
     if arguments.plot is not None:
         check_plottable(arguments.plot)
-    model, tokenizer = _load(arguments.model, arguments, arguments.trust_remote_code)
-    reference_name, reference = _reference(arguments)
-    reference_model, its_tokenizer = reference or (None, tokenizer)
-    if reference is None and arguments.plot is not None:
-        raise ModelError("--plot needs a --reference to measure the error against")
-    if its_tokenizer.get_vocab() != tokenizer.get_vocab():
-        raise ModelError(f"{reference_name} has another vocabulary than {arguments.model}")
-
-    windows = texts.leading_windows(documents, tokenizer, model, arguments.max_tokens)
-    with explained(f"evaluate {arguments.model}"):
-        result = evaluate(model, windows, reference_model)
-    figures = {
-        "model": arguments.model,
-        "reference": reference_name,
-        "text": arguments.text,
-        "reading": arguments.text and documents.description(tokenizer),
-        "bytes": _stored_bytes(arguments.model),
-        "reference_bytes": reference_name and _stored_bytes(reference_name),
-        "memory_bytes": model_bytes(model),
-        "reference_memory_bytes": None if reference is None else model_bytes(reference[0]),
-        **dataclasses.asdict(result),
-    }
-    print(json.dumps(figures, indent=2) if arguments.json else _as_text(figures), flush=True)
-    if arguments.plot is not None:
-        if not result.layers:
-            raise ModelError(f"there is nothing to plot: {arguments.model} has no quantized layer")
-        title = f"{arguments.model} against {reference_name}: KL {result.kl:.3g}"
-        plot_layers(result.layers, title, arguments.plot)
+    names = [arguments.model, *getattr(arguments, "others", ())]
+    sources = [for_scoring(shared.source_of(name, arguments)) for name in names]
+    if len(sources) > 1:
+        _compare(sources, documents, arguments)
+    else:
+        _examine(sources[0], documents, arguments)
     return 0
 
 
-def _load(name: str, arguments: argparse.Namespace, is_trusted: bool) -> tuple[Model, Tokenizer]:
-    source = dataclasses.replace(shared.source_of(name, arguments), trust_remote_code=is_trusted)
-    source.config()  # refuses an adapter, which has no size to show
-    (model, tokenizer, _), _ = load(source, None, parse_device(arguments.device), causal=True)
-    assert tokenizer is not None  # as the model takes text
-    return model, tokenizer
+def _examine(source: Source, documents: Documents, arguments: argparse.Namespace) -> None:
+    _, model, tokenizer = candidate = load_candidate(source, parse_device(arguments.device))
+    if reference := _reference([source], arguments):
+        check_vocabulary(candidate, reference.source.name, reference.tokenizer)
+    if kinds := ", ".join(expanded_types(source)):
+        shared.notify(f"expanded {kinds} to floats; the costs by layer leave those layers out")
+
+    windows = texts.leading_windows(documents, tokenizer, model, arguments.max_tokens)
+    with explained(f"evaluate {source.name}"):
+        result = evaluate(model, windows, reference.model if reference else None)
+    figures = {
+        "model": source.name,
+        "reference": reference and reference.source.name,
+        "text": arguments.text,
+        "reading": arguments.text and documents.description(tokenizer),
+        "bytes": stored_bytes(source),
+        "reference_bytes": reference and stored_bytes(reference.source),
+        "memory_bytes": model_bytes(model),
+        "reference_memory_bytes": reference and model_bytes(reference.model),
+        **dataclasses.asdict(result),
+    }
+    print(json.dumps(figures, indent=2) if arguments.json else of_one(figures), flush=True)
+    if arguments.plot is not None:
+        if not result.layers:
+            raise ModelError(f"there is nothing to plot: {source.name} has no quantized layer")
+        title = f"{source.name} against {figures['reference']}: KL {result.kl:.3g}"
+        plot_layers(result.layers, title, arguments.plot)
 
 
-def _reference(arguments: argparse.Namespace) -> tuple[str | None, tuple[Model, Tokenizer] | None]:
-    if arguments.reference not in (None, "none"):
-        name = arguments.reference
-        return name, _load(name, arguments, arguments.trust_remote_code)
+def _compare(sources: list[Source], documents: Documents, arguments: argparse.Namespace) -> None:
+    rows = [describe(source)._asdict() for source in sources]  # a wrong name fails at once
+    reference, device = _reference(sources, arguments), parse_device(arguments.device)
+    comparison = Comparison(documents, arguments.max_tokens, reference, device)
+    scored, failed = [], []
+    for number, (source, row) in enumerate(zip(sources, rows, strict=True), 1):
+        if sys.stderr.isatty():
+            shared.notify(f"scoring {source.name}, {number} of {len(sources)}")
+        try:
+            result = comparison.score(source)
+        except (ModelError, torch.OutOfMemoryError) as error:  # the others' figures are kept
+            shared.notify(f"left out {source.name}: {error}")
+            failed.append(source.name)
+        else:
+            scored.append(row | {name: getattr(result, name) for name in _SCORES})
+    if scored:
+        own = {"perplexity": result.reference_perplexity}
+        figures = {
+            "reference": reference and describe(reference.source)._asdict() | own,
+            "text": arguments.text,
+            "reading": arguments.text and comparison.reading,
+            "tokens": result.tokens,
+            "models": scored,
+        }
+        print(json.dumps(figures, indent=2) if arguments.json else of_several(figures), flush=True)
+        if arguments.plot is not None:
+            _plot(figures, arguments.plot)
+    if failed:
+        raise ModelError(f"could not score {some_of(failed)}")
+
+
+def _reference(sources: list[Source], arguments: argparse.Namespace) -> Candidate | None:
+    reference = None
+    if arguments.reference is None:
+        reference = _recorded_reference(sources, arguments)
+    elif arguments.reference != "none":
+        source = shared.source_of(arguments.reference, arguments)
+        reference = load_candidate(source, parse_device(arguments.device))
+    if reference is None and arguments.plot is not None:
+        raise ModelError("--plot needs a --reference to measure the error against")
+    return reference
+
+
+def _recorded_reference(sources: list[Source], arguments: argparse.Namespace) -> Candidate | None:
     try:
-        if arguments.reference is None and (name := recorded_source(arguments.model)):
-            return name, _load(name, arguments, is_trusted=False)  # the user did not name it
+        names = sorted({name for source in sources if (name := recorded_source(source.name))})
+        if len(names) > 1:
+            raise ModelError(f"the models were made from different ones: {some_of(names)}")
+        if names:
+            source = Source(names[0], False, arguments.drop_unused)  # the user did not name it
+            return load_candidate(source, parse_device(arguments.device))
     except ModelError as error:
         shared.notify(f"no reference: {error}")
-    return None, None
+    return None
 
 
-def _stored_bytes(name: str) -> int:
-    return sum(file.stat().st_size for file in Source(name).weight_files())
-
-
-def _as_text(figures: dict[str, Any]) -> str:
-    sides = ["", "reference_"] if figures["reference"] else [""]
-    rows = [
-        ["", *filter(None, (figures["model"], figures["reference"]))],
-        ["size on disk", *(format_bytes(figures[f"{side}bytes"]) for side in sides)],
-        ["size in memory", *(format_bytes(figures[f"{side}memory_bytes"]) for side in sides)],
-        ["perplexity", *(f"{figures[f'{side}perplexity']:.2f}" for side in sides)],
-    ]
-    where = f"On {figures['tokens']:,} tokens of {figures['text'] or 'the built-in text'}."
-    if reading := figures["reading"]:
-        where = f"{reading[0].upper()}{reading[1:]}.\n{where}"
-    if not figures["reference"]:
-        return f"{table(rows)}\n\n{where} --reference adds KL and top-token agreement."
-    rows.append(["KL divergence", f"{figures['kl']:.4f} nats a token", ""])
-    rows.append(["top-token agreement", f"{figures['top_token_agreement']:.1%}", ""])
-    sections = [table(rows)]
-    if worst := sorted(figures["layers"], key=lambda layer: -layer["kl"])[:_LISTED_LAYERS]:
-        lines = [[x["name"], f"{x['kl']:.4f}", f"{x['relative_error']:.1%}"] for x in worst]
-        sections.append(table([["costliest layers", "KL alone", "output error"], *lines]))
-    return "\n\n".join([*sections, where])
+def _plot(figures: dict[str, Any], path: Path) -> None:
+    rows = figures["models"]
+    labels = [Path(row["model"]).name.removesuffix(".gguf") for row in rows]
+    if len(set(filter(None, labels))) < len(rows):
+        labels = [row["model"] for row in rows]
+    points = [(y, x["kind"], x["bytes"], x["kl"]) for x, y in zip(rows, labels, strict=True)]
+    plot_sizes(points, f"Against {figures['reference']['model']}, on {sample(figures)}", path)

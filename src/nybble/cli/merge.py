@@ -9,14 +9,14 @@ from nybble.cli import arguments as shared
 from nybble.errors import ModelError
 from nybble.models.hub.sources import require_transformers
 from nybble.models.merge.folder import merge_to_folder
-from nybble.models.quantize.recipe import QUANTS
+from nybble.models.quantize.recipe import QUANTS, Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", nargs="?", help="the base model; default: the one ADAPTER names"
     )
-    parser.add_argument("adapter", metavar="ADAPTER", help=f"peft's; {shared.MODEL_HELP}")
+    parser.add_argument("adapter", metavar="ADAPTER", help="peft's; a Hub name or a folder")
     shared.add_output(parser)
     parser.add_argument(
         "--base-quant",
@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options: dict[str, Any] = {}
+    if arguments.bits is not None or arguments.size is not None:
+        arguments.quant = Recipe.quant  # which a size replaces
     if arguments.quant is not None:
         options = shared.recipe_options(arguments) | shared.run_options(arguments)
     elif given := shared.changed_quantization_options(arguments):

@@ -1,4 +1,4 @@
-"""Quantize a model into a folder that loads wherever bitsandbytes' do."""
+"""Quantize a model into a folder, in the format of bitsandbytes or of compressed-tensors."""
 
 import argparse
 

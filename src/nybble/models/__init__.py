@@ -1,6 +1,6 @@
 """Whole models. transformers and peft are imported only where they are needed."""
 
-from nybble.models.hub.loading import LoadedModel, load_model
+from nybble.models.hub.loading import LoadedModel, load_model, register_readers
 from nybble.models.merge.lora import MergedModel, merge_lora
 from nybble.models.merge.report import MergeReport
 from nybble.models.quantize.dequantize import dequantize_model
@@ -18,4 +18,5 @@ __all__ = [
     "load_model",
     "merge_lora",
     "quantize_model",
+    "register_readers",
 ]

@@ -12,27 +12,26 @@ half's input, and so makes up for the errors of the layers before it.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.backends import mha
 
 from nybble import ops
 from nybble.formats.weight import PackedWeight
 from nybble.internals.pytorch import version_of
 from nybble.internals.transformers import has_experts_interface
-from nybble.models.calibrate.batches import ModelInput, evaluating
+from nybble.models.calibrate.batches import ModelInput
 from nybble.models.calibrate.experts import ExpertCalibration
 from nybble.models.calibrate.gptq import InputStatistics, importance_of
+from nybble.models.calibrate.substitution import in_float32, replaced, through_its_layers, widened
 from nybble.models.experts.mixing import projection_names
 from nybble.models.quantize import methods
-from nybble.models.quantize.recipe import Recipe
+from nybble.models.quantize.plan import Plan
 from nybble.models.quantize.selection import Target, kind_of
 from nybble.models.quantize.weights import Weights
 
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 # The halves of a layer's input are taken for the same tokens if they differ by less than this.
 _LARGEST_DRIFT = 0.7
 _DRIFT_SAMPLE = 250  # tokens
@@ -42,9 +41,11 @@ class _Finished(BaseException):
     """Ends the pass before the logits, which would be its largest tensor."""
 
 
-def can_calibrate(target: Target) -> bool:
+def calibrated_member(group: list[Target]) -> Target | None:
+    """Return which of the targets that share a parameter is fitted to its inputs, if any is."""
+    target, *others = [target for target in group if target.kind != "embeddings"] or group
     is_known = target.kind == "experts" and has_experts_interface(target.module)
-    return is_known or target.kind in ("linear", "head")
+    return target if not others and (is_known or target.kind in ("linear", "head")) else None
 
 
 class Calibration:
@@ -54,11 +55,13 @@ class Calibration:
         self,
         model: nn.Module,
         layers: list[Target],
-        recipe: Recipe,
+        plan: Plan,
         weights: Weights,
-        on_quantized: Callable[[Target], None],
+        on_quantized: Callable[[Target], object],
+        outputs: dict[str, Tensor],
     ) -> None:
-        self._model, self._layers, self._recipe = model, layers, recipe
+        self._outputs = outputs  # the Hessians of some layers' outputs
+        self._model, self._layers, self._plan, self._recipe = model, layers, plan, plan.recipe
         self._weights, self._on_quantized = weights, on_quantized
         self._quantized: dict[str, PackedWeight] = {}
         self._last: tuple[weakref.ref[Tensor], object, InputStatistics] | None = None
@@ -67,21 +70,18 @@ class Calibration:
     @torch.no_grad()
     def run(self, batch: ModelInput) -> dict[str, PackedWeight]:
         self._rows = batch.rows
-        if self._recipe.method == "gptq":
+        if self._recipe.feeds_back:
             batch = batch.doubled()
         with contextlib.ExitStack() as stack:
             self._prepare(stack)
             with contextlib.suppress(_Finished):
-                batch.map(_widened).through(self._model)
+                batch.map(widened).through(self._model)
         self._last = None
         return self._quantized
 
     def _prepare(self, stack: contextlib.ExitStack) -> None:
         """Make the changes that the pass needs, each with its undoing on `stack`."""
-        stack.enter_context(evaluating(self._model))
-        # The fused path of PyTorch's encoder calls no layer.
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
+        stack.enter_context(through_its_layers(self._model))
         self._head = getattr(self._model, "get_output_embeddings", lambda: None)()
         layers = {target.module: target for target in self._layers if target.kind != "experts"}
         stacks = {(target.module, target.attribute): target for target in self._layers}
@@ -99,24 +99,12 @@ class Calibration:
                 if len(own := [stacks[module, x] for x in names if (module, x) in stacks]) == 2:
                     forward = functools.partial(self._experts, own, forward)
             else:
-                stack.enter_context(self._float32_tensors(module))
+                stack.enter_context(in_float32(module, self._weights))
             if forward is not None:
-                stack.enter_context(_replaced(vars(module), "forward", forward))
-
-    @contextlib.contextmanager
-    def _float32_tensors(self, module: nn.Module) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for name, parameter in module._parameters.items():
-                if type(parameter) is nn.Parameter:
-                    wide = nn.Parameter(_widened(self._weights.read(module, name)), False)
-                    stack.enter_context(_replaced(module._parameters, name, wide))
-            for name, buffer in module._buffers.items():
-                if buffer is not None:
-                    stack.enter_context(_replaced(module._buffers, name, _widened(buffer)))
-            yield
+                stack.enter_context(replaced(vars(module), "forward", forward))
 
     def _in_float32(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._float32_tensors(module):
+        with in_float32(module, self._weights):
             return forward(*args, **kwargs)
 
     def _experts(
@@ -130,8 +118,8 @@ class Calibration:
         routed = hidden_states, top_k_index, top_k_weights
         if not len(hidden_states) or any(target.name in self._quantized for target in targets):
             return in_floats(*routed)
-        is_paired = self._recipe.method == "gptq" and self._is_paired(hidden_states, hidden_states)
-        block = ExpertCalibration(targets, self._recipe, self._weights)
+        is_paired = self._recipe.feeds_back and self._is_paired(hidden_states, hidden_states)
+        block = ExpertCalibration(targets, self._plan, self._weights)
         out = block.run(*routed, halves=1 + is_paired)
         self._quantized |= block.results()
         self.rare_experts += block.rare
@@ -144,7 +132,7 @@ class Calibration:
     def _linear(self, target: Target, x: Tensor) -> Tensor:
         values = self._weights.values_of(target)
         weight, inputs = values.float(), x.float().reshape(-1, x.shape[-1])
-        is_paired = self._recipe.method == "gptq" and len(weight) > 0 and self._is_paired(x, inputs)
+        is_paired = self._recipe.feeds_back and len(weight) > 0 and self._is_paired(x, inputs)
         exact, drifted = inputs.chunk(2) if is_paired else (inputs, inputs)
         out = None
         if target.module is not self._head:
@@ -154,14 +142,22 @@ class Calibration:
         if target.name not in self._quantized and len(inputs) and values.numel():
             if not torch.stack(inputs.aminmax()).square().isfinite().all():
                 raise ValueError(f"calibration gives {target.name} a NaN or infinite input")
-            if self._recipe.method == "gptq":
-                statistics, wanted = self._statistics(x, drifted, is_paired), weight
-                if is_paired:
+
+            def quantized() -> PackedWeight:
+                if not self._recipe.feeds_back:
+                    return methods.by_search(values, target, self._recipe, importance_of(inputs))
+                # What makes up for earlier layers would spoil the embedding that a head is tied to.
+                refits = is_paired and not self._is_tied_head(target)
+                statistics, wanted = self._statistics(x, drifted, refits, target), weight
+                if refits:
                     wanted = statistics.refit(weight, _correlation(weight, exact, drifted, out))
-                found = methods.by_gptq(values, target, self._recipe, statistics, wanted)
-            else:
-                found = methods.by_search(values, target, self._recipe, importance_of(inputs))
-            self._quantized[target.name] = found
+                outputs = self._outputs.pop(target.name, None)
+                return methods.by_gptq(values, target, self._recipe, statistics, wanted, outputs)
+
+            name, format = target.name, self._recipe.format(target.quant)
+            self._quantized[name] = self._plan.journal.weight(
+                name, format, values.device, quantized
+            )
             self._on_quantized(target)
         if out is None or len(self._quantized) == len(self._layers):
             raise _Finished
@@ -172,6 +168,10 @@ class Calibration:
             out += target.module.bias
         return out.view(*x.shape[:-1], len(weight))
 
+    def _is_tied_head(self, target: Target) -> bool:
+        tables = (x for x in self._model.modules() if isinstance(x, nn.Embedding))
+        return target.kind == "head" and any(x.weight is target.weight for x in tables)
+
     def _is_paired(self, x: Tensor, inputs: Tensor) -> bool:
         """Not so in an expert, which gets only some tokens, or where the batch is not first."""
         if x.dim() < 2 or len(x) % (2 * self._rows) or not x.numel():
@@ -181,11 +181,15 @@ class Calibration:
         drift = (exact[sample] - drifted[sample]).norm(dim=1) / exact[sample].norm(dim=1)
         return bool(drift.nan_to_num().median() < _LARGEST_DRIFT)
 
-    def _statistics(self, x: Tensor, inputs: Tensor, is_paired: bool) -> InputStatistics:
+    def _statistics(
+        self, x: Tensor, inputs: Tensor, refits: bool, target: Target
+    ) -> InputStatistics:
         """Query, key and value, for example, are called in turn with the same tensor."""
-        if self._last is None or self._last[0]() is not x or self._last[1] != version_of(x):
+        is_rotated = self._recipe.format(target.quant).is_rotated
+        kind = version_of(x), refits, is_rotated
+        if self._last is None or self._last[0]() is not x or self._last[1] != kind:
             self._last = None  # freed before the next is made
-            self._last = weakref.ref(x), version_of(x), InputStatistics(inputs, is_paired)
+            self._last = weakref.ref(x), kind, InputStatistics(inputs, refits, is_rotated)
         return self._last[2]
 
 
@@ -196,26 +200,9 @@ def _correlation(weight: Tensor, exact: Tensor, drifted: Tensor, out: Tensor | N
     return weight @ (exact.T @ drifted)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor
-
-
 def _widen_output(module: nn.Module, args: Any, out: Any) -> Any:
-    return _widened(out) if isinstance(out, Tensor) else out
+    return widened(out) if isinstance(out, Tensor) else out
 
 
 def _finish(*args: Any, **kwargs: Any) -> None:
     raise _Finished
-
-
-@contextlib.contextmanager
-def _replaced(entries: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    before = {key: entries[key]} if key in entries else None
-    entries[key] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del entries[key]
-        else:
-            entries.update(before)

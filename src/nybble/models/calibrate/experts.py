@@ -11,7 +11,7 @@ from nybble.formats.weight import PackedWeight
 from nybble.internals.transformers import activate_experts, finish_experts
 from nybble.models.calibrate.gptq import InputStatistics, importance_of
 from nybble.models.quantize import methods
-from nybble.models.quantize.recipe import Recipe
+from nybble.models.quantize.plan import Plan
 from nybble.models.quantize.selection import Target
 from nybble.models.quantize.weights import Weights
 
@@ -23,7 +23,8 @@ _BORROWED_SHARE = 0.5
 class _Projection:
     """One of the block's two stacks, quantized a matrix at a time."""
 
-    def __init__(self, target: Target, recipe: Recipe, weights: Weights) -> None:
+    def __init__(self, target: Target, plan: Plan, weights: Weights) -> None:
+        recipe, self._journal = plan.recipe, plan.journal
         self._target, self._format = target, recipe.format(target.quant)
         # Nested scales belong to the whole stack, and are made when its parts are joined.
         self._recipe = dataclasses.replace(recipe, compress_statistics=False)
@@ -44,13 +45,20 @@ class _Projection:
         if not torch.stack(inputs.aminmax()).square().isfinite().all():
             raise ValueError(f"calibration gives {target.name} a NaN or infinite input")
         outputs = [inputs[0] @ weight.T]
-        if recipe.method == "gptq":
-            statistics = InputStatistics(weighted, is_paired)
+
+        def quantized() -> PackedWeight:
+            if not recipe.feeds_back:
+                return methods.by_search(values, target, recipe, importance_of(weighted))
+            statistics, wanted = (
+                InputStatistics(weighted, is_paired, self._format.is_rotated),
+                weight,
+            )
             if is_paired:
-                weight = statistics.refit(weight, (outputs[0] * shares).T @ weighted)
-            part = methods.by_gptq(values, target, recipe, statistics, weight)
-        else:
-            part = methods.by_search(values, target, recipe, importance_of(weighted))
+                wanted = statistics.refit(weight, (outputs[0] * shares).T @ weighted)
+            return methods.by_gptq(values, target, recipe, statistics, wanted)
+
+        name, format = f"{target.name} {expert}", recipe.format(target.quant)
+        part = self._journal.weight(name, format, values.device, quantized)
         self._parts.append(part)
         if is_paired:
             outputs.append(inputs[1] @ ops.dequantize(part, torch.float32).T)
@@ -64,9 +72,9 @@ class _Projection:
 class ExpertCalibration:
     """`targets` are a module's first and second stack. `rare` counts the experts that borrowed."""
 
-    def __init__(self, targets: list[Target], recipe: Recipe, weights: Weights) -> None:
+    def __init__(self, targets: list[Target], plan: Plan, weights: Weights) -> None:
         self._module: Any = targets[0].module
-        self._projections = {x.name: _Projection(x, recipe, weights) for x in targets}
+        self._projections = {x.name: _Projection(x, plan, weights) for x in targets}
         self.rare = 0
 
     def run(self, x: Tensor, choices: Tensor, routing: Tensor, halves: int) -> Tensor:

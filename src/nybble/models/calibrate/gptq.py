@@ -11,8 +11,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from nybble.formats.grid import Grid, as_divisor
+from nybble.formats import trellis
+from nybble.formats.grid import Grid, Panel
 
 # What is added to each entry of H's diagonal: a share of that entry, and one of the diagonal's
 # mean. It ties the result to the original weight, without which a few thousand tokens would be
@@ -20,7 +22,7 @@ from nybble.formats.grid import Grid, as_divisor
 _OWN_SHARE = 0.1
 _ROUNDING_SHARE = 0.03
 _REFITTING_SHARE = 1.0
-_PANEL = 64  # columns whose errors are passed on in one product
+_PANEL = trellis.BLOCK  # columns whose errors are passed on in one product
 _GRAM_PANEL = 256
 _SHORT_COLUMN = 4096
 
@@ -49,17 +51,19 @@ def gram(inputs: Tensor) -> Tensor:
 class InputStatistics:
     """Factors of the damped H, for all layers that read the same inputs [tokens, columns]."""
 
-    def __init__(self, inputs: Tensor, refits: bool = False) -> None:
-        self._order = torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
+    def __init__(self, inputs: Tensor, refits: bool = False, is_rotated: bool = False) -> None:
+        """With `is_rotated`, it rounds for formats that are."""
+        hessian = gram(inputs)
+        squares = hessian.diagonal().clone()
+        hessian.diagonal().add_(damping_of(squares))
+        self._order = _by_blocks(squares) if is_rotated else squares.argsort(stable=True)
         self._restore = self._order.argsort()
-        hessian = gram(inputs)[self._order[:, None], self._order]
+        ordered = (_rotated(hessian) if is_rotated else hessian)[self._order[:, None], self._order]
+        self._factor = _factored(ordered)
         if refits:
-            ridge = damping_of(hessian.diagonal(), _REFITTING_SHARE)
-            self._ridge, self._ridge_factor = (
-                ridge[self._restore],
-                _factored(hessian.clone(), ridge),
-            )
-        self._factor = _factored(hessian, damping_of(hessian.diagonal()))
+            self._ridge = damping_of(squares, _REFITTING_SHARE)
+            hessian.diagonal().copy_(squares + self._ridge)
+            self._ridge_factor = _factored(hessian)
 
     def importance(self) -> Tensor:
         """Return what an error in each column costs, once later columns have made up for it."""
@@ -67,49 +71,51 @@ class InputStatistics:
 
     def refit(self, weight: Tensor, correlation: Tensor) -> Tensor:
         """Return the weight near `weight` that best maps the inputs X to outputs Y, given Y'X."""
-        right = torch.addcmul(correlation, weight, self._ridge).T[self._order]
+        right = torch.addcmul(correlation, weight, self._ridge).T
         # `cholesky_solve` would copy the factor.
         right = torch.linalg.solve_triangular(self._ridge_factor, right, upper=False)
         right = torch.linalg.solve_triangular(self._ridge_factor.T, right, upper=True)
-        return right[self._restore].T
+        return right.T
 
     def round(self, matrix: Tensor, grid: Grid) -> Tensor:
         """Return the uint8 ranks for `matrix` on `grid`."""
         # Transposed, so that each step works on contiguous memory.
         # A column of `errors` holds its weights until it is done.
         errors = grid.shifted(matrix, slice(None)).T[self._order].contiguous()
-        scales = torch.cat([grid.scales_of(rows) for rows in grid.pieces()])
-        scales = scales.T[self._order].contiguous()
         ranks = torch.empty_like(errors, dtype=torch.uint8)
         for end in range(len(errors), 0, -_PANEL):
             start = max(0, end - _PANEL)
-            feedback = self._factor[start:, start:end].T / self._factor.diagonal()[start:end, None]
+            diagonal = self._factor.diagonal()[start:end]
+            feedback = self._factor[start:, start:end].T / diagonal[:, None]
             within, beyond = feedback.split([end - start, len(errors) - end], dim=1)
-            panel, panel_scales = errors[start:end], scales[start:end]
-            wanted = torch.addmm(panel, beyond, errors[end:])
+            wanted = torch.addmm(errors[start:end], beyond, errors[end:])
+            panel = Panel(self._order[start:end], errors[start:end], wanted, within, diagonal**2)
             with _threads_for_steps_on(wanted[0]):
-                ranks[start:end] = _round_panel(panel, wanted, within, panel_scales, grid)
+                ranks[start:end] = grid.round_panel(panel)
         return ranks[self._restore].T.contiguous()
 
 
-def _factored(symmetric: Tensor, damping: Tensor) -> Tensor:
+def _by_blocks(squares: Tensor) -> Tensor:
+    """Return an order that keeps each block whole, and has its first column rounded first."""
+    blocks = pad(squares, (0, -len(squares) % _PANEL)).view(-1, _PANEL).sum(1).argsort(stable=True)
+    return (blocks[:, None] * _PANEL + torch.arange(_PANEL).flip(0).to(blocks)).flatten()
+
+
+def _rotated(hessian: Tensor) -> Tensor:
+    """The columns that fill up the last block have no inputs, and so cost next to nothing."""
+    size, filling = len(hessian), -len(hessian) % _PANEL
+    rotated = pad(hessian, (0, filling, 0, filling))
+    rotated.diagonal()[size:] = hessian.diagonal().min() / 10
+    rotation = trellis.rotate(torch.eye(_PANEL).to(hessian))
+    for rows in rotated.split(_PANEL):
+        rows.copy_((rotation.T @ rows).view(-1, _PANEL).mm(rotation).view_as(rows))
+    return rotated
+
+
+def _factored(symmetric: Tensor) -> Tensor:
     """Return the Cholesky factor in the memory of `symmetric`: these are the largest tensors."""
-    symmetric.diagonal().add_(damping)
     by_columns = symmetric.T  # LAPACK's order
     return torch.linalg.cholesky(by_columns, out=by_columns)
-
-
-def _round_panel(
-    panel: Tensor, wanted: Tensor, feedback: Tensor, scales: Tensor, grid: Grid
-) -> Tensor:
-    """Return the ranks of the columns of `panel`, and leave their errors in it."""
-    divisors, ranks = as_divisor(scales), []
-    for column in reversed(range(len(panel))):
-        done = slice(column + 1, None)
-        value = torch.addmv(wanted[column], panel[done].T, feedback[column, done])
-        ranks.append(grid.nearest(value.div_(divisors[column])))
-        panel[column].addcmul_(grid.levels.take(ranks[-1]), scales[column], value=-1)
-    return torch.stack(ranks[::-1])
 
 
 @contextlib.contextmanager

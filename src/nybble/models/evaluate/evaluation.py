@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nybble.errors import ModelError
 from nybble.models.calibrate.batches import ModelInput, evaluating
+from nybble.models.calibrate.sensitivity import likelihood_of_draws
 from nybble.nn.parametrize import quantized_attributes
 from nybble.nn.quantized_layer import QuantizedLayer
 
@@ -113,12 +114,9 @@ class _LayerMeter:
         """Return the reference's log-probabilities."""
         with self._hooked(), torch.enable_grad():
             exact = log_probabilities(self._reference, window, "the reference")
-            cumulative = exact.detach().exp().cumsum_(1)
-            draws = torch.rand(len(exact), 1, generator=self._generator).to(exact.device)
-            drawn = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
-            del cumulative
-            if exact.requires_grad:
-                exact.gather(1, drawn).sum().backward()
+            likelihood = likelihood_of_draws(exact, self._generator)
+            if likelihood.requires_grad:
+                likelihood.backward()
         return exact.detach()
 
     @contextlib.contextmanager

@@ -101,9 +101,8 @@ def mix_experts(
     inner = inner.to(x.dtype)
     rows = finish_experts(module, down(inner, choices, ends).flatten(0, 1), choices.flatten())
     rows = rows if ends is None else _placed(rows, order)
-    rows, shares = rows.unflatten(0, top_k_index.shape), top_k_weights[..., None]
-    is_product = infers and shares.dtype == rows.dtype
-    total = (shares.mT @ rows)[:, 0] if is_product else (rows * shares).sum(1)
+    rows, shares = rows.unflatten(0, top_k_index.shape), top_k_weights
+    total = ops.add_experts(rows, shares) if infers else (rows * shares[..., None]).sum(1)
     return total.to(hidden_states.dtype)
 
 

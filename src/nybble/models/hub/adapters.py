@@ -53,7 +53,7 @@ class Adapter:
     def base_name(self) -> str:
         if not (name := self.config.base_model_name_or_path):
             raise ModelError(f"{self.name} does not name its base model; give MODEL")
-        if is_path(name) and not Source(name).is_folder:
+        if is_path(name) and not os.path.exists(name):
             raise ModelError(
                 f"{self.name} names the base model {name}, but there is no such folder"
             )
@@ -127,6 +127,11 @@ class Adapter:
         saved = self.config.modules_to_save or ()
         names = (key.rpartition(".")[0] for key in self._shapes if "lora_" not in key)
         return {name for name in names if any(f"{part}." in f"{name}." for part in saved)}
+
+    def rewrites_base(self) -> bool:
+        """Whether loading it changes the base's weights, as PiSSA, OLoRA and LoftQ do."""
+        start = getattr(self.config, "init_lora_weights", True)
+        return isinstance(start, str) and start.lower() not in ("gaussian", "eva", "orthogonal")
 
     def tokenizer(self) -> Tokenizer | None:
         """Return the adapter's own, which may have new tokens or a new chat template."""

@@ -8,13 +8,15 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from torch import Tensor
+
 from nybble.errors import ModelError
 from nybble.models.annotations import Model, Tokenizer
 from nybble.models.hub import files
+from nybble.models.hub.deferred import deferred_in
 from nybble.models.hub.record import read_record
+from nybble.models.hub.shards import SHARD_BYTES, save_by_blocks
 from nybble.models.hub.sources import Source, explained
-
-_SHARD_SIZE = "2GB"
 
 
 @contextlib.contextmanager
@@ -105,8 +107,17 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def save_model(model: Model, tokenizer: Tokenizer | None, folder: Path, *sources: Source) -> None:
-    """Files that prepare images or sound are copied from `sources`; the last one's count."""
+def save_model(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    *sources: Source,
+    tensors: dict[str, Tensor] | None = None,
+) -> None:
+    """Files that prepare images or sound are copied from `sources`; the last one's count.
+
+    `tensors` take the place of the model's own.
+    """
     from transformers import GenerationConfig
 
     with contextlib.ExitStack() as stack:
@@ -115,7 +126,10 @@ def save_model(model: Model, tokenizer: Tokenizer | None, folder: Path, *sources
             stack.callback(settings.to_json_file, folder / "generation_config.json")
             stack.callback(setattr, model, "generation_config", settings)
             model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        if deferred_in(model):
+            save_by_blocks(model, tensors or model.state_dict(), folder)
+        else:
+            model.save_pretrained(folder, state_dict=tensors, max_shard_size=SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     for source, name in itertools.product(sources, files.PROCESSORS):

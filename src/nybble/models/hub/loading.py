@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,9 +14,16 @@ from nybble.models.annotations import Model, Tokenizer
 from nybble.models.hub import classes
 from nybble.models.hub.adapters import Adapter, is_adapter
 from nybble.models.hub.prequantized import load_prequantized
-from nybble.models.hub.sources import LOG, Source, is_path, quantization_of, require_transformers
+from nybble.models.hub.sources import (
+    LOG,
+    Source,
+    explained,
+    is_path,
+    quantization_of,
+    require_transformers,
+)
 from nybble.models.hub.stored_config import MERGED_MARK
-from nybble.models.hub.streaming import load_and_quantize
+from nybble.models.hub.streaming import load_and_quantize, load_deferred, quantize_deferred
 from nybble.models.quantize.plan import Plan
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
@@ -65,8 +73,9 @@ def load_model(
     """Load a transformers model of any kind, quantized or not, and its tokenizer.
 
     Args:
-        name: a Hugging Face Hub name or a folder. It may be in bitsandbytes' format or nybble's,
-            or be a peft adapter, which is loaded onto the model that it names.
+        name: a Hugging Face Hub name, a folder or a GGUF file. It may be quantized by nybble,
+            bitsandbytes or another tool, and then stays packed. A peft adapter is loaded onto the
+            model that it names.
         quant: a format, to quantize an unquantized model by absmax, each weight as it is read.
             None loads any model as it is stored. "auto" is "nf4", but None for a quantized or a
             merged model, and for an adapter the format that it was trained on.
@@ -137,16 +146,24 @@ def load(
 
 
 def load_adapted(
-    adapter: Adapter, base: Source, recipe: Recipe | Literal["auto"] | None, device: torch.device
+    adapter: Adapter,
+    base: Source,
+    recipe: Recipe | Literal["auto"] | None,
+    device: torch.device,
+    scratch: Path | None = None,
 ) -> tuple[LoadedModel, str]:
-    """Return the base with the adapter on it, and a line that says which base that is."""
+    """Return the base with the adapter on it, and a line that says which base that is.
+
+    With `scratch`, an unquantized base is loaded by `load_deferred`.
+    """
     reason, is_quantized = "as asked", bool(quantization_of(base.config()))
     if recipe == "auto":
         recipe, reason = (None, "which is quantized") if is_quantized else adapter.base_recipe()
         if recipe is None and reason.startswith("by assumption"):
             reason += "; after QLoRA, give its format as --base-quant (to generate, --quant)"
     base = adapter.base_source(base)
-    model, tokenizer, report = _load_stored(base, recipe, device, adapter.whole_modules())
+    scratch = None if adapter.rewrites_base() else scratch
+    model, tokenizer, report = _load_stored(base, recipe, device, adapter.whole_modules(), scratch)
     form = "as stored" if recipe is None else f"quantized to {recipe.quant}"
     notice = f"base model: {base.name} ({type(model).__name__}) {form}, {reason}"
     adapted: Any = adapter.applied_to(model)
@@ -154,7 +171,11 @@ def load_adapted(
 
 
 def _load_stored(
-    source: Source, recipe: Recipe | None, device: torch.device, skip: Iterable[str] = ()
+    source: Source,
+    recipe: Recipe | None,
+    device: torch.device,
+    skip: Iterable[str] = (),
+    scratch: Path | None = None,
 ) -> LoadedModel:
     config = source.config() if recipe is None else source.unquantized_config()
     dtype, report = config.dtype if source.dtype == "auto" else source.dtype, None
@@ -164,12 +185,16 @@ def _load_stored(
         return LoadedModel(model, source.tokenizer_for(model), None)
     skeleton = source.skeleton(config)
     tokenizer = source.tokenizer_for(skeleton)
-    if recipe is None:
+    if source.model_class is not None and (recipe or scratch):  # a new head is there to be trained
+        stored = dataclasses.replace(source, model_class=None).skeleton(config)
+        skip = [*skip, *classes.new_modules(skeleton, stored, source.num_labels is not None)]
+    if scratch is not None:
+        with explained(f"{'quantize' if recipe else 'load'} {source.name}"):
+            model = load_deferred(source, skeleton, device, dtype, skip, scratch)
+            report = quantize_deferred(model, skip, Plan(recipe)) if recipe else None
+    elif recipe is None:
         model = source.model(skeleton, dtype=dtype, device_map={"": device})
     else:
-        if source.model_class is not None:  # a new head is there to be trained
-            stored = dataclasses.replace(source, model_class=None).skeleton(config)
-            skip = [*skip, *classes.new_modules(skeleton, stored, source.num_labels is not None)]
         model, report = load_and_quantize(source, skeleton, Plan(recipe), device, dtype, skip)
     return LoadedModel(model, tokenizer, report)
 
@@ -180,3 +205,14 @@ def _dtype_for(device: torch.device) -> torch.dtype:
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16
+
+
+def register_readers() -> None:
+    """Let transformers' `from_pretrained` open other tools' quantized checkpoints with nybble.
+
+    That is GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and GGUF, whose weights then stay packed.
+    """
+    require_transformers()
+    from nybble.models.readers.registry import register  # which needs transformers
+
+    register()

@@ -106,7 +106,7 @@ class _Packer:
                 self.pack(name, first.weight.detach())
 
 
-def _refuse_offloading(device_map: Any) -> None:
+def refuse_offloading(device_map: Any) -> None:
     places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise ModelError("nybble cannot offload packed weights; choose a device_map that does not")
@@ -123,7 +123,7 @@ class _Quantizer(HfQuantizer):
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if self.pre_quantized:
             raise ModelError("this folder is quantized already; open it with nybble.load_model")
-        _refuse_offloading(device_map)
+        refuse_offloading(device_map)
 
     def _process_model_before_weight_loading(self, model: Model, **kwargs: Any) -> None:
         self._recipe, skip = self.quantization_config.recipe(), self.quantization_config.skip
@@ -172,7 +172,7 @@ class _WithExperts(HfQuantizer):
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         super().validate_environment(*args, device_map=device_map, **kwargs)
-        _refuse_offloading(device_map)
+        refuse_offloading(device_map)
 
     def param_needs_quantization(self, model: Model, param_name: str, **kwargs: Any) -> bool:
         if param_name.rpartition(".")[0] in {name.rpartition(".")[0] for name in self.packer.names}:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from nybble.errors import ModelError, is_our_mistake
-from nybble.formats.weight import FORMATS
+from nybble.formats.weight import ALL_FORMATS
 from nybble.internals.transformers import ignored_on_load
 from nybble.models.annotations import Config, Model, Tokenizer
 from nybble.models.hub import classes, files
@@ -82,6 +82,12 @@ class Source:
     supplied: tuple[str, ...] | None = None  # the only modules that may be new: an adapter's
     noun: str = "model"
     dtype: Any = None  # for what is not quantized; "auto" is the stored one
+    expands: bool = False  # read as floats those types of a GGUF file that cannot stay packed
+
+    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> "Source":
+        from nybble.models.readers.gguf.source import GgufSource, find_file  # which imports this
+
+        return super().__new__(GgufSource if find_file(name) else Source)
 
     @property
     def is_folder(self) -> bool:
@@ -188,7 +194,7 @@ class Source:
     def _check_loaded(self, model: Model, info: dict[str, Any]) -> None:
         mismatched = {key: shapes for key, *shapes in info["mismatched_keys"]}
         absent, unused = {*info["missing_keys"], *mismatched}, sorted(info["unexpected_keys"])
-        entries = tuple(f".{cls.entry_names[0]}" for cls in FORMATS.values())
+        entries = tuple(f".{cls.entry_names[0]}" for cls in ALL_FORMATS.values())
         if any(key.endswith(entries) for key in unused):
             raise ModelError(f"{self.name} holds quantized weights; give the unquantized model")
         if self.model_class is not None:

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from torch import nn
 
+from nybble.formats.weight import ALL_FORMATS
 from nybble.internals.transformers import forget_quantization, keep_own_names, tied_names
 from nybble.models.annotations import Model
 from nybble.models.quantize.recipe import Recipe
@@ -30,7 +31,7 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
     """Return what the model holds that transformers with bitsandbytes would not load."""
     found, unquantized = [], tuple(_unquantized_layers(model))
     if (stock := recipe.format().stock_settings()) is None:
-        found.append(f"layers in {recipe.quant}")
+        found.append(_layers_in(recipe.quant))
     for name, module in model.named_modules():
         for attribute in quantized_attributes(module):
             found.append(f"quantized {kind_of(module, attribute) or 'experts'}")
@@ -42,7 +43,7 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
         if isinstance(module, nn.Embedding):
             found.append("quantized embeddings")
         elif (settings := format.stock_settings()) is None:
-            found.append(f"layers in {format.name}")
+            found.append(_layers_in(format.name))
         elif stock and settings["load_in_8bit"] != stock["load_in_8bit"]:
             found.append("layers in both 4 and 8 bits")
         elif getattr(module, "source_cls", nn.Linear).__name__ not in ("Linear", "Conv1D"):
@@ -50,6 +51,10 @@ def stock_obstacles(model: nn.Module, recipe: Recipe) -> tuple[str, ...]:
         elif name.endswith(unquantized):  # as transformers matches its skip list
             found.append("a skipped layer whose name is the end of a quantized one's")
     return tuple(dict.fromkeys(found))
+
+
+def _layers_in(name: str) -> str:
+    return "layers in trellis codes" if ALL_FORMATS[name].is_rotated else f"layers in {name}"
 
 
 def stock_warnings(model: nn.Module) -> list[str]:
@@ -78,6 +83,11 @@ def own_settings(recipe: Recipe) -> dict[str, Any]:
         "bnb_4bit_use_double_quant": bool(recipe.compress_statistics),
         "llm_int8_threshold": float(recipe.threshold),
     }
+
+
+def repacked_settings(method: str) -> dict[str, Any]:
+    """The same for a model from another tool's checkpoint, which is saved as nybble holds it."""
+    return {LOADER_KEY: "nybble.load_model", "repacked_from": method}
 
 
 def describe_in_config(model: Model, recipe: Recipe, needs_nybble: bool) -> None:

@@ -1,6 +1,7 @@
 """Adding a LoRA's product to the weights of its base."""
 
 import collections
+import functools
 import sys
 import warnings
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from nybble.internals.transformers import float32_names
 from nybble.models.annotations import AdaptedModel
 from nybble.models.hub import stored_config
+from nybble.models.hub.deferred import Deferred, deferred_in, place, values_of
+from nybble.models.merge.deferring import defer_decoding, merge_and_defer, parameter_adapters
 from nybble.models.merge.survival import sketch
 from nybble.models.quantize.dequantize import (
     dequantize_model,
@@ -60,21 +63,27 @@ def adapted_layers(model: AdaptedModel) -> dict[str, Any]:
 
 
 def add_adapters(
-    model: AdaptedModel, dtype: torch.dtype, gains: dict[str, float]
+    model: AdaptedModel, dtype: torch.dtype, gains: dict[str, float], defers: bool
 ) -> tuple[nn.Module, Sketches]:
     base = model.get_base_model()
     holders = collections.Counter(x for _, x in base.named_parameters(remove_duplicate=False))
     shared = {id(parameter) for parameter, count in holders.items() if count > 1}
     del holders  # each float weight is to be freed when it is done
     finite = {name for name, buffer in base.named_buffers() if buffer.isfinite().all()}
-    sketches = {
-        name: _merge_layer(layer, dtype, gains.get(name, 1.0), shared)
-        for name, layer in adapted_layers(model).items()
-        if is_linear(layer.base_layer)
-        or isinstance(layer.base_layer, nn.Embedding)
-        or type(layer.base_layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    }
+    sketches = {}
+    for name, layer in adapted_layers(model).items():
+        if (
+            is_linear(layer.base_layer)
+            or isinstance(layer.base_layer, nn.Embedding)
+            or type(layer.base_layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+        ):
+            merge = functools.partial(_merge_layer, dtype, gains.get(name, 1.0), shared)
+            sketches[name] = merge_and_defer(layer, merge) if defers else merge(layer)
+    if defers:
+        defer_decoding(base, dtype, shared)
     dequantize_model(base, dtype)
+    for layer in parameter_adapters(base):
+        merge_and_defer(layer, _merge_stack, layer.parameter_name)
     for layer in base.modules():
         if hasattr(layer, "merged_adapters") and hasattr(layer, "base_layer") and not layer.merged:
             _write_to_copies(layer)
@@ -85,7 +94,7 @@ def add_adapters(
     cast_floats(merged, dtype)
     buffers = [item for item in merged.named_buffers() if item[0] in finite]
     for name, tensor in (*merged.named_parameters(), *buffers):
-        if not tensor.isfinite().all():
+        if not values_of(tensor).isfinite().all():
             advice = "; bfloat16 has the range for it" if dtype == torch.float16 else ""
             raise ValueError(f"{name} would hold NaN or infinite values in {dtype}{advice}")
     if stored_config.is_transformers_model(merged):
@@ -94,7 +103,7 @@ def add_adapters(
 
 
 def _merge_layer(
-    layer: Any, dtype: torch.dtype, gain: float, shared: set[int]
+    dtype: torch.dtype, gain: float, shared: set[int], layer: Any
 ) -> tuple[Tensor, Tensor]:
     """Add in float32 and round once. Returns sketches of the weight before and after."""
     import peft
@@ -120,10 +129,16 @@ def _merge_layer(
     return before, after
 
 
+def _merge_stack(layer: Any) -> None:
+    _write_to_copies(layer)
+    layer.merge()
+
+
 def _write_to_copies(layer: Any) -> None:
     """peft adds in place, where a `Snapshot` or a tied twin holds the same memory."""
     for parameter in layer.get_base_layer().parameters():
-        parameter.data = parameter.data.clone()
+        if not isinstance(parameter, Deferred):
+            parameter.data = parameter.data.clone()
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
@@ -152,6 +167,9 @@ def cast_floats(model: nn.Module, dtype: torch.dtype) -> None:
         if any(f".{pattern}." in f".{name}." for pattern in patterns):
             kept.append(tensor)
     kept_ids = {id(tensor) for tensor in kept}
+    for module, name, weight in deferred_in(model):
+        if id(weight) not in kept_ids:
+            place(module, name, weight.cast(dtype))
     model._apply(lambda x: x.to(dtype) if x.is_floating_point() and id(x) not in kept_ids else x)
     if stored_config.is_transformers_model(model):
         model.config.dtype = dtype

@@ -7,10 +7,12 @@ from typing import Any, cast
 import torch
 
 from nybble.errors import ModelError
+from nybble.internals.pytorch import HAS_LAZY_TENSORS
 from nybble.models.annotations import AdaptedModel, Model
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS
 from nybble.models.calibrate.documents import read_documents
 from nybble.models.hub.adapters import Adapter
+from nybble.models.hub.exporting import prepare_export
 from nybble.models.hub.folders import save_model, staged_folder
 from nybble.models.hub.loading import load_adapted, parse_device
 from nybble.models.hub.record import write_record
@@ -55,12 +57,17 @@ def merge_to_folder(
     recipe: Any = {None: "auto", "none": None}.get(base_quant, base_quant)
     recipe = Recipe(recipe, "absmax") if recipe not in ("auto", None) else recipe
     with staged_folder(out, force, inputs) as folder:
-        (model, tokenizer, _), base_note = load_adapted(stored, source, recipe, place)
+        (scratch := folder.with_name("base")).mkdir()
+        (model, tokenizer, _), base_note = load_adapted(stored, source, recipe, place, scratch)
         with explained(f"merge {adapter} into {source.name}"):
             merged, report = merge_in_place(
-                cast(AdaptedModel, model), tokenizer=tokenizer, **options
+                cast(AdaptedModel, model), tokenizer=tokenizer, defers=HAS_LAZY_TENSORS, **options
             )
         with explained(f"write {os.fspath(out)}"):
-            save_model(cast(Model, merged), tokenizer, folder, source, Source(adapter))
+            whole = cast(Model, merged)
+            export = prepare_export(whole, report.quantization)
+            save_model(whole, tokenizer, folder, source, Source(adapter), tensors=export.tensors)
             write_record(folder)
+    if report.quantization is not None:
+        report = dataclasses.replace(report, quantization=export.amended(report.quantization))
     return dataclasses.replace(report, notes=(base_note, *report.notes))

@@ -68,9 +68,13 @@ def merge_in_place(
     tokenizer: Tokenizer | None = None,
     before: Snapshot | None = None,
     field: str | None = None,
+    defers: bool = False,
     **options: Any,
 ) -> MergedModel:
-    """`merge_lora` for a model that is not needed if this fails, which saves memory."""
+    """`merge_lora` for a model that is not needed if this fails, which saves memory.
+
+    If it `defers`, the merged weights are computed whenever they are used, and not kept.
+    """
     layers, base = len(adapted_layers(model)), model.get_base_model()
     working = float_dtype(base)
     if dtype is None:
@@ -86,7 +90,7 @@ def merge_in_place(
 
     gain, gains, last = 1.0, dict[str, float](), (0.0, 0.0)
     for attempts_left in reversed(range(attempts)):
-        merged, sketches = add_adapters(model, dtype, gains)
+        merged, sketches = add_adapters(model, dtype, gains, defers)
         quantization = requantize(merged)
         survival = measure(merged, sketches, dtype, working)
         share = 1.0 if survival.share is None else survival.share

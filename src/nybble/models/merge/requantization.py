@@ -13,13 +13,13 @@ from nybble.models.calibrate.batches import (
     ModelInput,
 )
 from nybble.models.calibrate.texts import WINDOW
+from nybble.models.hub.streaming import quantize_deferred
 from nybble.models.merge.survival import MEASURED_TOKENS
-from nybble.models.quantize.model import quantize_model, quantize_selection
+from nybble.models.quantize.model import quantize_model
 from nybble.models.quantize.plan import plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
 from nybble.models.quantize.selection import select_weights
-from nybble.models.quantize.weights import Weights
 
 _HELD_OUT = 6  # one calibration window in so many is measured on instead, if there is no text
 
@@ -53,7 +53,7 @@ class Requantization:
             model, recipe, calibration, tokenizer, tokens, field if is_given else None
         )
         self.batch = self._plan.batch
-        self.is_fitted = is_given and self._plan.recipe.method == "gptq"
+        self.is_fitted = is_given and self._plan.recipe.feeds_back
 
     def held_out(self) -> ModelInput | None:
         """Take some rows from the calibration text, if it can spare them."""
@@ -69,5 +69,4 @@ class Requantization:
     def __call__(self, model: nn.Module) -> QuantizationReport | None:
         if self._plan is None:
             return None
-        selection = select_weights(model, self._skip, self._plan.recipe)
-        return quantize_selection(model, selection, self._plan, Weights(), self._progress)
+        return quantize_deferred(model, self._skip, self._plan, self._progress)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.models.calibrate.batches import ModelInput, evaluating
+from nybble.models.hub.deferred import read_once_a_call, values_of
 
 MEASURED_TOKENS = 2048
 _FLOAT_NOISE = 1e-11  # an effect below this, as a mean square, is float32's rounding
@@ -44,7 +45,7 @@ class OutputProbe:
     def observe(self, model: nn.Module) -> Tensor | None:
         """Return the outputs, or None if they are neither logits nor a tensor."""
         found = []
-        with evaluating(model):
+        with evaluating(model), read_once_a_call(model):
             dtype = next((x.dtype for x in model.parameters() if x.is_floating_point()), None)
             for number, part in enumerate(self._batch.parts()):
                 out = part.map(lambda x: x.to(dtype) if x.is_floating_point() else x).through(model)
@@ -86,6 +87,6 @@ class OutputProbe:
 
 def sketch(weight: Tensor) -> Tensor:
     """Return the outputs of `weight` for a few random inputs, the same at each call."""
-    weight = weight.flatten(1)
+    weight = values_of(weight).flatten(1)
     inputs = torch.randn(weight.shape[1], 16, generator=torch.Generator().manual_seed(0))
     return (weight @ inputs.to(weight)).flatten().cpu()

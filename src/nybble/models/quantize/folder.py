@@ -3,20 +3,25 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from nybble.errors import ModelError
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
 from nybble.models.hub.classes import is_causal
+from nybble.models.hub.exporting import prepare_export
 from nybble.models.hub.folders import save_model, staged_folder
 from nybble.models.hub.loading import parse_device
 from nybble.models.hub.record import write_record
 from nybble.models.hub.sources import Source, explained
 from nybble.models.hub.stored_config import MERGED_MARK
 from nybble.models.hub.streaming import load_and_quantize
-from nybble.models.quantize.plan import plan_for
+from nybble.models.quantize.budget import Budget
+from nybble.models.quantize.journal import Journal
+from nybble.models.quantize.plan import Plan, plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
 from nybble.models.quantize.selection import select_weights
+from nybble.version import __version__
 
 
 def quantize_to_folder(
@@ -40,23 +45,44 @@ def quantize_to_folder(
     source.check_ignored_parts(skeleton)
     tokenizer = source.tokenizer_for(skeleton)
     with explained(f"quantize {source.name}"):
-        if not select_weights(skeleton, skip, recipe).targets:
+        if not (groups := select_weights(skeleton, skip, recipe).groups()):
             raise ModelError(
                 f"{source.name} has no layer to quantize outside the skip list; "
                 "--convolutions, --embeddings and --head add other kinds"
             )
+        if recipe.has_budget:
+            Budget(skeleton, groups, recipe)
         plan = plan_for(skeleton, recipe, calibration, tokenizer, calibration_tokens, field)
-    if not is_causal(skeleton) and recipe.method is None and calibration is None:
+    is_unasked = recipe.method is None and calibration is None and not recipe.has_budget
+    if is_unasked and not is_causal(skeleton):
         plan = dataclasses.replace(plan, is_unasked=True)  # it may need images beside the text
     inputs = [source.folder(), calibration if isinstance(calibration, str | os.PathLike) else None]
     with staged_folder(out, force, inputs) as folder:
+        plan = _with_journal(plan, out, source, config.to_json_string(), skip)
         model, report = load_and_quantize(
             source, skeleton, plan, place, "auto", skip, folder.parent, progress
         )
         with explained(f"write {os.fspath(out)}"):
-            save_model(model, tokenizer, folder, source)
+            export = prepare_export(model, report)
+            save_model(model, tokenizer, folder, source, tensors=export.tensors)
+            report = export.amended(report)
             write_record(folder, source.name, quant=report.quant, method=report.method)
+    plan.journal.close()
+    if plan.journal.reused:
+        note = f"went on from an interrupted run, which had finished {plan.journal.reused} steps"
+        report = dataclasses.replace(report, notes=(*report.notes, note))
     if getattr(config, MERGED_MARK, False):
         note = "rounding may have undone the merged fine-tune; `nybble merge --quant` measures that"
         return dataclasses.replace(report, notes=(*report.notes, note))
     return report
+
+
+def _with_journal(
+    plan: Plan, out: str | os.PathLike[str], source: Source, *settings: object
+) -> Plan:
+    """Only calibrated runs are long enough for one."""
+    if plan.batch is None:
+        return plan
+    files = [(x, x.stat().st_size, x.stat().st_mtime_ns) for x in source.weight_files()]
+    run = __version__, files, plan.recipe, plan.batch.first.tolist(), *settings
+    return dataclasses.replace(plan, journal=Journal.for_output(Path(out).resolve(), *run))

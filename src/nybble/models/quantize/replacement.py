@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from nybble.formats.weight import PackedWeight
 from nybble.models.experts.installing import install_stack
+from nybble.models.quantize.adapted import teach_peft
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, is_scaled_embedding
 from nybble.nn import parametrize
-from nybble.nn.classes import classes_for
+from nybble.nn.classes import Classes, classes_for
 
 
 def _scale_embeddings(layer: Any, args: Any, rows: Tensor) -> Tensor:
@@ -53,6 +54,8 @@ class LayerReplacer:
         """
         holders = sorted(holders, key=lambda target: target.kind != "embeddings")
         classes = classes_for(weight.format)
+        if classes == Classes():
+            teach_peft()
         parameter = classes.parameter.from_packed(weight, storage or recipe.quant_storage)
         for target in holders:
             old = target.module

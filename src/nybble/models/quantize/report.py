@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 
 from torch import nn
 
@@ -56,10 +57,14 @@ def some_of(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def format_bytes(count: int) -> str:
+def format_bytes(count: int, rounds_up: bool = False) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
-            return f"{count / size:.1f} {unit}"
+            return (
+                f"{math.ceil(100 * count / size) / 100:.2f} {unit}"
+                if rounds_up
+                else f"{count / size:.1f} {unit}"
+            )
     return f"{count} B"
 
 

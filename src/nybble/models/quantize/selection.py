@@ -52,10 +52,21 @@ class Target(NamedTuple):
     def oriented(self, values: Tensor) -> Tensor:
         return values.mT if self.is_transposed else values
 
+    def as_held(self, values: Tensor) -> Tensor:
+        """Turn values that have a row for each output as the module holds them, or back."""
+        return values.T if is_conv1d(self.module) else self.oriented(values)
+
 
 class Selection(NamedTuple):
     targets: dict[str, Target]  # a layer that stands in several places appears once
     skipped: dict[str, str]
+
+    def groups(self) -> list[list[Target]]:
+        """Return the targets that share each parameter."""
+        groups = collections.defaultdict(list)
+        for target in self.targets.values():
+            groups[id(target.weight)].append(target)
+        return list(groups.values())
 
 
 def is_conv1d(module: nn.Module) -> bool:

@@ -24,6 +24,9 @@ class Weights:
             return held.detach()
         return self._on_disk[module][attribute].to(self._device, held.dtype)
 
+    def device_of(self, target: Target) -> torch.device:
+        return self._device if target.module in self._on_disk else target.weight.device
+
     def values_of(self, target: Target) -> Tensor:
         """Return the weight, having checked it; that of a linear layer as [out, in]."""
         values, name = self.read(target.module, target.attribute), target.name or "the model"

@@ -1,0 +1,1 @@
+"""Other tools' checkpoints. A reader knows one container, and repacks its weights as `Groups`."""
