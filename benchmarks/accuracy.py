@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import nybble
-from nybble.models import texts
-from nybble.models.evaluation import log_probabilities
+from nybble.models.calibrate import texts
+from nybble.models.evaluate.evaluation import log_probabilities
 
 import harness
 
@@ -18,6 +18,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "search-uncalibrated": {"method": "search", "calibration": False},
     "search": {"method": "search"},
     "gptq": {"method": "gptq"},
+    "distill": {"method": "distill"},
     "gptq-signed": {"method": "gptq", "signed_scales": True},
     "gptq-int8-embeddings": {"method": "gptq", "embeddings": "int8", "head": "int8"},
 }

@@ -1,12 +1,10 @@
 """The decoder on the CPU, beside llama.cpp's Q4_0 on the same threads.
 
-llama.cpp is left out unless `llama-cpp-python` and `gguf` are installed. Build it for this machine:
-`pip install --no-binary llama-cpp-python llama-cpp-python gguf`.
+llama.cpp is left out unless it is installed, as `gguf_files.py` says.
 """
 
 import argparse
 import contextlib
-import ctypes
 import functools
 import os
 import subprocess
@@ -17,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import gguf_files
 import torch
 
 import nybble
@@ -30,51 +29,8 @@ from report import Row
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, NEW_TOKENS = 512, 32
-# From transformers' names of a block's weights to GGUF's.
-GGUF_NAMES = {
-    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
-    "self_attn.o_proj": "attn_output",
-}
 
 Timer = Callable[[int, int], float]  # of a prompt's length and of the new tokens
-
-
-def write_q4_0(name: str, path: Path) -> None:
-    """Let llama.cpp quantize a Llama with a tied head. It is for timing, and has no tokenizer."""
-    model = nybble.load_model(name, None, "cpu", quiet=True, dtype=torch.float16).model
-    config, floats = model.config, path.with_suffix(".f16")
-    writer = harness.peer("gguf").GGUFWriter(floats, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    modules = {"token_embd": model.model.embed_tokens, "output_norm": model.model.norm}
-    for index, block in enumerate(model.model.layers):
-        modules |= {
-            f"blk.{index}.{new}": block.get_submodule(old) for old, new in GGUF_NAMES.items()
-        }
-    for key, module in modules.items():
-        weight = module.weight.detach()
-        writer.add_tensor(
-            f"{key}.weight", (weight.float() if weight.dim() == 1 else weight).numpy()
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    llama = harness.peer("llama_cpp")
-    settings = llama.llama_model_quantize_default_params()
-    settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(settings)):
-        raise RuntimeError("llama.cpp could not quantize the model")
-    floats.unlink()
 
 
 def llama_cpp_timer(path: Path) -> Timer:
@@ -144,8 +100,10 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
 
 def rows_of(name: str, gguf: Path, options: argparse.Namespace) -> Iterator[Row]:
     timers: dict[str, Timer] = {}
-    if harness.peer("llama_cpp") and harness.peer("gguf"):
-        write_q4_0(name, gguf)
+    if harness.peer("llama_cpp"):
+        floats = nybble.load_model(name, None, "cpu", quiet=True, dtype=torch.float16)
+        gguf_files.write(floats.model, "Q4_0", gguf)
+        del floats
         timers["Q4_0"] = llama_cpp_timer(gguf)
     for label, head in (("NF4, int8 head", "int8"), ("NF4", None)):
         model = nybble.load_model(name, "nf4", "cpu", True, embeddings=head, dtype="auto").model

@@ -91,6 +91,7 @@ class Contender:
             with torch.autocast(tokens.device.type, torch.bfloat16, self.autocasts):
                 loss = self.model(tokens, labels=tokens, use_cache=False).loss
             loss.backward()
+            del loss  # its graph keeps the embeddings, which would count again at each step
             self.optimizer.step()
             self.optimizer.zero_grad()
 

@@ -14,6 +14,7 @@ CAPTIONS = {
     "nf4": "NF4 layer, microseconds a call",
     "nf4-bf16": "NF4 layer in bfloat16, microseconds a call",
     "int8": "LLM.int8 layer at threshold 6, microseconds a call",
+    "groups": "Formats with a scale for each group, microseconds a call",
     "host": "The host's time for an eager call, microseconds",
     "quantize": "Quantizing and dequantizing, microseconds a call",
     "optimizer": "AdamW8bit step, microseconds of wall time",

@@ -29,6 +29,7 @@ PARTS = {
     "nf4": "four_bit.rows",
     "nf4-bf16": "four_bit.rows",
     "int8": "int8.rows",
+    "groups": "groups.rows",
     "host": "host.rows",
     "quantize": "blockwise.rows",
     "optimizer": "optimizer.rows",
@@ -57,6 +58,7 @@ PARTS = {
 ON_CPU = ["nf4", "nf4-bf16", "int8", "host", "quantize", "optimizer", "smollm"]
 # These take minutes, or most of an H100's memory.
 ON_REQUEST = ["compiled", "decoder-step", "qlora", "longest", "full", "experts", "all-experts"]
+ON_REQUEST += ["groups"]
 ON_GPU = [x for x in PARTS if x not in ("nf4-bf16", "smollm", *ON_REQUEST) and "cpu" not in x]
 # Seconds. On a CPU without VNNI, one row of bitsandbytes' int8 layer takes minutes.
 CPU_PATIENCE, GPU_PATIENCE = 900, 120
@@ -72,7 +74,7 @@ def jobs_of(part: str, options: argparse.Namespace) -> list[Job]:
     if part in ("nf4", "nf4-bf16"):
         dtype = "float32" if (part, options.device) == ("nf4", "cpu") else report.HALF
         return [Job(part, (shape, dtype)) for shape in shapes or [*LLAMA_LAYERS, (28672, 8192)]]
-    if part == "int8":
+    if part in ("int8", "groups"):
         return [Job(part, (shape,)) for shape in shapes or LLAMA_LAYERS[:1]]
     if part == "cliffs":
         groups = [shapes] if shapes else [LLAMA_LAYERS[::2], ODD_LAYERS]
@@ -169,7 +171,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--device", default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
-    parser.add_argument("--batches", type=int, nargs="+", help="of nf4, int8 and cliffs")
+    parser.add_argument("--batches", type=int, nargs="+", help="of nf4, int8, groups and cliffs")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("OUT", "IN"))
     parser.add_argument("--paged", action="store_true", help="also time state in host memory")
     parser.add_argument(
