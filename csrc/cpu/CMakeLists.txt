@@ -39,7 +39,8 @@ endfunction()
 function(add_cpu_library name isa int8_flag)
   add_shared_objects(${isa}_kernels ${isa} "" runtime.cpp blockwise.cpp four_bit.cpp int8.cpp
                      optimizer.cpp experts.cpp groups.cpp decoder/ops.cpp)
-  add_shared_objects(${isa}_int8${int8_flag} ${isa} "${int8_flag}" int8_matmul.cpp decoder/blocks.cpp)
+  add_shared_objects(${isa}_int8${int8_flag} ${isa} "${int8_flag}" int8_matmul.cpp
+                     trellis_product.cpp decoder/blocks.cpp)
   set(target nybble_cpu_${name})
   add_library(${target} MODULE four_bit_matmul.cpp $<TARGET_OBJECTS:${isa}_kernels>
               $<TARGET_OBJECTS:${isa}_int8${int8_flag}>)

@@ -5,11 +5,16 @@
 #include "cpu/four_bit_panels.h"
 #include "cpu/trellis.h"
 
+#if defined(NYBBLE_ISA_AVX512) || defined(NYBBLE_ISA_AVX2)
+#define NYBBLE_HAS_LANES
+#include "cpu/groups_in_lanes.h"
+#endif
+
 namespace nybble {
 namespace {
 
 constexpr int kRows = GroupProduct::kRows;
-constexpr int kMaxBatchInRegisters = 32;
+constexpr int kMaxBatchInRegisters = kLanes == 16 ? 64 : 32;  // measured on Zen 5
 
 // Decodes the columns [begin, end) of a row. `factors` begin with its group `first_group`.
 template <class Decoder>
@@ -49,7 +54,7 @@ public:
         const int64_t share = unit / w_.group_size;
         for (const int64_t last = begin + count; begin < last; begin += kPiece, out += kPiece) {
             const int64_t end = std::min(begin + kPiece, last), first = begin / unit * share;
-            factors_.read(row * w_.per_row() + first, ceil_div(end, unit) * share - first);
+            factors_.read(row * w_.per_row() + first, ceil_div(end, unit) * share - first, true);
             decode_(w_, factors_, first, row, begin, end, out);
         }
     }
@@ -107,7 +112,7 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
         high[r] = w.high_bits + (row + own) * w.high_bytes();
         first_group[r] = own * w.per_row();
     }
-    const int64_t ahead = kRows * w.row_bytes(), columns = w.columns;
+    const int64_t ahead = kRows * w.row_bytes(), stride = GroupProduct::arranged_size(w.columns);
     Float acc[kBatch][kRows] = {};
     for (int64_t pair = 0, index = 0; pair < pairs; index += Decoder::kGroupsInRun) {
         typename Decoder::Group groups[kRows];
@@ -124,7 +129,7 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
                 Decoder::decode(groups[r], codes[r], high[r], pair, values);
 #pragma GCC unroll 4
                 for (int b = 0; b < kBatch; ++b) {
-                    const float* own = x + b * columns + 2 * pair;
+                    const float* own = x + b * stride + 2 * pair;
                     acc[b][r] = fma(values[0], load(own), acc[b][r]);
                     acc[b][r] = fma(values[1], load(own + kLanes), acc[b][r]);
                 }
@@ -138,12 +143,13 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
 
 template <class T>
 void multiply_in_registers(const ProductOfGroups& p, const GroupedWeight& w, const T* x, T* out) {
-    const int64_t spare = GroupProduct::spare_inputs(p.inputs);
-    float* inputs = scratch<float, struct Arranged>(p.batch * p.inputs + spare);
-    to_floats(x, p.batch * p.inputs, inputs);
-    for (float* row = inputs; row < inputs + p.batch * p.inputs; row += p.inputs)
-        GroupProduct::arrange(w, row, row);
-    std::fill_n(inputs + p.batch * p.inputs, spare, 0.0f);
+    const int64_t stride = GroupProduct::arranged_size(p.inputs);
+    float* inputs = scratch<float, struct Arranged>((p.batch + 1) * stride);
+    for (int64_t b = 0; b < p.batch; ++b) {
+        to_floats(x + b * p.inputs, p.inputs, inputs + b * stride);
+        GroupProduct::arrange(w, inputs + b * stride, inputs + b * stride);
+    }
+    std::fill_n(inputs + p.batch * stride, stride, 0.0f);
     const int64_t size = GroupProduct::floats_for(w);
     float* memory = scratch<float, Factors>(p.threads * size);
     parallel_for(p.threads, ceil_div(w.rows, kRows), [&](int thread, int64_t begin, int64_t end) {
@@ -159,10 +165,37 @@ void multiply_in_registers(const ProductOfGroups& p, const GroupedWeight& w, con
     });
 }
 
+template <class Decoder> constexpr bool is_in_lanes() {
+#ifdef NYBBLE_HAS_LANES
+    return lanes::suits(Decoder::kCodeBits, Decoder::kHasFloats, Decoder::kIsSplit);
+#else
+    return false;
+#endif
+}
+
+template <class Decoder, int kBatch> constexpr GroupProduct::Tile tile_for() {
+#ifdef NYBBLE_HAS_LANES
+    if constexpr (is_in_lanes<Decoder>())
+        return lanes::multiply_tile<Decoder::kCodeBits, Decoder::kHasFloats, kBatch>;
+    else
+#endif
+        return multiply_tile<typename Decoder::ForProducts, kBatch>;
+}
+
 }  // namespace
+
+GroupProduct::Arrangement GroupProduct::arrangement(const NybbleGroups& layout) {
+    if (layout.is_trellis) return kForTrellis;
+    bool in_lanes = false;
+    with_decoder(layout, [&](auto decoder) { in_lanes = is_in_lanes<decltype(decoder)>(); });
+    return in_lanes ? kInLanes : kInHalves;
+}
 
 void GroupProduct::arrange(const NybbleGroups& layout, const float* x, float* out) {
     if (layout.is_trellis) return trellis::arrange(x, layout.columns, out);
+#ifdef NYBBLE_HAS_LANES
+    if (arrangement(layout) == kInLanes) return lanes::arrange(x, layout.columns, out);
+#endif
     for (int64_t start = 0; start < layout.columns; start += kStepColumns) {
         float step[kStepColumns];
         std::copy_n(x + start, kStepColumns, step);
@@ -175,18 +208,14 @@ void GroupProduct::arrange(const NybbleGroups& layout, const float* x, float* ou
 GroupProduct::GroupProduct(const GroupedWeight& w, float* memory)
     : w_(w), factors_(w, kRows * w.per_row(), memory) {
     if (w.is_trellis) {
-        trellis::with_bits(w.bits, [&](auto bits) {
-            tiles_[0] = trellis::multiply_tile<bits(), 1>,
-            tiles_[1] = trellis::multiply_tile<bits(), 2>;
-            tiles_[2] = tiles_[3] = trellis::multiply_tile<bits(), kBatch>;
-        });
+        for (int at = 0; at < kBatch; ++at) tiles_[at] = trellis::tile_for(w.bits, at + 1);
         return;
     }
-    with_decoder(w, [&](auto exact) {
-        using Decoder = typename decltype(exact)::ForProducts;
-        tiles_[0] = multiply_tile<Decoder, 1>, tiles_[1] = multiply_tile<Decoder, 2>;
-        tiles_[2] = tiles_[3] = multiply_tile<Decoder, kBatch>;
-        folds_ = Decoder::kIsFolded;
+    with_decoder(w, [&](auto decoder) {
+        using Decoder = decltype(decoder);
+        tiles_[0] = tile_for<Decoder, 1>(), tiles_[1] = tile_for<Decoder, 2>();
+        tiles_[2] = tiles_[3] = tile_for<Decoder, kBatch>();
+        folds_ = is_in_lanes<Decoder>() ? !Decoder::kHasFloats : Decoder::ForProducts::kIsFolded;
     });
 }
 
@@ -195,12 +224,12 @@ void GroupProduct::multiply(int64_t row, int64_t rows, const float* x, int64_t b
     const int64_t groups = w_.per_row();
     for (const int64_t end = row + rows; row < end; row += kRows, sums += kRows) {
         const int64_t own = std::min<int64_t>(kRows, end - row);
-        factors_.read(row * groups, own * groups);
+        factors_.read(row * groups, own * groups, false);
         if (folds_) factors_.fold(own * groups);
         for (int64_t first = 0; first < batch; first += kBatch) {
             const int64_t count = std::min<int64_t>(kBatch, batch - first);
             float tile[kBatch][kRows];
-            tiles_[count - 1](w_, factors_, row, own, x + first * w_.columns, tile);
+            tiles_[count - 1](w_, factors_, row, own, x + first * arranged_size(w_.columns), tile);
             for (int64_t b = 0; b < count; ++b)
                 std::copy_n(tile[b], own, sums + (first + b) * stride);
         }

@@ -9,6 +9,8 @@ namespace nybble {
 
 constexpr int kStepColumns = 2 * kLanes;
 constexpr int kOuterSize = 256;
+alignas(64) constexpr float kE2M1[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                       -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
 
 struct GroupedWeight : NybbleGroups, NybbleGroupTensors {
     int64_t per_row() const { return ceil_div(columns, group_size); }
@@ -18,12 +20,26 @@ struct GroupedWeight : NybbleGroups, NybbleGroupTensors {
 
 using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// The E4M3 floats in the high byte of each word, over 256: their bits are those of a float16.
-inline Float small_e4m3(Words words) {
-    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+inline Words widened(const uint8_t* bytes) {
+#if defined(NYBBLE_ISA_AVX512)
+    return Words(_mm256_cvtepu8_epi16(load_as<__m128i>(bytes)));
+#else
+    Words words;
+    store_words(&words, Unsigned(load_bytes(bytes)));
+    return words;
+#endif
+}
+
+inline Float from_halves(Words bits) {
     Half halves[kLanes];
-    store_as(halves, Words(Shorts(words) >> 1) & 0xbf80);
+    store_as(halves, bits);
     return load(halves);
+}
+
+// The E4M3 floats in the high byte of each word, over 256, as float16. A NaN is not kept.
+inline Words e4m3_bits(Words words) {
+    using Signed = int16_t __attribute__((vector_size(2 * kLanes)));
+    return Words(Signed(words) >> 1) & 0xbf80;
 }
 
 inline Float as_floats(Int values) { return __builtin_convertvector(values, Float); }
@@ -52,16 +68,19 @@ inline void read_factors(const void* stored, int type, int64_t first, int64_t co
         return with_dtype(NybbleDtype(type), [&](auto kind) {
             to_floats(static_cast<const decltype(kind)*>(stored) + first, count, to);
         });
-    bytes_to_floats(static_cast<const uint8_t*>(stored) + first, count, to, [=](const uint8_t* at) {
-        if (type == NYBBLE_SCALE_INT8)
+    const uint8_t* const bytes = static_cast<const uint8_t*>(stored) + first;
+    if (type == NYBBLE_SCALE_INT8)
+        return bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
             return as_floats(load_int8(reinterpret_cast<const int8_t*>(at)));
-        const Int bytes = load_bytes(at);
-        if (type == NYBBLE_SCALE_UINT8)  // a power of two; the ends are 2^-127 and NaN
-            return Float(bytes << 23 | (((bytes == 0) | (bytes == 255)) & 1 << 22));
-        Half halves[kLanes];
-        const Int small = (bytes << 7 & 0x3f80) | (bytes << 8 & 0x8000);
-        store_words(halves, Unsigned((bytes & 127) == 127 ? 0x7e00 : small));
-        return load(halves) * 256;
+        });
+    if (type == NYBBLE_SCALE_UINT8)  // a power of two; the ends are 2^-127 and NaN
+        return bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
+            const Int powers = load_bytes(at);
+            return Float(powers << 23 | (((powers == 0) | (powers == 255)) & 1 << 22));
+        });
+    bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
+        const Words bits = e4m3_bits(widened(at) << 8);
+        return from_halves(bits | ((bits + 0x80) & 0x4000)) * 256;  // only a NaN carries
     });
 }
 
@@ -82,8 +101,9 @@ public:
         std::fill_n(zeros, size, float(w.zero_point));
     }
 
-    // Reads whole rows, or a part of one that begins and ends with its outer scales.
-    void read(int64_t first, int64_t count) {
+    // Reads whole rows, or a part of one that begins and ends with its outer scales. Products can
+    // afford another rounding, and save the divisions.
+    void read(int64_t first, int64_t count, bool is_exact) {
         read_nested(w_.scales, w_.scale_type, w_.outer_scales, first, count, scales);
         if (w_.offsets)
             read_nested(w_.offsets, w_.offset_type, w_.outer_offsets, first, count, offsets);
@@ -96,13 +116,18 @@ public:
         const int64_t groups = w_.per_row();
         for (int64_t start = 0; start < count; start += groups) {
             const float divisor = w_.divisors[(first + start) / groups];
-            for (int64_t i = start, end = std::min(start + groups, count); i < end; ++i)
-                scales[i] /= divisor;
+            float* const own = scales + start;
+            const int64_t length = std::min(groups, count - start);
+            if (is_exact || !std::isnormal(1 / divisor))
+                for (int64_t i = 0; i < length; ++i) own[i] /= divisor;
+            else
+                for (int64_t i = 0; i < length; ++i) own[i] *= 1 / divisor;
         }
     }
 
     // Makes `zeros` the value of the code 0, which costs a rounding and saves a subtraction.
     void fold(int64_t count) {
+        if (!w_.zero_points && w_.zero_point == 0) return void(zeros = offsets);
         const float *scales = this->scales, *offsets = this->offsets;  // which no store may change
         float* const zeros = this->zeros;
         const bool has_own = w_.zero_points;
@@ -136,7 +161,8 @@ private:
 // With `kSplit`, a step covers two groups. With `kFolded`, it takes factors that were folded.
 template <int kBits, bool kIsFloat, bool kSplit = false, bool kFolded = false> struct GroupDecoder {
     using ForProducts = GroupDecoder<kBits, kIsFloat, kSplit, !kIsFloat && kBits != 8>;
-    static constexpr bool kIsFolded = kFolded;
+    static constexpr int kCodeBits = kBits;
+    static constexpr bool kHasFloats = kIsFloat, kIsSplit = kSplit, kIsFolded = kFolded;
     // One register holds the values of all sixteen codes.
     static constexpr bool kHasTable = kBits == 4 && kLanes == 16 && !kSplit;
     static constexpr int kGroupsInRun = kSplit ? 2 : 1, kCodeBytes = kBits == 8 ? 2 : 1;
@@ -165,8 +191,8 @@ template <int kBits, bool kIsFloat, bool kSplit = false, bool kFolded = false> s
         codes += pair * kCodeBytes;
         if constexpr (kBits == 8 && kIsFloat) {
             const auto words = load_as<Words>(codes);
-            out[0] = small_e4m3(words << 8) * group.scale;
-            out[1] = small_e4m3(words) * group.scale;
+            out[0] = from_halves(e4m3_bits(words << 8)) * group.scale;
+            out[1] = from_halves(e4m3_bits(words)) * group.scale;
         } else if constexpr (kBits == 8) {
             const Int words = Int(load_words(codes));
             out[0] = value_of(words & 255, group), out[1] = value_of(words >> 8, group);
@@ -197,8 +223,6 @@ private:
         if constexpr (kFolded) return fma(as_floats(codes), group.scale, group.zero);
         if constexpr (!kIsFloat)
             return fma(as_floats(codes) - group.zero, group.scale, group.offset);
-        static constexpr float kE2M1[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
-                                          -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
         const Float level = lookup(kE2M1, Unsigned(codes));
         if constexpr (kTableSize == 16) return level * group.scale;
         return Float(Unsigned(level) | Unsigned(codes) >> 3 << 31) * group.scale;
@@ -225,7 +249,7 @@ private:
 };
 
 // Calls body(decoder). Only the formats that have groups of 16 are built for them.
-template <class Body> void with_decoder(const GroupedWeight& w, const Body& body) {
+template <class Body> void with_decoder(const NybbleGroups& w, const Body& body) {
     if constexpr (kStepColumns > 16) {
         if (w.group_size == 16 && w.is_float) return body(GroupDecoder<4, true, true>{});
         if (w.group_size == 16) return body(GroupDecoder<6, false, true>{});
@@ -243,14 +267,22 @@ class GroupProduct {
 public:
     static constexpr int kRows = kRegisters / 8;  // of the weight, which share each load of x
     static constexpr int kBatch = 4;              // rows of x, which share each decoding
+    using Tile = void (*)(const GroupedWeight&, const Factors&, int64_t, int64_t, const float*,
+                          float (*)[kRows]);
 
     static int64_t floats_for(const GroupedWeight& w) {
         return Factors::floats_for(kRows * w.per_row());
     }
 
-    // What may be read after the last row of x: a tile's fourth row, and a short step's last
-    // vector.
-    static int64_t spare_inputs(int64_t columns) { return columns + kLanes; }
+    // Formats differ in the order and the form in which they want x.
+    enum Arrangement { kInHalves, kInLanes, kForTrellis, kArrangements };
+    static Arrangement arrangement(const NybbleGroups& layout);
+
+    // The floats from one arranged row of x to the next: whole steps, and scales or sums after
+    // them. A tile may read one row more than there are.
+    static int64_t arranged_size(int64_t columns) {
+        return ceil_div(columns, 32 * kLanes) * (32 + 4) * kLanes;
+    }
 
     // Puts a row of x into the order of the decoded vectors, rotated if the weight is. It may stay
     // in its place.
@@ -263,9 +295,6 @@ public:
                   int64_t stride);
 
 private:
-    using Tile = void (*)(const GroupedWeight&, const Factors&, int64_t, int64_t, const float*,
-                          float (*)[kRows]);
-
     const GroupedWeight& w_;
     Factors factors_;
     Tile tiles_[kBatch];

@@ -9,9 +9,6 @@
 namespace nybble {
 namespace {
 
-// Adding it leaves the nearest integer in the low bits.
-constexpr float kRounder = 0x1.8p23f;
-
 // Calls body(index, values) for each vector of a row; the last is padded with zeros.
 template <class T, class Body> void for_vectors(const T* row, int64_t count, const Body& body) {
     int64_t i = 0;

@@ -16,6 +16,14 @@ template <int kMax, class Body> void with_constant(int64_t value, const Body& bo
     body(std::integral_constant<int, kMax>{});
 }
 
+// Calls body(row, column) in a way that lets an array with these indices stay in registers.
+template <int kRows, int kColumns, class Body> NYBBLE_INLINE void unrolled(const Body& body) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row)
+#pragma GCC unroll 8
+        for (int column = 0; column < kColumns; ++column) body(row, column);
+}
+
 constexpr int kToL1 = 3, kToL2 = 2;
 
 // The place may lie past the end of the buffer.

@@ -36,6 +36,9 @@ template <class Vector> inline void store_as(void* to, Vector vector) {
 constexpr int kDecodeRun = 32;
 constexpr int kDotRun = 64;
 
+// Adding it leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
 }  // namespace nybble
 
 #if defined(NYBBLE_ISA_AVX512)

@@ -58,7 +58,8 @@ def test_weights_in_groups_of_every_kind_beside_nf4(fast_device):
     model = quantized(hidden_size=256, intermediate_size=256, initializer_range=0.05)
     layers = [layer for layer in model.modules() if isinstance(layer, nybble.nn.QuantizedLinear)]
     variants = ["gptq-reordered", "q4_k", "q6_k", "nvfp4", "fp8-blocks", None, "gptq", "mxfp4"]
-    for layer, variant in zip(layers, variants, strict=False):
+    variants += ["trellis3", "q5_0", "trellis6", "q5_k", "q8_0", "trellis4"]
+    for layer, variant in zip(layers, variants, strict=True):
         if variant is not None:
             weight = random_weight(variant, layer.out_features, layer.in_features)[0]
             layer.__class__ = nybble.nn.QuantizedLinear

@@ -42,7 +42,7 @@ def test_both_products(device, variant):
 )
 def test_every_kind_of_batch(fast_device, variant, dtype):
     weight, values = random_weight(variant, 110, 1280, fast_device)
-    for batch in ((), (2,), (2, 3), (7,), (270,)):
+    for batch in ((), (2,), (2, 3), (7,), (40,), (270,)):
         for transpose, matrix in ((True, values), (False, values.T)):
             x = (torch.randn(*batch, matrix.shape[1]) / 8).to(fast_device, dtype)
             for bias in (None, torch.randn(len(matrix)).to(fast_device, dtype)):
@@ -55,6 +55,38 @@ def test_rows_of_any_length(device, variant, columns):
     weight, values = random_weight(variant, 5, columns, device)
     assert_same_bits(ops.dequantize(weight, torch.float32), values)
     x = torch.randn(2, columns).to(device)
+    assert_product(ops.linear(x, weight, None, True), x, values)
+
+
+@pytest.mark.every_build
+@pytest.mark.parametrize(
+    "variant",
+    ["int4-rows", "int8-short-group", "nvfp4", "q5_0", "trellis3", "trellis4", "trellis6"],
+)
+def test_rows_that_end_within_a_step(fast_device, variant):
+    for columns in (64, 576) if "trellis" in variant else (32, 416):
+        weight, values = random_weight(variant, 21, columns, fast_device)
+        for batch in (1, 2, 7):
+            x = torch.randn(batch, columns).to(fast_device)
+            assert_product(ops.linear(x, weight, None, True), x, values)
+
+
+@pytest.mark.parametrize("variant", ["nvfp4", "q5_0", "int8-short-group", "trellis4"])
+def test_a_scale_that_is_nan_stays_in_its_row(fast_device, variant):
+    weight, _ = random_weight(variant, 6, 64 if "trellis" in variant else 96, fast_device)
+    weight.tensors[1][3, 0] = 127 if "trellis" in variant else torch.nan
+    x = torch.randn(1, weight.shape[1]).to(fast_device)
+    assert ops.linear(x, weight, None, True).isnan()[0].nonzero().tolist() == [[3]]
+
+
+@pytest.mark.every_build
+@pytest.mark.parametrize("variant", ["gptq-8", "mxfp4", "trellis6"])
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e20])
+def test_the_largest_sums_in_fixed_point(fast_device, variant, size):
+    weight, _ = random_weight(variant, 4, 512)
+    weight.codes.fill_(255)
+    values = ops.dequantize(weight, torch.float32).to(fast_device)
+    weight, x = weight.map(lambda tensor: tensor.to(fast_device)), values[:1] * size
     assert_product(ops.linear(x, weight, None, True), x, values)
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/decoder/streamed.h"
+#include "cpu/shorts.h"
 
 namespace nybble {
 
@@ -40,15 +41,8 @@ public:
         return 0;
     }
 
-    // With intrinsics alone, GCC copies each sum to another register and back.
     static NYBBLE_INLINE void add_products(Int& sum, Int weights, Int x) {
-#if defined(__AVX512VNNI__)
-        asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
-#elif defined(NYBBLE_ISA_AVX512)
-        asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(__m512i(weights), __m512i(x))));
-#else
-        asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm256_madd_epi16(__m256i(weights), __m256i(x))));
-#endif
+        add_short_products(sum, weights, x);
     }
 
 private:

@@ -56,25 +56,27 @@ public:
     }
 
 private:
+    int64_t arranged_size() const { return GroupProduct::arranged_size(inputs_); }
+
     // Matrices in groups share a copy of the input, unless they want it in different forms.
     void place_arranged_inputs() {
-        const int64_t spare = GroupProduct::spare_inputs(inputs_), size = tokens_ * inputs_ + spare;
-        float *memory = nullptr, *shared[2] = {};
+        const int64_t size = (tokens_ + 1) * arranged_size();
+        float *memory = nullptr, *shared[GroupProduct::kArrangements] = {};
         for (int i = 0; i < count_; ++i) {
             const NybbleMatrix& m = layers_[i].weight;
             if (m.elements != NYBBLE_IN_GROUPS) continue;
             if (!memory) memory = scratch<float, struct ArrangedInputs>(count_ * size);
-            float*& alike = shared[m.layout.is_trellis != 0];
+            float*& alike = shared[GroupProduct::arrangement(m.layout)];
             arranged_[i] = !m.order && alike ? alike : memory + i * size;
             if (!m.order) alike = arranged_[i];
-            std::fill_n(arranged_[i] + tokens_ * inputs_, spare, 0.0f);
+            std::fill_n(arranged_[i] + tokens_ * arranged_size(), arranged_size(), 0.0f);
         }
     }
 
     void arrange(const float* x, int64_t token) const {
         for (int i = 0; i < count_; ++i) {
             if (!arranged_[i] || std::count(arranged_, arranged_ + i, arranged_[i])) continue;
-            float* row = arranged_[i] + token * inputs_;
+            float* row = arranged_[i] + token * arranged_size();
             const uint32_t* order = layers_[i].weight.order;
             for (int64_t c = 0; order && c < inputs_; ++c)
                 row[c] = x[std::min<int64_t>(order[c], inputs_ - 1)];
@@ -196,7 +198,8 @@ private:
             const GroupedWeight w = grouped(m);
             GroupProduct product(w, spare + kMostRows);
             return in_groups([&](int64_t tokens) {
-                product.multiply(first, count, p.arranged + token * inputs_, tokens, sums, count);
+                product.multiply(first, count, p.arranged + token * arranged_size(), tokens, sums,
+                                 count);
             });
         }
         if (m.elements == NYBBLE_BYTES)

@@ -30,14 +30,6 @@ template <class Body> NYBBLE_INLINE void each_vector(int64_t count, const Body& 
     if (i < count) body(i, count - i);
 }
 
-// Calls body(row, column) in a way that lets an array with these indices stay in registers.
-template <int kRows, int kColumns, class Body> NYBBLE_INLINE void unrolled(const Body& body) {
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row)
-#pragma GCC unroll 8
-        for (int column = 0; column < kColumns; ++column) body(row, column);
-}
-
 // The sums of so many rows, each of so many vectors, fit the registers.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kTileWidth = kTileVectors * kLanes;
 
@@ -54,9 +46,6 @@ inline void write_floats(const float* from, int64_t count, void* to, NybbleDtype
         each_vector(count, [&](int64_t i, auto n) { store(place + i, load(from + i, n), n); });
     });
 }
-
-// Adding this rounds a float to an integer, which the low bits then hold.
-constexpr float kRounder = 0x1.8p23f;
 
 // Results that would soon be subnormal are 0, since those are slow.
 NYBBLE_INLINE Float exp(Float x) {

@@ -89,9 +89,12 @@ def is_fastest_for_prompts(weight: Tensor | PackedWeight, dtype: torch.dtype) ->
     isa = active_isa()
     if isinstance(weight, Tensor):  # PyTorch is slow where it has to emulate 16-bit floats
         return dtype != torch.float32 and not (dtype == torch.bfloat16 and isa in BFLOAT16_ISAS)
-    has_tiles = isa == "amx" and dtype == torch.bfloat16
-    is_four_bit = weight.format.product_kernel(transpose=True) == "matmul_4bit"
-    return is_four_bit and isa not in ("portable", "neon") and not has_tiles
+    if isa in ("portable", "neon"):
+        return False
+    if (kernel := weight.format.product_kernel(transpose=True)) == "matmul_groups":
+        groups = Groups.of(weight)  # AVX2 decodes these two too slowly to do so for each few tokens
+        return isa != "avx2" or not (groups.is_trellis or (groups.is_float and groups.bits == 8))
+    return kernel == "matmul_4bit" and not (isa == "amx" and dtype == torch.bfloat16)
 
 
 class Team:
