@@ -20,6 +20,8 @@ from nybble.models.calibrate import texts
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, make_batch
 from nybble.models.evaluate.evaluation import log_probabilities
 from nybble.models.evaluate.size_plot import Point, plot_sizes
+from nybble.models.evaluate.stored import stored_bytes
+from nybble.models.hub.sources import Source
 
 import harness
 
@@ -34,8 +36,8 @@ def contenders(
             arguments = "quantize", options.model, str(folder), "--device", options.device, *flags
             if command(list(arguments)):
                 raise RuntimeError(f"{folder} could not be made")
-        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        return size, nybble.load_model(folder, device=options.device).model.float()
+        model = nybble.load_model(folder, device=options.device).model.float()
+        return stored_bytes(Source(str(folder))), model
 
     @functools.cache
     def importance() -> dict[str, torch.Tensor]:
@@ -68,11 +70,16 @@ def main() -> None:
     reference, tokenizer, _ = nybble.load_model(options.model, None, options.device, quiet=True)
     reference.float()
 
+    windows = {
+        path: texts.leading_windows(
+            texts.read_documents(path), tokenizer, reference, options.tokens
+        )
+        for path in options.text
+    }
+
     @torch.no_grad()
     def predictions(model: Any, path: Path) -> torch.Tensor:
-        documents = texts.read_documents(path)
-        windows = texts.leading_windows(documents, tokenizer, reference, options.tokens)
-        return torch.cat([log_probabilities(model, window, "a model") for window in windows])
+        return torch.cat([log_probabilities(model, window, "a model") for window in windows[path]])
 
     def task_score(model: Any) -> dict[str, float]:
         folder = options.reviews
