@@ -64,6 +64,19 @@ def test_the_product_on_every_backend(device, format, dtype, transpose):
         assert_product(ops.linear(x, weight, offsets, transpose), x, matrix, offsets)
 
 
+@pytest.mark.parametrize("spread", [0.004, 0.1])
+def test_rescaling_comes_no_further_from_its_aim_than_it_was(format, spread):
+    _, weight = quantized(format, 48, 768)
+    if (ones := format.gains_for(weight)) is None:
+        with pytest.raises(NotImplementedError, match="has no scales to tune"):
+            format.rescaled(weight, torch.ones(1))
+        return
+    gains, values = ones + spread * torch.randn_like(ones), decoded(weight)
+    wanted = (values.view(gains.numel(), -1) * gains.view(-1, 1)).view_as(values)
+    error = relative_error(decoded(format.rescaled(weight, gains)), wanted)
+    assert error <= min(relative_error(values, wanted), 0.03)
+
+
 def test_zeros_stay_zeros_and_what_is_not_finite_is_refused(format):
     values = torch.randn(4, 128)
     values[0], values[1, slice(64) if format.is_rotated else 5] = 0, 0

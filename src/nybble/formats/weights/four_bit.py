@@ -17,7 +17,7 @@ from nybble.formats.four_bit import (
     encoding,
     packed_size,
 )
-from nybble.formats.grid import PIECE, Grid
+from nybble.formats.grid import PIECE, Grid, as_divisor
 from nybble.formats.quant_state import QuantState
 from nybble.formats.scales import BLOCKSIZES, Scales, check_blocksize, check_sized
 from nybble.formats.tables import shared_table, table_on
@@ -119,8 +119,15 @@ class FourBit(WeightFormat):
         return None if rest else torch.ones(blocks, device=weight.codes.device)
 
     def rescaled(self, weight: PackedWeight, gains: Tensor) -> PackedWeight:
-        scales = Scales.of(weight).decode(torch.arange(len(gains), device=gains.device))
-        return weight._replace(tensors=(weight.codes, *self.nest(scales * gains)))
+        """Nested scales keep their steps. New ones would move each further than its gain does."""
+        stored: Any = Scales.of(weight)
+        blocks = torch.arange(len(gains), device=gains.device)
+        absmax = stored.decode(blocks) * gains
+        if self.nested_blocksize:
+            units = as_divisor(stored.nested_absmax)[blocks // self.nested_blocksize]
+            borders = (stored.nested_code[1:] + stored.nested_code[:-1]) / 2
+            absmax = torch.bucketize((absmax - stored.nested_offset) / units, borders).byte()
+        return weight._replace(tensors=(weight.codes, absmax, *weight.tensors[2:]))
 
     def entries(self, weight: PackedWeight) -> dict[str, Tensor]:
         return state_of(weight).as_dict(packed=True)

@@ -30,6 +30,7 @@ _HELD_OUT = 16  # one window in so many tests the result
 _SECONDS_BETWEEN_SAVES = 120
 
 Quantized = Sequence[tuple[list[Target], PackedWeight]]
+Makers = Mapping[Place, Callable[[], Tensor]]
 
 
 def sample_windows(
@@ -111,19 +112,25 @@ class Distillation:
         The model's norms are changed in place. If tuning did not help, all stays as it was.
         """
         held_out, windows = windows.tensor_split([-(-len(windows) // _HELD_OUT)])
-        before = self._mean_divergence(held_out)
+        before = self._mean_divergence(held_out, self._makers)
         advance(held_out.numel())
         if self._tuned:
             self._train(windows, journal, advance)
-        weights = [weight for _, weight in self._quantized]
-        if not (after := self._mean_divergence(held_out)) < before:
-            return weights, before, before
+        # Storing rounds the scales and the norms, which can undo what tuning has gained.
         with torch.no_grad():
-            for index, gains in self._gains.items():
-                weights[index] = weights[index].format.rescaled(weights[index], gains.detach())
-            for module in self._norms:
-                module.weight.copy_(self._norm_of(module))  # type: ignore[operator]
-        return weights, before, after
+            tuned = [
+                (group, x.format.rescaled(x, self._gains[at]) if at in self._gains else x)
+                for at, (group, x) in enumerate(self._quantized)
+            ]
+            norms: dict[Any, Tensor] = {
+                x: self._norm_of(x).to(x.get_parameter("weight").dtype) for x in self._norms
+            }
+            makers = dict(_makers(tuned, {})) | {(x, "weight"): norms[x].float for x in norms}
+            if not (after := self._mean_divergence(held_out, makers)) < before:
+                return [weight for _, weight in self._quantized], before, before
+            for module, values in norms.items():
+                module.weight.copy_(values)
+        return [weight for _, weight in tuned], before, after
 
     def _train(self, windows: Tensor, journal: Journal, advance: Callable[[int], object]) -> None:
         optimizer, first = torch.optim.Adam(self._tuned, betas=(0.8, 0.95), eps=1e-12), 0
@@ -138,7 +145,7 @@ class Distillation:
             share = min((step + 1) / 4, 1 - step / len(windows))
             optimizer.param_groups[0]["lr"] = _RATE * share
             with torch.enable_grad():
-                self._divergence(windows[step], learns=True)
+                self._divergence(windows[step], self._makers, learns=True)
             if math.isfinite(
                 nn.utils.get_total_norm([x.grad for x in self._tuned if x.grad is not None])
             ):
@@ -150,19 +157,18 @@ class Distillation:
             advance(windows.shape[1])
 
     @torch.no_grad()
-    def _mean_divergence(self, windows: Tensor) -> float:
-        return sum(map(self._divergence, windows)) / len(windows)
+    def _mean_divergence(self, windows: Tensor, makers: Makers) -> float:
+        return sum(self._divergence(window, makers) for window in windows) / len(windows)
 
-    def _divergence(self, window: Tensor, learns: bool = False) -> float:
+    def _divergence(self, window: Tensor, makers: Makers, learns: bool = False) -> float:
         def log_probabilities() -> Tensor:
             logits = ModelInput((window[None],), {}).through(self._model).logits[0]
-            return (
-                logits.float().log_softmax(1).clamp_min(-1e4)
-            )  # some models rule tokens out by -inf
+            # Some models rule tokens out by -inf.
+            return logits.float().log_softmax(1).clamp_min(-1e4)
 
         with substituted(self._model, self._weights, {}), torch.no_grad():
             exact = log_probabilities()
-        with substituted(self._model, self._weights, self._makers):
+        with substituted(self._model, self._weights, makers):
             loss = (exact.exp() * (exact - log_probabilities())).sum() / len(exact)
             if learns:
                 loss.backward()
