@@ -84,6 +84,21 @@ def test_other_options_go_to_transformers(options, cause):
     assert torch.equal(getattr(found, "sequences", found), getattr(expected, "sequences", expected))
 
 
+def test_a_model_that_sees_leaves_only_images_to_transformers(layer_device):
+    model, ids = model_of("gemma3", layer_device), padded(layer_device)["input_ids"][:1]
+    text = {"input_ids": ids, "token_type_ids": torch.zeros_like(ids), "max_new_tokens": 9}
+    shown = ids.index_fill(1, torch.arange(1, 5, device=layer_device), 3)
+    image = text | {"input_ids": shown, "token_type_ids": (shown == 3).long()}
+    image["pixel_values"] = torch.randn(1, 3, 32, 32).to(layer_device)
+    expected = [model.generate(**inputs).tolist() for inputs in (text, image)]
+    assert nybble.accelerate(model).changed == ("generate",)
+    assert model.generate(**text).tolist() == expected[0]  # a fallback would warn
+    with pytest.warns(RuntimeWarning, match="does not take (pixel_values|token_type_ids)"):
+        assert model.generate(**image).tolist() == expected[1]
+    with pytest.raises(ModelError, match="the model's context is 128"):
+        nybble.generate(model, TOKENIZER, "w1 " * 126)
+
+
 def test_pipelines_adapters_and_copies_use_the_decoder_until_it_is_undone():
     lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     model = peft.get_peft_model(model_of(), lora).eval()

@@ -22,6 +22,7 @@ SETTINGS = {
     "qwen3": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
     "gemma2": WINDOWS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 24},
+    "gemma3": WINDOWS | {"final_logit_softcapping": 5.0},  # which the class with vision ignores
     "phi3": {
         "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75, "rope_theta": 1e4},
         "original_max_position_embeddings": 32,
@@ -54,7 +55,7 @@ SERVED_MIXTURES = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"]
 def model_of(family="llama", device="cpu", **changes):
     """With large weights, so that each token depends on all that came before."""
     config = transformers.AutoConfig.for_model(
-        family,
+        "gemma3_text" if family == "gemma3" else family,
         **{"vocab_size": len(tiny_models.WORDS), "hidden_size": 64, "intermediate_size": 192}
         | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
         | {"num_hidden_layers": 2, "max_position_embeddings": 128, "initializer_range": 0.2}
@@ -62,6 +63,17 @@ def model_of(family="llama", device="cpu", **changes):
         | (SETTINGS | MIXTURES).get(family, {})
         | changes,
     )
+    if family == "gemma3":
+        sizes = dict.fromkeys(["hidden_size", "intermediate_size", "image_size"], 32)
+        vision = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 16}
+        tokens = {"image_token_index": 3, "boi_token_index": 1, "eoi_token_index": 2}
+        config = transformers.Gemma3Config(
+            text_config=config,
+            vision_config=vision,
+            mm_tokens_per_image=4,
+            initializer_range=0.2,
+            **tokens,
+        )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -12,7 +12,7 @@ from nybble.errors import ModelError
 from nybble.generation.cache import Cache, CacheTooLarge
 from nybble.generation.pieces import Answer, Piece, Reader
 from nybble.models.annotations import Model, Tokenizer
-from nybble.models.calibrate.texts import check_vocabulary
+from nybble.models.calibrate.texts import check_vocabulary, context_of
 from nybble.models.hub.sources import explained
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole conversation
@@ -144,7 +144,7 @@ def _encoded(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
 def _inputs(model: Model, rows: list[list[int]], new_tokens: int) -> dict[str, Any]:
     """Return the prompts, padded on the left, and how many tokens may follow."""
     length = max(map(len, rows))
-    context = getattr(model.config, "max_position_embeddings", None) or length + new_tokens
+    context = context_of(model) or length + new_tokens
     if not all(rows):
         raise ModelError("a prompt gives no tokens; is it empty, or the tokenizer missing?")
     if length >= context:

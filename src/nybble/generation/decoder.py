@@ -61,17 +61,17 @@ class Decoder:
 
     def __init__(self, model: Model, cache: Cache) -> None:
         family: Any = family_of(model)
-        self._model, self._family, self._config, self._cache = model, family, model.config, cache
-        self._body: Any = model.model
+        self._model, self._family, self._cache = model, family, cache
+        self._body: Any = family.body_of(model)
         self._head: Any = model.lm_head
-        layers = self._body.layers[: model.config.num_hidden_layers]
-        kinds = model.config.layer_types if family.rotates_by_layer_type else [None] * len(layers)
+        self._config = config = self._body.config
+        layers = self._body.layers[: config.num_hidden_layers]
+        kinds = config.layer_types if family.rotates_by_layer_type else [None] * len(layers)
         self._blocks = [
-            _Block(layer, family, model.config, kind)
-            for layer, kind in zip(layers, kinds, strict=True)
+            _Block(layer, family, config, kind) for layer, kind in zip(layers, kinds, strict=True)
         ]
         self._head_size = layers[0].self_attn.head_dim
-        self._norming = model.config.rms_norm_eps, family.norm_offset
+        self._norming = config.rms_norm_eps, family.norm_offset
 
     def threads(self) -> contextlib.AbstractContextManager[None]:
         """Return the context in which to use the decoder, and to work between its steps."""

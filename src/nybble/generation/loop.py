@@ -19,7 +19,7 @@ from nybble.generation.static_decoding import (
 )
 from nybble.generation.token_loop import TokenLoop, Unserved
 from nybble.models.annotations import Model, Tokenizer
-from nybble.models.calibrate.texts import check_vocabulary
+from nybble.models.calibrate.texts import check_vocabulary, context_of
 from nybble.models.hub.sources import explained
 
 
@@ -88,7 +88,7 @@ def generate(
     with explained("encode the prompt"):
         inputs = encode_prompt(tokenizer, prompt.encode().decode())
     length = inputs["input_ids"].shape[1]
-    context = getattr(model.config, "max_position_embeddings", None) or length + max_new_tokens
+    context = context_of(model) or length + max_new_tokens
     if length == 0:
         raise ModelError("the prompt gives no tokens; is it empty, or the tokenizer missing?")
     if length >= context:

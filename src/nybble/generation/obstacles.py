@@ -1,7 +1,5 @@
 """Why a model must be left to transformers: what the decoder would compute differently, or miss."""
 
-from typing import Any
-
 import torch
 
 from nybble.internals.pytorch import has_hooks
@@ -25,11 +23,14 @@ def reason_for_no_gain(model: Model) -> str | None:
 def obstacle_to_decoder(model: Model) -> str | None:
     if (family := family_of(model)) is None:
         return f"the decoder does not know {type(model).__name__}"
-    activation = getattr(model.config, family.activation_key)
+    body = family.body_of(model)
+    activation = getattr(body.config, family.activation_key)
     if activation not in ACTIVATIONS:
         return f"the decoder does not have the activation {activation}"
-    if getattr(model.config, "use_bidirectional_attention", False):
+    if getattr(body.config, "use_bidirectional_attention", False):
         return "the model attends in both directions"
+    if family.sees_images and model.config.image_token_id >= body.config.vocab_size:
+        return "the model's token for images has no embedding"
     if model.training:
         return "the model is in training mode; call eval() first"
     devices = {parameter.device for parameter in model.parameters()}
@@ -39,8 +40,7 @@ def obstacle_to_decoder(model: Model) -> str | None:
         return "the model is sharded"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    body: Any = model.model
-    for module in (model, body, body.norm, body.rotary_emb, *body.layers.modules()):
+    for module in (model, model.model, body, body.norm, body.rotary_emb, *body.layers.modules()):
         if has_hooks(module):
             return f"a {type(module).__name__} has a hook, or a `forward` of its own"
     norms = [body.norm]

@@ -20,6 +20,7 @@ from nybble.generation.graphs import replayable
 from nybble.generation.native_decoder import decoder_for
 from nybble.generation.obstacles import obstacle_to_decoder
 from nybble.models.annotations import Model
+from nybble.models.families import family_of
 
 _ARGUMENTS = {
     *("inputs", "input_ids", "attention_mask", "generation_config", "logits_processor"),
@@ -44,6 +45,9 @@ class TokenLoop:
         if obstacle := obstacle_to_decoder(model):
             raise Unserved(obstacle)
         known = _ARGUMENTS | vars(GenerationConfig()).keys()
+        kinds, family = arguments.get("token_type_ids"), family_of(model)
+        if kinds is not None and family and family.sees_images and not kinds.any():
+            known.add("token_type_ids")  # a processor gives these for plain text too
         for name in (name for name in arguments.keys() - known if arguments[name] is not None):
             raise Unserved(f"the decoder does not take {name}")
         # transformers hands a loop of ours neither the streamer nor the tokenizer.

@@ -25,6 +25,11 @@ class Family(NamedTuple):
     router: str | None = None  # the router's name in an MLP that has `experts`
     is_clamped: bool = False  # an expert's gate, which alternates with `up`, as in gpt-oss
     has_sinks: bool = False  # the attention has a score for no place at all
+    sees_images: bool = False  # its language model is a part of it, and serves prompts of text
+
+    def body_of(self, model: Any) -> Any:
+        """Return the module that has the embeddings, the blocks and the last norm."""
+        return model.model.language_model if self.sees_images else model.model
 
     def router_of(self, block: object) -> Any:
         """Return None for a block without experts. Some mixtures have such blocks too."""
@@ -42,6 +47,7 @@ _GEMMA = Family(
     window_in="layer",
     caps_logits=True,
 )
+_GEMMA_3 = _GEMMA._replace(norms_heads=True, rotates_by_layer_type=True)
 
 # By the name of transformers' class.
 FAMILIES = {
@@ -50,7 +56,8 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family(window_in="layer"),
     "Qwen3ForCausalLM": Family(window_in="layer", norms_heads=True),
     "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
-    "Gemma3ForCausalLM": _GEMMA._replace(norms_heads=True, rotates_by_layer_type=True),
+    "Gemma3ForCausalLM": _GEMMA_3,
+    "Gemma3ForConditionalGeneration": _GEMMA_3._replace(caps_logits=False, sees_images=True),
     "Phi3ForCausalLM": Family(("qkv_proj",), ("gate_up_proj",), window_in="config"),
     "GraniteForCausalLM": Family(has_multipliers=True),
     "Qwen3MoeForCausalLM": Family(window_in="config", norms_heads=True, router="gate"),

@@ -37,12 +37,16 @@ def _joined(documents: list[Document], tokenizer: Tokenizer) -> str:
     return first + "".join(text if isinstance(text, Prose) else f"\n\n{text}" for text in others)
 
 
-def window_length(model: nn.Module) -> int:
+def context_of(model: nn.Module) -> int:
+    """Return how many tokens the model can read, or 0 if it does not say."""
     config = getattr(model, "config", None)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()  # type: ignore[union-attr]
-    context = getattr(config, "max_position_embeddings", None) or 0
-    return min(WINDOW, context) if context > 0 else WINDOW
+    return max(getattr(config, "max_position_embeddings", None) or 0, 0)
+
+
+def window_length(model: nn.Module) -> int:
+    return min(WINDOW, context_of(model) or WINDOW)
 
 
 def check_vocabulary(tokens: Tensor, model: nn.Module) -> None:
