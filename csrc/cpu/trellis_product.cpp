@@ -184,6 +184,7 @@ void arrange(const float* x, int64_t columns, float* out) {
             hadamard(block);
             std::memcpy(rotated + first, block, sizeof block);
         }
+        store(scales + start / 32, Float{});  // what an unused lane held might be slow to multiply
         for (int word = 0; word < words; ++word) {
             const float* own = rotated + 32 * word;
             const float absmax = scales[start / 32 + word] = absmax_of(own, 32);
