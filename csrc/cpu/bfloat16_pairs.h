@@ -3,7 +3,7 @@
 // Subnormal values count as zero.
 #pragma once
 
-#include "cpu/four_bit_product.h"
+#include "cpu/four_bit_rows.h"
 
 namespace nybble {
 
@@ -121,6 +121,28 @@ struct BFloat16Pairs {
         for (int64_t j = 0; j < count; j += kLanes)
             store_as(out + j, load_words(rows[0] + j) | load_words(rows[1] + j) << 16);
     }
+};
+
+// As rows::FloatDecoder, for two stored rows: a lane holds one output of each.
+class RowPairDecoder {
+public:
+    using Form = BFloat16Pairs;
+    static constexpr int kWidth = kDotRun, kMaxBatch = 24;
+    static int place_of(int j) { return (j % 4 ^ 1) * kLanes + j / 4; }
+
+    explicit RowPairDecoder(const float* table) : table_(load(table)) {}
+
+    void operator()(const rows::Strip& strip, int64_t row, int64_t tile, uint32_t* out) const {
+        const Unsigned codes = load_words(strip.codes_at(row, tile * kWidth / 2)) |
+                               load_words(strip.codes_at(row + 1, tile * kWidth / 2)) << 16;
+        const Unsigned table = rounded_pairs(table_ * strip.scale_of(row, tile),
+                                             table_ * strip.scale_of(row + 1, tile));
+        for (int s = 0; s < 4; ++s)
+            store_as(out + s * kLanes, lookup_pairs(table, (codes >> 4 * s & 0xf000f) | 16 << 16));
+    }
+
+private:
+    Float table_;
 };
 
 }  // namespace nybble

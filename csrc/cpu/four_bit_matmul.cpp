@@ -10,6 +10,8 @@
 #include "cpu/four_bit_tiles.h"
 #elif defined(__AVX512BF16__)
 #include "cpu/bfloat16_pairs.h"
+#elif defined(NYBBLE_ISA_AVX2)
+#include "cpu/fixed_point_rows.h"
 #endif
 
 namespace nybble {
@@ -34,12 +36,26 @@ template <class Form, class T> void multiply_as(const PackedProduct& p, const T*
     if constexpr (Form::Dot::kUnit < 1) redo_overflows<Form>(p, x, out);
 }
 
+// Returns whether the adder suits the product.
+template <class Adder, class T> bool add_rows(const PackedProduct& p, const T* x, T* out) {
+    if (!rows::suits<Adder>(p)) return false;
+    rows::multiply<Adder>(p, x, out);
+    if constexpr (Adder::kUnit < 1) redo_overflows<typename Adder::Form>(p, x, out);
+    return true;
+}
+
+using FloatRows = rows::InRegisters<rows::FloatDecoder>;
+
 template <class T> void multiply(const PackedProduct& p, const T* x, T* out) {
-    multiply_as<SingleFloats>(p, x, out);
+#ifdef NYBBLE_ISA_AVX2
+    if (add_rows<rows::InFixedPoint>(p, x, out)) return;
+#endif
+    if (!add_rows<FloatRows>(p, x, out)) multiply_as<SingleFloats>(p, x, out);
 }
 
 #if defined(NYBBLE_AMX)
 void multiply(const PackedProduct& p, const BFloat16* x, BFloat16* out) {
+    if (p.batch <= tiles::kMaxBatchInRows && add_rows<FloatRows>(p, x, out)) return;
     const bool is_small =
         p.batch <= tiles::kMaxBatchInRegisters && suits_registers<SingleFloats>(p);
     if (is_small || p.inputs == 0)
@@ -49,7 +65,8 @@ void multiply(const PackedProduct& p, const BFloat16* x, BFloat16* out) {
 }
 #elif defined(__AVX512BF16__)
 void multiply(const PackedProduct& p, const BFloat16* x, BFloat16* out) {
-    multiply_as<BFloat16Pairs>(p, x, out);
+    if (!add_rows<rows::InRegisters<RowPairDecoder>>(p, x, out))
+        multiply_as<BFloat16Pairs>(p, x, out);
 }
 #endif
 
@@ -71,9 +88,6 @@ int nybble_matmul_4bit(int64_t context, const void* x, NybbleDtype dtype, int64_
                                        transpose != 0,
                                        float_bias(bias, bias_dtype, outputs),
                                        useful_threads(context, work / 4)};
-        if (rows::suits(product))
-            rows::multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
-        else
-            multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
+        multiply(product, static_cast<const T*>(x), static_cast<T*>(out));
     });
 }

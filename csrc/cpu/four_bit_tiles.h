@@ -9,6 +9,7 @@ namespace nybble::tiles {
 
 constexpr int kChunkBatch = 256;
 constexpr int kMaxBatchInRegisters = 3;  // measured on Sapphire Rapids
+constexpr int kMaxBatchInRows = 12;
 // The L2 cache holds the sums of a panel's strips, and the part of x that they all read.
 constexpr int kPanelStrips = 16, kPartValues = 256 * 1024;
 

@@ -114,11 +114,11 @@ private:
 // byte planes for pshufb, and pmaddwd multiplies. A lane sums eight products, and the eight
 // activations of a lane share a scale, so an outlier costs only its neighbours any precision.
 class NibbleDot {
+public:
     // A multiple of 192 holds FP4 exactly, and this one holds each NF4 value to 1e-4 of itself.
     static constexpr int kWeightUnit = 19200;
     static constexpr int kActivationUnit = INT32_MAX / 8 / kWeightUnit;
 
-public:
     struct Weights {
         __m256i steps[4];
         Float scale;
@@ -164,18 +164,22 @@ public:
         return prepared;
     }
 
-    template <int kScales> Weights decode(const uint8_t* packed, const float* scales) const {
-        // GCC would repeat or spill a plain load, at a tenth of the time of batch 1.
-        const __m256i bytes = _mm256_lddqu_si256(reinterpret_cast<const __m256i*>(packed));
+    // steps[2 * n + k] has the high (n = 0) or low nibbles of bytes 8k to 8k + 7 of each half.
+    NYBBLE_INLINE void look_up(__m256i bytes, __m256i* steps) const {
         const __m256i nibble = _mm256_set1_epi8(15);
         const __m256i codes[2] = {_mm256_srli_epi16(bytes, 4) & nibble, bytes & nibble};
-        Weights weights;
         for (int odd = 0; odd < 2; ++odd) {
             const __m256i low = _mm256_shuffle_epi8(low_plane_, codes[odd]);
             const __m256i high = _mm256_shuffle_epi8(high_plane_, codes[odd]);
-            weights.steps[2 * odd] = _mm256_unpacklo_epi8(low, high);
-            weights.steps[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
+            steps[2 * odd] = _mm256_unpacklo_epi8(low, high);
+            steps[2 * odd + 1] = _mm256_unpackhi_epi8(low, high);
         }
+    }
+
+    template <int kScales> Weights decode(const uint8_t* packed, const float* scales) const {
+        Weights weights;
+        // GCC would repeat or spill a plain load, at a tenth of the time of batch 1.
+        look_up(_mm256_lddqu_si256(reinterpret_cast<const __m256i*>(packed)), weights.steps);
         weights.scale = _mm256_set1_ps(scales[0]);
         if constexpr (kScales == 2)
             weights.scale = _mm256_blend_ps(weights.scale, _mm256_set1_ps(scales[1]), 0xf0);

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-import nybble
 import nybble.functional as F
+from nybble import ops
+from nybble.functional.four_bit import packed_operand
 from nybble.nn import Linear8bitLt
 
 from support.numerics import decode_4bit, on_reference
@@ -62,14 +63,17 @@ def assert_rows_close(result, expected, limit):
 
 
 @pytest.mark.parametrize(("x_size", "weight_size"), SIZES)
-@pytest.mark.parametrize("batch", [2, 40])
-def test_the_4bit_product_of_tiny_and_huge_values(fast_device, batch, x_size, weight_size):
+@pytest.mark.parametrize(("batch", "transpose"), [(2, True), (40, True), (2, False)])
+def test_the_4bit_product_of_tiny_and_huge_values(
+    fast_device, batch, transpose, x_size, weight_size
+):
     weight = (torch.randn(67, 256) * weight_size).to(fast_device)
     packed, state = on_reference(F.quantize_nf4, weight)
-    x = torch.randn(batch, 256).to(fast_device)
+    x = torch.randn(batch, weight.shape[transpose]).to(fast_device)
     x[1:] *= x_size
-    expected = x.double() @ decode_4bit(packed, state).double().to(fast_device).T
-    assert_rows_close(nybble.matmul_4bit(x, packed.t(), state), expected, 2e-4)
+    weight = decode_4bit(packed, state).double().to(fast_device)
+    result = ops.matmul_4bit(x, *packed_operand(packed, state), None, transpose)
+    assert_rows_close(result, x.double() @ (weight.T if transpose else weight), 2e-4)
 
 
 @pytest.mark.parametrize(("x_size", "weight_size"), SIZES[:4])

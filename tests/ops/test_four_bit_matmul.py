@@ -36,12 +36,12 @@ def test_batch_sizes(device, batch, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("batch", [1, 3, 6, 11])
+@pytest.mark.parametrize("batch", [1, 3, 6, 16])
 @pytest.mark.parametrize(
     ("rows", "columns", "options"),
     [
         (37, 64, {"blocksize": 32}),
-        (530, 320, {"compress_statistics": True}),
+        (531, 704, {"compress_statistics": True}),
         (16, 768, {"blocksize": 256, "quant_type": "fp4"}),
     ],
 )
@@ -50,6 +50,18 @@ def test_small_batches_of_the_inputs_gradient(device, rows, columns, options, ba
     x, bias = torch.randn(batch, rows).to(device, dtype), torch.randn(columns).to(device, dtype)
     result = ops.matmul_4bit(x, *packed_operand(packed, state), bias, False)
     assert_product(result, x, decode_4bit(packed, state).T, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_non_finite_values_stay_local_in_the_inputs_gradient(fast_device, bad, dtype):
+    packed, state = quantized(21, 192, fast_device)
+    x = torch.randn(3, 21).to(fast_device, dtype)
+    x[1, 20] = state.absmax[-2] = bad
+    result = ops.matmul_4bit(x, *packed_operand(packed, state), None, False)
+    spoiled = torch.zeros(3, 192, dtype=torch.bool)
+    spoiled[1] = spoiled[:, 64:128] = True
+    assert torch.equal(~result.isfinite().cpu(), spoiled)
 
 
 shapes_and_formats = pytest.mark.parametrize(
@@ -80,7 +92,7 @@ def test_weight_shapes_and_formats(device, rows, columns, options, dtype, batch)
     check_product(torch.randn(batch, columns).to(device, dtype), packed, state)
 
 
-@pytest.mark.parametrize(("batch", "transpose"), [(4, True), (40, True), (40, False)])
+@pytest.mark.parametrize(("batch", "transpose"), [(4, True), (40, True), (7, False), (40, False)])
 @shapes_and_formats
 def test_one_hot_bfloat16_picks_out_each_weight(
     fast_device, rows, columns, options, batch, transpose
