@@ -20,6 +20,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "gptq": {"method": "gptq"},
     "distill": {"method": "distill"},
     "gptq-signed": {"method": "gptq", "signed_scales": True},
+    "distill-signed": {"method": "distill", "signed_scales": True},
     "gptq-int8-embeddings": {"method": "gptq", "embeddings": "int8", "head": "int8"},
 }
 

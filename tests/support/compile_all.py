@@ -202,9 +202,9 @@ def launch_experts():
         build(grouped_linear, x, stack, empty(16, 1024), choices, transpose, x)
 
 
-def launch_groups(names=("q5_k", "gptq", "fp8-blocks", "trellis3")):
+def launch_groups(names=("q5_k", "gptq", "fp8-blocks", "q6_k", "trellis3")):
     for name in variants(names):
-        columns = 2048 if name == "q5_k" else 2176  # which the CUDA kernel leaves to Triton
+        columns = 2048 if name.endswith("_k") else 2176  # which the CUDA kernel leaves to Triton
         weight = random_weight(name, 64, columns)[0].map(lambda tensor: tensor.to("meta"))
         stack, x = weight._replace(shape=(2, 32, columns)), empty(1, columns, dtype=torch.float16)
         build(groups.matmul_groups, x, weight, None, True, x[:, :64])
@@ -238,7 +238,8 @@ def cuda_faults(target):
     """The tallest tiles need the most registers. The other readers have fewest with 16 warps."""
     dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
     fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
-    others = [random_weight(name, 1, 4096)[0] for name in ("q4_k", "trellis3", "trellis6")]
+    names = "q4_k", "nvfp4", "trellis3", "trellis6"
+    others = [random_weight(name, 1, 4096)[0] for name in names]
     for index, weight in enumerate(variants([packed(NF4, NESTED), *others])):
         reader = readers.reader_of(weight)
         tiles = [*{tile[1:]: tile for tile in cuda.tiles_for(target, reader.tallest)}.values()]

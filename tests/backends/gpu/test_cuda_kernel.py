@@ -20,6 +20,7 @@ from support.plans import plan_of, planned, run_plan
 from support.products import CAPABILITY, HALF, Product, assert_product, needs_hopper, needs_nvidia
 
 GROUPED = (
+    "nvfp4",
     "gptq",
     "gptq-8",
     "int4",

@@ -47,6 +47,15 @@ def test_long_rows_are_split_among_programs(triton_device):
     assert_product(ops.linear(x, weight, None, True), x, values)
 
 
+@pytest.mark.parametrize(("variant", "columns"), [("q6_k", 512), ("nvfp4", 160), ("offsets", 96)])
+def test_groups_of_16_are_fused(triton_device, variant, columns, monkeypatch):
+    monkeypatch.setitem(VARIANTS, "offsets", (4, 16, torch.float16, "offsets"))
+    weight, values = random_weight(variant, 21, columns, triton_device)
+    x = torch.randn(3, columns).to(triton_device, torch.float16)
+    assert "narrow_groups" in str(ops.linear.plan(x, weight, None, True))
+    assert_product(ops.linear(x, weight, None, True), x, values)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("variant", VARIANTS)

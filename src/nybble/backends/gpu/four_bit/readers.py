@@ -10,7 +10,7 @@ import torch
 from nybble.backends.plan import Operand
 from nybble.formats import trellis
 from nybble.formats.four_bit import TABLES
-from nybble.formats.groups import E2M1, Groups
+from nybble.formats.groups import E2M1, OPTIONAL, Groups
 from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
@@ -49,19 +49,21 @@ def _of_blocks(weight: PackedWeight) -> Reader | None:
 
 def _of_groups(weight: PackedWeight) -> Reader | None:
     groups, size = Groups.of(weight), Groups.of(weight).group_size
+    if groups.columns != weight.shape[-1]:
+        return None
     if groups.is_trellis:
-        return _of_trellis(groups) if groups.columns == weight.shape[-1] else None
+        return _of_trellis(groups)
+    if groups.divisors is not None:
+        return _of_nvfp4(groups)
     tensors = [getattr(groups, name) for name in _GROUP_TENSORS]
     kinds = [
         _KINDS.get(None if item is None else item.dtype) for item in (groups.scales, groups.offsets)
     ]
     if (
         groups.bits not in (4, 8)
-        or groups.divisors is not None
         or groups.order is not None
         or (size != 32 and size % 64)
         or groups.columns % size
-        or groups.columns != weight.shape[-1]
         or None in kinds
         or any(item.data_ptr() % 8 for item in tensors if item is not None)
     ):
@@ -84,6 +86,18 @@ def _of_groups(weight: PackedWeight) -> Reader | None:
         tallest,
         89 * (groups.is_float and groups.bits == 8),
     )
+
+
+def _of_nvfp4(groups: Groups) -> Reader | None:
+    others = (getattr(groups, name) for name in OPTIONAL if name != "divisors")
+    kind = groups.bits, groups.is_float, groups.group_size, groups.zero_point, groups.scales.dtype
+    if (
+        kind != (4, True, 16, 0, torch.float8_e4m3fn)
+        or any(item is not None for item in others)
+        or groups.scales.data_ptr() % 16
+    ):
+        return None
+    return Reader("read_nvfp4.cuh", {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0))
 
 
 def _of_trellis(groups: Groups) -> Reader | None:

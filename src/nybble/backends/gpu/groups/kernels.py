@@ -57,6 +57,7 @@ def narrow_groups(
     LAYOUT: tl.constexpr,
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
+    SCALED_RUN: tl.constexpr,
     STEPS: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -67,7 +68,8 @@ def narrow_groups(
     """out = x @ W.T + bias. It multiplies the bare levels, and scales the few sums in float32.
 
     The runs of a step are the batch of a batched product, which deals them out to the warps. Axis 0
-    of the grid is the output tile, and axis 1 the share of the columns.
+    of the grid is the output tile, and axis 1 the share of the columns. With a SCALED_RUN, it
+    multiplies the weights instead, which it decodes in runs of that length.
     """
     tensors = codes, scales, high_bits, zero_points, offsets, outer_scales, outer_offsets, divisors
     K: tl.constexpr = LAYOUT[0]
@@ -82,8 +84,8 @@ def narrow_groups(
     sums = tl.zeros((RUNS, TILE_N, TILE_M), tl.float32)
     for step in range(STEPS):
         first = start + step * WIDTH
-        if LAYOUT[7]:  # whose levels are too large for 16 bits, once they are rotated back
-            values = load_values(tensors, rows[:, None], first, WIDTH, RUN, LAYOUT)
+        if SCALED_RUN:
+            values = load_values(tensors, rows[:, None], first, WIDTH, SCALED_RUN, LAYOUT)
             levels = values.to(OPERAND).reshape(TILE_N, RUNS, RUN).permute(1, 0, 2)
             scale = tl.full(scale.shape, 1, tl.float32)
         else:
@@ -96,7 +98,7 @@ def narrow_groups(
         inside = (EVEN | (first + within < K))[:, :, None] & (m < batch)[None, None, :]
         inputs = tl.load(x + m[None, None, :] * K + k, mask=inside, other=0).to(OPERAND)
         sums += tl.dot(levels, inputs, input_precision=PRECISION) * scale[:, :, None]
-        if offsets is not None:
+        if offsets is not None and not SCALED_RUN:
             sums += offset[:, :, None] * tl.sum(inputs.to(tl.float32), axis=1)[:, None, :]
         scale, zero, offset = following
 

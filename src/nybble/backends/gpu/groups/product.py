@@ -4,6 +4,7 @@ Small batches decode as they multiply, in the CUDA kernel if it has a reader for
 else in Triton. Others are bound by arithmetic: the weight is dequantized for the vendor's product.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
 MAX_FUSED_BATCH = 32
-_MIN_FUSED_RUN = 32  # runs of 16 pass in the interpreter, but give wrong sums on a GPU
+_MIN_FUSED_RUN = 32  # Triton 3.6 and 3.7 compile runs of 16 to wrong sums
 _DECODED = 16, 256  # the rows and columns of a program that dequantizes
 _RESIDENT, _MIN_DEPTH = 4, 1024  # programs that fill a multiprocessor; the least share of a split
 
@@ -60,7 +61,7 @@ def matmul_groups(
         tile = cuda.tile_for(target, x, [stored], [bias])
         if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, x, stored, bias, out):
             return
-        if target.has_fast_dot and run_length(groups) >= _MIN_FUSED_RUN:
+        if target.has_fast_dot and groups.columns % _MIN_FUSED_RUN == 0:
             return _fused(plan, x, groups, bias, out)
     _decode(plan, groups, matrix := plan.temporary(weight.shape, x.dtype))
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
@@ -68,6 +69,9 @@ def matmul_groups(
 
 def _fused(plan: Plan, x: Operand, groups: Groups, bias: Operand | None, out: Operand) -> None:
     target, batch, run = target_of(plan.device), x.shape[:-1].numel(), run_length(groups)
+    # Trellis levels are too large for 16 bits, once they are rotated back.
+    scaled_run = run if groups.is_trellis or run < _MIN_FUSED_RUN else 0
+    run = math.gcd(groups.columns, 64) if scaled_run else run
     is_narrow = target.has_ptx and x.dtype != torch.float32
     tile_m, tile_n = 8 if is_narrow and batch <= 8 else 16, 16
     runs = min(8, (512 if is_narrow else 128) // run)
@@ -84,6 +88,7 @@ def _fused(plan: Plan, x: Operand, groups: Groups, bias: Operand | None, out: Op
         LAYOUT=layout_of(groups),
         RUN=run,
         RUNS=runs,
+        SCALED_RUN=scaled_run,
         STEPS=block_count(groups.columns, runs * run * splits),
         SPLITS=splits,
         TILE_M=tile_m,
