@@ -146,6 +146,16 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def float_products(monkeypatch):
+    """For tight limits on whole models, which AVX2's products in fixed point cannot meet."""
+    if builds.active_isa() == "avx2":
+        monkeypatch.setenv("NYBBLE_CPU_ISA", "portable")
+    builds.library.cache_clear()
+    yield
+    builds.library.cache_clear()
+
+
 @contextlib.contextmanager
 def running_on(name):
     if name == "gpu":

@@ -38,7 +38,7 @@ def test_a_family(layer_device, family):
 
 
 @pytest.mark.parametrize("family", SERVED_MIXTURES)
-def test_a_mixture_in_floats_packed_and_with_an_adapter(layer_device, family):
+def test_a_mixture_in_floats_packed_and_with_an_adapter(layer_device, family, float_products):
     assert_same_logits(model := model_of(family, layer_device))
     nybble.quantize_model(model, method="absmax", experts=True)
     assert_same_logits(model)
@@ -55,7 +55,7 @@ def test_in_16_bits(layer_device, family, dtype, limit):
 
 
 @pytest.mark.parametrize("quant", DISTINCT)
-def test_a_quantized_model_with_an_adapter(layer_device, quant):
+def test_a_quantized_model_with_an_adapter(layer_device, quant, float_products):
     model = model_of("qwen2", layer_device)
     nybble.quantize_model(model, quant, method="absmax", embeddings=True, threshold=0.0)
     # int8 rounds its input, so a tiny difference can change a code.

@@ -48,7 +48,7 @@ with torch.autocast("cpu", torch.bfloat16):
 """
 
 
-def test_nybble_works_without_private_apis(pytestconfig, monkeypatch):
+def test_nybble_works_without_private_apis(pytestconfig, monkeypatch, float_products):
     monkeypatch.chdir(pytestconfig.rootpath)
     result = run_python("-c", f"import sys; sys.path.append('tests')\n{WITHOUT_PRIVATE_APIS}")
     assert result.returncode == 0, result.stderr

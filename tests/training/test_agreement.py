@@ -15,7 +15,7 @@ from support import families, tiny_models
 from support.numerics import relative_error
 from support.tuning import assert_same_step, base_of, batch, compare, lora, step, tuned
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = pytest.mark.usefixtures("one_thread", "float_products")
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"]
 ALL_FUSED = {"rotate": 2, "rotate_backward": 2, "gated": 2, "gated_backward": 2, "cross_entropy": 1}
 
