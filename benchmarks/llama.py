@@ -9,15 +9,16 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 import harness
 from report import HALF
 
+BLOCKS = 32
 SIZES = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
 TINY_SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512}
 
 
-def dense(device: str) -> LlamaForCausalLM:
+def dense(device: str, blocks: int = BLOCKS) -> LlamaForCausalLM:
     """Return the bf16 model. A rehearsal needs only two blocks, and the CPU gets a tiny one."""
     config = LlamaConfig(
         **TINY_SIZES if device == "cpu" else SIZES,
-        num_hidden_layers=2 if device == "cpu" or harness.is_rehearsal else 32,
+        num_hidden_layers=2 if device == "cpu" or harness.is_rehearsal else blocks,
         num_attention_heads=32,
         num_key_value_heads=8,
         max_position_embeddings=8192,
