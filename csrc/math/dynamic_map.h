@@ -34,7 +34,7 @@ template <bool kSigned, int kDecade = kDecades - 1, class V> NYBBLE_INLINE V pos
     if constexpr (kDecade == 0)
         return line;
     else
-        return min_of(line, position_of<kSigned, kDecade - 1>(size));
+        return least_of(line, position_of<kSigned, kDecade - 1>(size));
 }
 
 // The code of the entry nearest to `value`, which lies in [-1, 1]. Of a mean square only zero

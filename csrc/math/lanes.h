@@ -27,6 +27,12 @@ template <> struct Lanes<float> {
 template <class V> inline V min_of(V first, V second) { return first < second ? first : second; }
 template <class V> inline V max_of(V first, V second) { return first > second ? first : second; }
 
+// For two values of which both or neither is NaN. A GPU does this in one instruction.
+template <class V> inline V least_of(V first, V second) { return min_of(first, second); }
+#ifdef __SYCL_DEVICE_ONLY__
+inline float least_of(float first, float second) { return __builtin_fminf(first, second); }
+#endif
+
 template <class V> inline V keep_bits(V value, uint32_t mask) {
     using Bits = typename Lanes<V>::Bits;
     return bit_cast<V>(Bits(bit_cast<Bits>(value) & mask));

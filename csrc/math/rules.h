@@ -69,23 +69,29 @@ NYBBLE_INLINE uint32_t first_counter(const NybbleUpdate& c, int64_t stream,
     return uint32_t(stream) + (c.live ? uint32_t(control(NYBBLE_DRAW)) * 0x2545f491u : 0);
 }
 
+// A rule's square roots and quotients, correctly rounded.
+struct ExactRoots {
+    template <class V> static V sqrt(V square) { return Lanes<V>::sqrt(square); }
+    template <class V> static V divide(V dividend, V divisor) { return dividend / divisor; }
+};
+
 // Updates the slots that are in use, and returns the direction.
-template <NybbleRule kRule, class V>
+template <NybbleRule kRule, class Roots, class V>
 NYBBLE_INLINE V apply_rule(const NybbleUpdate& c, V gradient, V (&slots)[kSlots]) {
     using L = Lanes<V>;
     const auto mix = [](float a, V x, float b, V y) { return L::fma(L::of(a), x, b * y); };
-    [[maybe_unused]] const auto root = [&](V square, float weight) {
-        return L::fma(L::of(weight), L::sqrt(square), L::of(c.eps));
+    [[maybe_unused]] const auto over_root = [&](V value, V square, float weight) {
+        return Roots::divide(value, L::fma(L::of(weight), Roots::sqrt(square), L::of(c.eps)));
     };
     if constexpr (kRule == NYBBLE_ADAM || kRule == NYBBLE_ADEMAMIX) {
         slots[0] = mix(c.keep1, slots[0], c.gain1, gradient);
         V square = slots[1] = mix(c.keep2, slots[1], c.gain2, gradient * gradient);
         if constexpr (kRule == NYBBLE_ADEMAMIX) {
             slots[2] = mix(c.keep3, slots[2], c.gain3, gradient);
-            return mix(c.weight1, slots[0], c.extra_weight, slots[2]) / root(square, c.weight2);
+            return over_root(mix(c.weight1, slots[0], c.extra_weight, slots[2]), square, c.weight2);
         }
         if (has_slot(c, 2)) square = slots[2] = max_of(slots[2], square);
-        return c.weight1 * slots[0] / root(square, c.weight2);
+        return over_root(c.weight1 * slots[0], square, c.weight2);
     } else if constexpr (kRule == NYBBLE_MOMENTUM) {
         if (!has_slot(c, 0)) return gradient;
         slots[0] = mix(c.keep1, slots[0], c.gain1, gradient);
@@ -98,7 +104,7 @@ NYBBLE_INLINE V apply_rule(const NybbleUpdate& c, V gradient, V (&slots)[kSlots]
         } else {
             slots[0] = mix(c.keep1, slots[0], c.gain1, gradient * gradient);
         }
-        const V direction = gradient / root(slots[0], 1.0f);
+        const V direction = over_root(gradient, slots[0], 1.0f);
         if (!has_slot(c, 1)) return direction;
         return slots[1] = L::fma(L::of(c.keep2), slots[1], direction);
     } else {
@@ -114,13 +120,13 @@ template <class V> struct Advanced {
 };
 
 // One element's step. `c` has the tensor's controls folded into `gradient_scale` and `lr`.
-template <NybbleRule kRule, class V>
+template <NybbleRule kRule, class Roots = ExactRoots, class V>
 NYBBLE_INLINE Advanced<V> advance(const NybbleUpdate& c, V param, V grad, V (&slots)[kSlots]) {
     using L = Lanes<V>;
     V gradient = c.gradient_scale * grad;
     if (c.coupled_decay != 0) gradient = L::fma(L::of(c.coupled_decay), param, gradient);
     const V before[kSlots] = {slots[0], slots[1], slots[2]};
-    const V direction = apply_rule<kRule>(c, gradient, slots);
+    const V direction = apply_rule<kRule, Roots>(c, gradient, slots);
     Advanced<V> result = {L::fma(L::of(-c.lr), direction, c.shrink * param), direction, grad};
 
     const auto unless = [&](auto is_updated, const V(&otherwise)[kSlots]) {

@@ -39,7 +39,8 @@ template <int N> int32_t largest_magnitude(const Pack<float, N>& values, int32_t
 }
 
 // The absmax of a block, from what each of the lanes that share it has found.
-inline float absmax_of_block(const Worker& worker, int32_t largest, int64_t blocksize) {
+template <class Worker>
+float absmax_of_block(const Worker& worker, int32_t largest, int64_t blocksize) {
     if constexpr (kStep <= kMinBlocksize) {
         largest = sycl::reduce_over_group(worker.sub_group(), largest, sycl::maximum<>());
     } else {

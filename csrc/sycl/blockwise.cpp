@@ -1,6 +1,7 @@
 // Blockwise 8-bit quantization: value = code[byte] * scale of its block.
 #include "sycl/blocks.h"
 #include "sycl/byte_encoder.h"
+#include "sycl/whole_tiles.h"
 
 namespace nybble {
 namespace {
@@ -8,6 +9,18 @@ namespace {
 template <class T>
 void quantize_bytes(const Queue& queue, const T* values, int64_t count, const float* code,
                     int64_t blocksize, uint8_t* codes, float* absmax) {
+    if constexpr (!Shape::kLanesAreWords) {
+        const auto fill = [=](const Worker& worker, Ranks<kCodeSize>& ranks) {
+            ByteEncoder& encoder = worker.local<ByteEncoder>();
+            encoder.build(worker, code);
+            for (int i = worker.local_index(); i < kCodeSize; i += kGroupSize) {
+                ranks.codes[i] = encoder.sorted.code_of_rank[i];
+                if (i < kCodeSize - 1) ranks.thresholds[i] = encoder.sorted.threshold(i);
+            }
+        };
+        const int64_t done = quantize_whole_tiles<8>(queue, values, count, blocksize, codes, absmax, fill);
+        values += done, count -= done, codes += done, absmax += done / blocksize;
+    }
     const int block_shift = log2_of(blocksize);
     launch_sub_groups<896>(queue, ceil_div(count, stretch_for(blocksize)), [=](Worker worker) {
         ByteEncoder& encoder = worker.local<ByteEncoder>();

@@ -1,6 +1,7 @@
 // NF4 and FP4 quantization: value = table[nibble] * scale of its block.
 #include "sycl/blocks.h"
 #include "sycl/nibbles.h"
+#include "sycl/whole_tiles.h"
 
 namespace nybble {
 namespace {
@@ -8,6 +9,17 @@ namespace {
 template <class T>
 void quantize_nibbles(const Queue& queue, const T* values, int64_t count, const NybbleTable4& table,
                       int64_t blocksize, uint8_t* packed, float* absmax) {
+    if constexpr (!Shape::kLanesAreWords) {
+        const auto fill = [=](const Worker& worker, Ranks<16>& ranks) {
+            unroll<16>([&](int i) {
+                if (worker.local_index() != i) return;
+                ranks.codes[i] = uint8_t(table.codes[i]);
+                if (i < 15) ranks.thresholds[i] = table.thresholds[i];
+            });
+        };
+        const int64_t done = quantize_whole_tiles<4>(queue, values, count, blocksize, packed, absmax, fill);
+        values += done, count -= done, packed += done / 2, absmax += done / blocksize;
+    }
     Pack<float, 16> all_thresholds{};
     std::copy_n(table.thresholds, 15, all_thresholds.items);
     const auto all_codes = bit_cast<Pack<int32_t, 16>>(table.codes);

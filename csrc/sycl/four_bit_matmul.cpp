@@ -67,7 +67,8 @@ void tiled_4bit(const Queue& queue, Floats x, const PackedProduct& product, bool
 template <class T>
 void matmul_4bit(const Queue& queue, const T* x, const PackedProduct& product, bool transpose) {
     const ProductSizes& sizes = product.sizes;
-    const bool is_one_row = transpose && sizes.batch == 1;
+    // One row is not worth the way through local memory, which only NVIDIA's units are spared.
+    const bool is_one_row = transpose && sizes.batch == 1 && !std::is_same_v<Shape, NvidiaShape>;
     if (!is_one_row && on_units::try_multiply(queue, x, product, transpose)) return;
     if (!transpose || !sizes.is_narrow() || sizes.inputs % kMinBlocksize != 0 ||
         !is_aligned<kRun>(x) || !is_aligned<Shape::kNarrowBytes>(product.weights.packed))

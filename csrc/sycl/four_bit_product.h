@@ -23,6 +23,8 @@ struct BlockedNibbles {
     Scales scales;
     Pack<float, 16> table;
 
+    static constexpr int kRun = 32;  // so many neighbours in a row always share their factors
+
     static constexpr int shift_of(int element) { return 4 * (element ^ 1); }
 
     // A scale as it is stored. Fetching it waits for no other load.
@@ -37,16 +39,25 @@ struct BlockedNibbles {
         float operator()(float level) const { return level * scale; }
     };
 
-    Stored fetch(int row, int column, int columns) const {
-        const int64_t block = (int64_t{row} * columns + column) >> scales.block_shift;
-        if (!scales.nested()) return {bit_cast<uint32_t>(scales.plain(block))};
-        return {static_cast<const uint8_t*>(scales.absmax)[block],
-                scales.nested_absmax[block >> scales.group_shift]};
+    // Those of N rows from `row` on. With one branch for all, their loads overlap.
+    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
+        const auto block = [&](int i) {
+            return (int64_t{row} * columns + column + int64_t{i} * columns) >> scales.block_shift;
+        };
+        if (!scales.nested())
+            return unroll<N>([&](int i) { stored[i].bits = bit_cast<uint32_t>(scales.plain(block(i))); });
+        unroll<N>([&](int i) {
+            stored[i] = {static_cast<const uint8_t*>(scales.absmax)[block(i)],
+                         scales.nested_absmax[block(i) >> scales.group_shift]};
+        });
     }
 
-    Factors factors_of(const Stored& stored) const {
-        if (!scales.nested()) return {bit_cast<float>(stored.bits)};
-        return {scales.nested_code[stored.bits] * stored.outer + *scales.nested_offset};
+    template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
+        if (!scales.nested())
+            return unroll<N>([&](int i) { factors[i] = {bit_cast<float>(stored[i].bits)}; });
+        unroll<N>([&](int i) {
+            factors[i] = {scales.nested_code[stored[i].bits] * stored[i].outer + *scales.nested_offset};
+        });
     }
 };
 

@@ -1,189 +1,160 @@
 // The 4-bit product on matrix units, for 16-bit inputs. Weights are rounded to that type, and sums
 // are float32.
 //
-// A work-group computes up to 64 x 64 results, 128 inputs a step. It decodes the step's weights
-// into local memory, and multiplies them while it fetches the next. Teams of sub-groups each take a
-// part of a step; their sums are joined at the end, in a fixed order.
+// A work-group owns some outputs for some rows of the batch, and deals steps of the inputs out to
+// its sub-groups. These never wait for each other until their sums are joined, in a fixed order.
+// Four lanes share eight outputs, and each has its own run of a step. The order of the inputs does
+// not matter as long as x and the weight agree, so a lane reads only neighbours of both.
 #pragma once
 
-#include "sycl/four_bit_product.h"
-#include "sycl/patch.h"
+#include "sycl/four_bit_sums.h"
+
+#ifndef AHEAD
+#define AHEAD 0
+#endif
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
 
 namespace nybble::on_units {
 
-constexpr int kSide = 64, kDepth = 128, kWords = kDepth / 2;
-// The batch is taken in bands of so many rows, and bands past its end cost nothing.
-constexpr int kBand = 16, kBands = kSide / kBand;
-// The neighbours in a stored row that are decoded together. They share their factors.
-constexpr int kRunWeights = 16;
+// What a lane has of a step: kWords words of codes from each of eight stored rows. Those rows are
+// its outputs if the weight is transposed, and else its inputs.
+template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
+    static constexpr int kRun = kTranspose ? std::min(Weights::kRun, kLongestRun) : kPiece, kWords = kRun / kPiece;
 
-// A work-item's two runs of a step. They follow each other along the inputs: in one stored row if
-// the weight is transposed, and else in two.
-template <class Weights> class WeightShare {
-public:
-    WeightShare(const ProductOf<Weights>& product, bool transpose, int first_output, int item)
-        : weights_(product.weights), transpose_(transpose), inputs_(int(product.sizes.inputs)),
-          outputs_(int(product.sizes.outputs)) {
-        // Neighbouring lanes take neighbouring lines, which lie in different banks.
-        const int line = item % 16 + item / 64 * 16, quarter = item / 16 % 4;
-        column_ = transpose ? line : quarter * kRunWeights;
-        word_ = transpose ? quarter * kRunWeights : line;
-        output_ = std::min(first_output + column_, outputs_ - (transpose ? 1 : kRunWeights));
+    Pack<uint32_t, kWords> words[kOwn];
+    typename Weights::Stored stored[kOwn];
+
+    static const uint32_t* address(const Weights& weights, int output, int input, int columns) {
+        const int row = kTranspose ? output : input, column = kTranspose ? input : output;
+        return reinterpret_cast<const uint32_t*>(weights.packed) +
+               ((int64_t{row} * columns + column) >> 3);
     }
 
-    void fetch(int start) {
-        unroll<2>([&](int run) {
-            const int input = start + 2 * word_ + run * (transpose_ ? kRunWeights : 1);
-            const int inside = input < inputs_ ? input : 0;
-            const int row = transpose_ ? output_ : inside, column = transpose_ ? inside : output_;
-            const int columns = transpose_ ? inputs_ : outputs_;
-            codes_[run] = Whole::load<2>(reinterpret_cast<const uint32_t*>(weights_.packed),
-                                         (int64_t{row} * columns + column) >> 3);
-            stored_[run] = weights_.fetch(row, column, columns);
+    void fetch(const Weights& weights, int output, int input, int columns) {
+        const uint32_t* first = address(weights, output, input, columns);
+        unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
+        weights.fetch(kTranspose ? output : input, kTranspose ? input : output, columns, stored);
+    }
+
+    // Returns the values of one output for the lane's inputs from 8 * `piece` on.
+    template <class Decoder, class Factors>
+    Piece decoded(const Decoder& decode, const Factors& factors, int output, int piece) const {
+        Piece values;
+        unroll<4>([&](int i) {
+            if constexpr (kTranspose) {
+                values[i] = decode(words[output][piece], i, factors[output], factors[output]);
+            } else {
+                const auto nibbles = [&](int row) {
+                    const uint32_t own = words[2 * i + row][0] >> Weights::shift_of(output % 2);
+                    return (own & 0x0f0f0f0f) << Weights::shift_of(row);
+                };
+                values[i] =
+                    decode(nibbles(0) | nibbles(1), output / 2, factors[2 * i], factors[2 * i + 1]);
+            }
         });
+        return values;
     }
-
-    template <class T, class Operand>
-    void deliver(Operand& panel, const Pack<float, 16>& table, int start) const {
-        const typename Weights::Factors factors[] = {weights_.factors_of(stored_[0]),
-                                                     weights_.factors_of(stored_[1])};
-        const auto word_of = [&](int first_run, int first, int second_run, int second) {
-            const auto weight = [&](int run, int i) {
-                return factors[run](table[codes_[run][i / 8] >> Weights::shift_of(i % 8) & 15]);
-            };
-            return bit_cast<uint32_t>(
-                narrow_pair<T>(weight(first_run, first), weight(second_run, second)));
-        };
-        if (transpose_) {
-            unroll<4>([&](int piece) {
-                const int run = piece / 2, word = word_ + 4 * piece;
-                Pack<uint32_t, 4> four{};
-                if (start + 2 * word < inputs_) {
-                    unroll<4>([&](int i) {
-                        const int first = piece % 2 * 8 + 2 * i;
-                        four[i] = word_of(run, first, run, first + 1);
-                    });
-                }
-                panel.store(column_, word, four);
-            });
-        } else {
-            const bool inside = start + 2 * word_ < inputs_;
-            uint32_t* first = panel.words + panel.place(column_, word_);
-            unroll<kRunWeights>([&](int i) {
-                const uint32_t word = word_of(0, i, 1, i);
-                first[panel.place(i, 0)] = inside ? word : 0;
-            });
-        }
-    }
-
-private:
-    const Weights& weights_;
-    const bool transpose_;
-    const int inputs_, outputs_;
-    int column_, word_, output_;
-    Pack<uint32_t, 2> codes_[2];
-    typename Weights::Stored stored_[2];
 };
 
-// A work-item's 16 bytes of each band of x. What lies past the ends is zero.
-template <class T> class InputShare {
-public:
-    InputShare(const T* x, int rows, int inputs, int item)
-        : x_(x), rows_(rows), inputs_(inputs), row_(item / 16), word_(item % 16 * 4) {}
-
-    void fetch(int start) {
-        unroll<kBands>([&](int band) {
-            const int row = band * kBand + row_, input = start + 2 * word_;
-            pieces_[band] = {};
-            if (row < rows_ && input < inputs_)
-                pieces_[band] = Whole::load<4>(
-                    reinterpret_cast<const uint32_t*>(x_ + int64_t{row} * inputs_ + input), 0);
-        });
-    }
-
-    template <class Operand> void deliver(Operand& panel) const {
-        unroll<kBands>([&](int band) {
-            if (band * kBand < rows_) panel.store(band * kBand + row_, word_, pieces_[band]);
-        });
-    }
-
-private:
-    const T* x_;
-    const int rows_, inputs_, row_, word_;
-    Pack<uint32_t, 4> pieces_[kBands];
-};
-
-template <class Units, class T, class Weights>
-void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product, bool transpose) {
-    // A wider patch would not leave NVIDIA's registers room for what is being fetched.
-    constexpr int kAcross = Units::kPacked ? 2 : 1, kPatchColumns = kAcross * Units::kN;
-    constexpr int kPatchesAcross = kSide / kPatchColumns, kPatchesDown = kBand / Units::kM;
-    constexpr int kTeams = kTileItems / Units::kWidth / (kPatchesDown * kPatchesAcross);
-    struct Panels {
-        PanelOfA<Units, kSide, kWords> x;
-        PanelOfB<Units, kSide, kWords> weights;
-    };
-    struct Memory {
-        union {
-            Panels panels;
-            float sums[kTeams][kBand][kSide];
-        };
-        Pack<float, 16> table;
+template <class Sums, class Decoder, bool kTranspose, class T, class Weights>
+void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product) {
+    using Codes = LaneCodes<Weights, kTranspose, Sums::kLongestRun>;
+    constexpr int kLines = Sums::kWidth / kParts, kOutputs = kLines * kOwn;
+    constexpr int kTeam = Sums::kSubGroups, kItems = kTeam * Sums::kWidth;
+    constexpr int kStep = kParts * Codes::kRun, kStride = kOutputs + 4;
+    union Memory {
+        struct {
+            typename Decoder::Table table;
+            typename Sums::Staging staging[kTeam];
+        } input;
+        alignas(32) float sums[kTeam][Sums::kBand][kStride];
     };
     const int batch = int(product.sizes.batch), inputs = int(product.sizes.inputs);
-    const int outputs = int(product.sizes.outputs), down = int(ceil_div(batch, kSide));
+    const int outputs = int(product.sizes.outputs), down = int(ceil_div(batch, Sums::kRows));
+    const int columns = kTranspose ? inputs : outputs;
 
-    const auto body = [=](WorkerOf<kTileItems, Units::kWidth> worker) {
+    const auto body = [=](WorkerOf<kItems, Sums::kWidth> worker) {
         Memory& memory = worker.template local<Memory>();
-        const int item = worker.local_index(), patch_index = worker.local_sub_group();
-        const int first_row = int(worker.group_index()) % down * kSide;
-        const int first_output = int(worker.group_index()) / down * kSide;
-        const int rows = std::min(batch - first_row, kSide), bands = (rows + kBand - 1) / kBand;
-        unroll<16>([&](int i) {
-            if (item == i) memory.table[i] = product.weights.table[i];
-        });
-
-        const int team = patch_index / (kPatchesDown * kPatchesAcross);
-        const int row = patch_index / kPatchesAcross % kPatchesDown * Units::kM;
-        const int column = patch_index % kPatchesAcross * kPatchColumns;
-        Patch<Units, kBands, kAcross, kBand> patch(worker.sub_group(), row, column);
-        WeightShare<Weights> of_weights(product, transpose, first_output, item);
-        InputShare<T> of_x(x + int64_t{first_row} * inputs, rows, inputs, item);
-#pragma nounroll
-        for (int start = -kDepth; start < inputs; start += kDepth) {
-            if (start >= 0) {
-                of_x.deliver(memory.panels.x);
-                of_weights.template deliver<T>(memory.panels.weights, memory.table, start);
+        const int member = worker.local_sub_group(), line = worker.lane() / kParts;
+        const int first_row = int(worker.group_index()) % down * Sums::kRows;
+        const int first_output = int(worker.group_index()) / down * kOutputs;
+        const int rows = std::min(batch - first_row, Sums::kRows);
+        // Lanes at the end move back, and those past the end of the inputs start again.
+        const int output = std::min(first_output + line * kOwn, outputs - kOwn);
+        const int offset = worker.lane() % kParts * Codes::kRun;
+        const auto input_at = [&](int start) {
+            return start + offset < inputs ? start + offset : 0;
+        };
+        const auto prefetch_step = [&](int start) {
+            if (start >= inputs) return;
+            const uint32_t* first = Codes::address(product.weights, output, input_at(start & -kStep) - (kTranspose ? offset : 0) * (start + offset < inputs), columns);
+            if constexpr (kTranspose) {
+                unroll<2>([&](int i) { prefetch_line(first + (worker.lane() % kParts * 2 + i) * (columns >> 3)); });
+            } else {
+                unroll<(kOwn + kLines - 1) / kLines>([&](int i) { prefetch_line(first + (i * kLines + line) % kOwn * (columns >> 3)); });
             }
-            of_weights.fetch(start + kDepth);
-            of_x.fetch(start + kDepth);
-            worker.barrier();
-            patch.template multiply<kWords / kTeams>(memory.panels.x, memory.panels.weights,
-                                                     team * (kWords / kTeams),
-                                                     start >= 0 ? bands : 0);
-            worker.barrier();
+        };
+        Codes codes;
+        if (AHEAD) codes.fetch(product.weights, output, input_at(member * kStep), columns);
+        unroll<PREFETCH + 1>([&](int i) { if (i >= AHEAD && i < PREFETCH + AHEAD) prefetch_step((member + i * kTeam) * kStep); });
+        const Decoder decode(worker, memory.input.table, product.weights.table);
+        Sums sums(worker.sub_group(), memory.input.staging[member]);
+#pragma nounroll
+        for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
+            const bool is_inside = start + offset < inputs;
+            if (!AHEAD) codes.fetch(product.weights, output, input_at(start), columns);
+            const Codes now = codes;
+            if (AHEAD && start + kTeam * kStep < inputs) codes.fetch(product.weights, output, input_at(start + kTeam * kStep), columns);
+            if (PREFETCH) prefetch_step(start + (PREFETCH + AHEAD) * kTeam * kStep);
+            typename Weights::Factors factors[kOwn];
+            product.weights.factors_of(now.stored, factors);
+            unroll<kOwn>([&](int i) {
+                if (!is_inside) factors[i] = {};
+            });
+            const T* own_x = x + int64_t{first_row} * inputs + start + offset;
+            unroll<Codes::kWords>([&](int piece) {
+                const auto of_x = [&](int row) {
+                    const auto* words = reinterpret_cast<const uint32_t*>(own_x + int64_t{row} * inputs);
+                    return is_inside && row < rows ? Whole::load<4>(words, 4 * piece) : Piece{};
+                };
+                sums.add([&](int i) { return now.decoded(decode, factors, i, piece); }, of_x, rows);
+            });
         }
 
 #pragma nounroll
-        for (int band = 0; band < bands; ++band) {
-            unroll<kBands * kAcross>([&](int i) {
-                const int m = i / kAcross, n = i % kAcross;
-                if (m == band)
-                    patch.store(m, n, &memory.sums[team][row][column + n * Units::kN], kSide);
-            });
+        for (int top = 0; top < rows; top += Sums::kBand) {
+            worker.barrier();
+            sums.store(top, memory.sums[member][0], kStride);
             worker.barrier();
 #pragma nounroll
-            for (int cell = item; cell < kBand * kSide; cell += kTileItems) {
-                const int m = cell / kSide, n = cell % kSide;
-                float sum = memory.sums[0][m][n];
-                unroll<kTeams - 1>([&](int other) { sum += memory.sums[other + 1][m][n]; });
-                if (band * kBand + m < rows && first_output + n < outputs)
-                    product.store(first_row + band * kBand + m, first_output + n, sum);
+            for (int cell = worker.local_index(); cell < Sums::kBand * kOutputs; cell += kItems) {
+                const int m = cell / kOutputs, n = cell % kOutputs, i = n % kOwn;
+                const int wanted = first_output + n - i, found = std::min(wanted, outputs - kOwn);
+                float sum = 0;
+                unroll<kTeam>([&](int each) { sum += memory.sums[each][m][i * kLines + n / kOwn]; });
+                if (top + m < rows && found + i >= wanted)
+                    product.store(first_row + top + m, found + i, sum);
             }
-            worker.barrier();
         }
     };
-    launch<kTileItems, Units::kWidth, 512>(queue, down * ceil_div(outputs, kSide), body);
+    launch<kItems, Sums::kWidth, Sums::kResident>(queue, down * ceil_div(outputs, kOutputs), body);
+}
+
+template <class Units, bool kTranspose, class T, class Weights>
+void multiply_on(const Queue& queue, const T* x, const ProductOf<Weights>& product) {
+    if constexpr (Units::kIsTwin || Units::kPacked || !std::is_same_v<Weights, BlockedNibbles>) {
+        multiply<StagedSums<Units>, ExactDecoder<T, Weights>, kTranspose>(queue, x, product);
+    } else {
+        const auto with_rows = [&](auto rows) {
+            if (product.sizes.batch > rows && rows < 64) return false;
+            multiply<NvidiaSums<T, rows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x, product);
+            return true;
+        };
+        with_rows(std::integral_constant<int, 8>{}) || with_rows(std::integral_constant<int, 16>{}) ||
+            with_rows(std::integral_constant<int, 32>{}) || with_rows(std::integral_constant<int, 64>{});
+    }
 }
 
 // Returns false if this product cannot run on matrix units. Python's planner knows these terms too.
@@ -192,11 +163,14 @@ bool try_multiply(const Queue& queue, const T* x, const ProductOf<Weights>& prod
                   bool transpose) {
     if constexpr (sizeof(T) == 2) {
         const auto [batch, inputs, outputs] = product.sizes;
-        if (inputs > 0 && inputs % 8 == 0 && (transpose ? inputs : outputs) % kRunWeights == 0 &&
-            std::max({batch, inputs, outputs}) < 1 << 30 && is_aligned<8>(x) &&
-            is_aligned<8>(product.weights.packed))
+        if (std::min(inputs, outputs) >= kOwn && inputs % kPiece == 0 &&
+            (transpose ? inputs : outputs) % Weights::kRun == 0 &&
+            std::max({batch, inputs, outputs}) < 1 << 30 && is_aligned<kPiece>(x) &&
+            is_aligned<Weights::kRun / 2>(product.weights.packed))
             return with_matrix_units<T>(queue, [&](auto units) {
-                multiply<decltype(units)>(queue, x, product, transpose);
+                using Units = decltype(units);
+                transpose ? multiply_on<Units, true>(queue, x, product)
+                          : multiply_on<Units, false>(queue, x, product);
             });
     }
     return false;

@@ -43,6 +43,8 @@ struct GroupedNibbles {
     int group_size, groups_in_row, zero_point;
     Pack<float, 16> table;
 
+    static constexpr int kRun = 16;
+
     static constexpr int shift_of(int element) { return 4 * element; }
 
     struct Factors {
@@ -62,7 +64,18 @@ struct GroupedNibbles {
                 offsets.stored ? offsets.at(group, outer) : -0.0f};
     }
 
-    Factors factors_of(const Stored& stored) const { return stored; }
+    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
+        // A loop, since each turn has code for every type. Registers cannot be indexed.
+#pragma nounroll
+        for (int i = 0; i < N; ++i) {
+            unroll<N - 1>([&](int to) { stored[to] = stored[to + 1]; });
+            stored[N - 1] = fetch(row + i, column, columns);
+        }
+    }
+
+    template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
+        unroll<N>([&](int i) { factors[i] = stored[i]; });
+    }
 };
 
 GroupedNibbles describe(const NybbleGroups& layout, const uint8_t* codes, const void* scales,

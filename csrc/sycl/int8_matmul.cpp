@@ -2,6 +2,9 @@
 #include "sycl/int8.h"
 #include "sycl/patch.h"
 
+#ifndef ACROSS
+#define ACROSS 4
+#endif
 namespace nybble {
 namespace {
 
@@ -32,7 +35,7 @@ void narrow_int8(const Queue& queue, const int8_t* a, const int8_t* b, const Pro
         [=](int x_row, int output, int32_t sum) { out[x_row * sizes.outputs + output] = sum; });
 }
 
-constexpr int kPanelWords = 16;
+constexpr int kTileItems = 256, kPanelWords = 16;
 
 // A work-item's share of a panel on its way from a matrix to local memory, in pieces of 16 bytes.
 template <int kRows> class PanelShare {
@@ -56,6 +59,12 @@ public:
         } else {
             unroll<kPieces>([&](int i) { pieces_[i] = gather(sources_[i] + at, bytes); });
         }
+    }
+
+    void fetch_whole(int64_t start) {
+        unroll<kPieces>([&](int i) {
+            pieces_[i] = Whole::load<4>(reinterpret_cast<const uint32_t*>(sources_[i] + start), word_);
+        });
     }
 
     template <class Operand> void deliver(Operand& panel) const {
@@ -83,10 +92,10 @@ private:
 };
 
 // There are two sets of panels: the next is fetched while the current one is multiplied.
-template <class Units, int kDown = 4, int kAcross = 2>
+template <class Units, int kDown = 4, int kAcross = Units::kLoadsPieces ? ACROSS : 2>
 void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
-    constexpr int kTileColumns = 64 * kAcross, kM = Units::kM, kN = Units::kN;
+    constexpr int kTileColumns = std::min(64 * kAcross, 128), kM = Units::kM, kN = Units::kN;
     constexpr int kPatches = kTileItems / Units::kWidth;
     constexpr int kPatchesAcross = kTileColumns / (kAcross * kN);
     constexpr int kTileRows = kPatches / kPatchesAcross * kDown * kM;
@@ -96,7 +105,7 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
     };
     union Memory {
         Panels panels[2];
-        int32_t staging[kPatches][kM * kN];
+        alignas(32) int32_t staging[kPatches][kM * kN];
     };
     const int64_t batch = sizes.batch, inputs = sizes.inputs, outputs = sizes.outputs;
     const int64_t down = ceil_div(batch, kTileRows), across = ceil_div(outputs, kTileColumns);
@@ -116,20 +125,23 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
 
         Patch<Units, kDown, kAcross> patch(worker.sub_group(), row, column);
         constexpr int kDepth = 4 * kPanelWords;
+        const auto fetch = [&](int64_t start) {
+            if (aligned && start + kDepth <= inputs)
+                of_a.fetch_whole(start), of_b.fetch_whole(start);
+            else
+                of_a.fetch(start, inputs, aligned), of_b.fetch(start, inputs, aligned);
+        };
+        const auto deliver = [&](Panels& panels) {
+            of_a.deliver(panels.a), of_b.deliver(panels.b);
+            worker.barrier();
+        };
+        fetch(0), deliver(memory.panels[0]);
         int current = 0;
 #pragma nounroll
-        for (int64_t next = 0; next < inputs + kDepth; next += kDepth, current ^= 1) {
-            if (next < inputs) {
-                of_a.fetch(next, inputs, aligned);
-                of_b.fetch(next, inputs, aligned);
-            }
-            const Panels& panels = memory.panels[current];
-            if (next > 0) patch.template multiply<kPanelWords>(panels.a, panels.b);
-            if (next < inputs) {
-                of_a.deliver(memory.panels[current ^ 1].a);
-                of_b.deliver(memory.panels[current ^ 1].b);
-            }
-            worker.barrier();
+        for (int64_t start = 0; start < inputs; start += kDepth, current ^= 1) {
+            fetch(start + kDepth);
+            patch.template multiply<kPanelWords>(memory.panels[current].a, memory.panels[current].b);
+            deliver(memory.panels[current ^ 1]);
         }
 
         const int64_t top = first_row + row, left = first_column + column;
@@ -147,7 +159,7 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
             sycl::group_barrier(worker.sub_group());
         });
     };
-    launch<kTileItems, Units::kWidth, 512>(queue, matrices * down * across, body);
+    launch<kTileItems, Units::kWidth, 1024 / kAcross>(queue, matrices * down * across, body);
 }
 
 }  // namespace

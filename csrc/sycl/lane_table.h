@@ -9,6 +9,7 @@ namespace nybble {
 // A table of 16 entries, one in each lane. All lanes of the sub-group must read it together.
 template <class T> class LaneTable {
 public:
+    template <class Worker>
     LaneTable(const Worker& worker, const Pack<T, 16>& entries) : sub_group_(worker.sub_group()) {
         static_assert(kLanes % 16 == 0);
         // An index that differs among lanes would make a device copy the kernel's arguments to

@@ -10,6 +10,8 @@ namespace nybble {
 
 template <int kItems, int kWidth> class WorkerOf {
 public:
+    static constexpr int kSize = kItems;
+
     explicit WorkerOf(sycl::nd_item<1> item) : item_(item) {}
 
     sycl::group<1> group() const { return item_.get_group(); }

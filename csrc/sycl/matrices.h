@@ -5,7 +5,7 @@
 #pragma once
 
 #include "sycl/launch.h"
-#include "sycl/nvidia_int8.h"
+#include "sycl/nvidia.h"
 #include "sycl/packs.h"
 
 namespace nybble {
@@ -17,7 +17,7 @@ template <class T, int kSubGroup, int M, int N, int K, bool kIsPacked> struct Fr
     using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
     static constexpr int kWidth = kSubGroup, kM = M, kN = N, kK = K;
     static constexpr int kInWord = 4 / sizeof(T), kWords = kK / kInWord;
-    static constexpr bool kPacked = kIsPacked;
+    static constexpr bool kPacked = kIsPacked, kLoadsPieces = false;
 };
 
 template <class T> using NvidiaFragments = Fragments<T, 32, 16, 16, 32 / sizeof(T), false>;
@@ -37,7 +37,7 @@ inline int32_t dot4(uint32_t a, uint32_t b, int32_t sum) {
 
 namespace matrix = sycl::ext::oneapi::experimental::matrix;
 
-// All addresses are in local memory, and strides count elements.
+// All addresses are in local memory.
 template <class F> struct JointMatrices : F {
     static constexpr bool kIsTwin = false;
     using Sum = typename F::Sum;
@@ -56,10 +56,10 @@ template <class F> struct JointMatrices : F {
         matrix::joint_matrix_fill(lanes, sums, Sum{0});
     }
 
-    template <class Fragment>
-    static void load(sycl::sub_group lanes, Fragment& fragment, const uint32_t* words, int stride) {
-        matrix::joint_matrix_load(lanes, fragment,
-                                  in_local_memory(reinterpret_cast<const Operand*>(words)), stride);
+    template <class Fragment, class Panel>
+    static void load(sycl::sub_group lanes, Fragment& fragment, const Panel& panel, int line, int word) {
+        const auto* first = reinterpret_cast<const Operand*>(panel.words + panel.place(line, word));
+        matrix::joint_matrix_load(lanes, fragment, in_local_memory(first), Panel::kStride * F::kInWord);
     }
 
     static void add_product(sycl::sub_group lanes, Sums& sums, const A& a, const B& b) {
@@ -90,7 +90,7 @@ template <class F> struct TwinMatrices : F {
         int stride;
 
         uint32_t word(int line, int index) const {
-            return words[line * (stride / F::kInWord) + index];
+            return words[line * stride + index];
         }
     };
     using B = A;
@@ -98,8 +98,9 @@ template <class F> struct TwinMatrices : F {
 
     static void clear(sycl::sub_group, Sums& sums) { sums = {}; }
 
-    static void load(sycl::sub_group, A& fragment, const uint32_t* words, int stride) {
-        fragment = {words, stride};
+    template <class Panel>
+    static void load(sycl::sub_group, A& fragment, const Panel& panel, int line, int word) {
+        fragment = {panel.words + panel.place(line, word), Panel::kStride};
     }
 
     static void add_product(sycl::sub_group lanes, Sums& sums, const A& a, const B& b) {

@@ -1,4 +1,5 @@
 // Optimizer steps. A sub-group decodes, updates and encodes a block of 256 values at a time.
+#include "sycl/adam8bit.h"
 #include "sycl/optimizer_operands.h"
 
 namespace nybble {
@@ -12,67 +13,31 @@ template <class Body> void for_each_run(const Body& body) {
     for (int run = 0; run < kRunsInBlock; ++run) body(run);
 }
 
-// What a kernel is compiled for. The last is the usual AdamW8bit, which has no branches to pass.
-enum class Kind { kFloat, kQuantized, kAdam8bit };
-
-constexpr int32_t kAdamSlots = 0b11;
-
-Kind kind_of(const NybbleUpdate& update) {
-    if (update.storage == NYBBLE_STATE_FLOAT) return Kind::kFloat;
-    const bool is_usual = update.rule == NYBBLE_ADAM && update.slots == kAdamSlots &&
-                          update.storage == NYBBLE_STATE_BLOCKWISE && !update.skip_zeros;
-    return is_usual ? Kind::kAdam8bit : Kind::kQuantized;
-}
-
-// Returns the same update, with what its kind implies as constants.
-template <Kind kKind> NybbleUpdate known(NybbleUpdate update) {
-    if constexpr (kKind == Kind::kFloat) update.storage = NYBBLE_STATE_FLOAT;
-    if constexpr (kKind == Kind::kAdam8bit) {
-        update.rule = NYBBLE_ADAM, update.slots = kAdamSlots;
-        update.storage = NYBBLE_STATE_BLOCKWISE, update.skip_zeros = false;
-    }
-    return update;
-}
-
-struct StepArguments {
-    NybbleUpdate update;
-    TensorTable table;
-    const float* controls;
-};
-
 // A lane's run after its step. Past the tensor's end, all but `param` is 0.
 struct AdvancedRun {
     Values old_param, param, grad, direction, slots[kSlots];
 };
 
-template <Kind kKind> class Chunk {
+template <bool kQuantized> class Chunk {
 public:
-    static constexpr bool kQuantized = kKind != Kind::kFloat;
-    static constexpr int kHeldSlots = kKind == Kind::kAdam8bit ? 2 : kSlots;
-
     // A block's new state waits here for its scale. A GPU's registers cannot be indexed by a loop,
     // so there it is in local memory, of which each lane reads only what it has written.
     static constexpr bool kHoldsLocally = kQuantized && !Shape::kLanesAreWords;
     struct alignas(sizeof(Values)) Held {
-        Values runs[kHeldSlots][kRunsInBlock][kHoldsLocally ? kGroupSize : 1];
+        Values runs[kSlots][kRunsInBlock][kHoldsLocally ? kGroupSize : 1];
     };
 
     Chunk(const Worker& worker, const StepArguments& arguments)
-        : worker_(worker), arguments_(arguments), update_(known<kKind>(arguments.update)),
-          tensor_(arguments.table.tensor_of(worker.global_sub_group())),
-          entry_(arguments.table.entries[tensor_]), decode_(worker) {
-        const auto control_at = [&](int row) { return control(row); };
-        take_controls(update_, control_at);
-        stream_ = first_counter(update_, entry_.rows[NYBBLE_STREAMS], control_at);
-        begin_ = (worker.global_sub_group() - entry_.first_chunk) * kOptimizerChunk;
-        end_ = std::min(begin_ + kOptimizerChunk, entry_.rows[NYBBLE_COUNTS]);
+        : worker_(worker), update_(arguments.update),
+          chunk_(arguments, worker.global_sub_group(), update_), decode_(worker) {
+        if constexpr (!kQuantized) update_.storage = NYBBLE_STATE_FLOAT;  // which drops branches
     }
 
     void step(Held& held) const {
-        if (update_.live && control(NYBBLE_SKIP) != 0) return;
+        if (chunk_.is_skipped) return;
         const int holder = kHoldsLocally ? worker_.local_index() : 0;
 #pragma nounroll
-        for (int64_t block = begin_; block < end_; block += kStateBlocksize) {
+        for (int64_t block = chunk_.begin; block < chunk_.end; block += kStateBlocksize) {
             int32_t maxima[kSlots] = {};
             for_each_run([&](int run) {
                 const RunPlace place = place_of(block, run);
@@ -100,7 +65,7 @@ public:
         float sums[NYBBLE_MEASURED_MAXIMA] = {};
         int32_t maxima[kSlots] = {};
 #pragma nounroll
-        for (int64_t start = begin_; start < end_; start += kSweep) {
+        for (int64_t start = chunk_.begin; start < chunk_.end; start += kSweep) {
             const int64_t block = start & -kStateBlocksize;
             const AdvancedRun to = advance_run(block, place_of(block, int(start - block) / kSweep));
             const auto add_squares = [&](int row, const Values& terms) {
@@ -122,37 +87,32 @@ public:
     }
 
 private:
-    float control(int row) const {
-        const float* controls = arguments_.controls;
-        return controls ? controls[row * arguments_.table.tensors + tensor_] : 1.0f;
-    }
-
     bool is_packed() const { return update_.storage == NYBBLE_STATE_FOUR_BIT; }
 
-    template <class T> T* state(int slot) const { return entry_.address<T>(NYBBLE_STATES + slot); }
+    template <class T> T* state(int slot) const { return chunk_.entry.address<T>(NYBBLE_STATES + slot); }
 
     float& scale_of(int64_t block, int slot) const {
         const bool blockwise = update_.storage != NYBBLE_STATE_PER_TENSOR;
-        return entry_.address<float>(NYBBLE_STATE_SCALES +
+        return chunk_.entry.address<float>(NYBBLE_STATE_SCALES +
                                      slot)[blockwise ? block / kStateBlocksize : 0];
     }
 
     template <class Body> void for_each_slot(const Body& body) const {
-        unroll<kHeldSlots>([&](int slot) {
+        unroll<kSlots>([&](int slot) {
             if (has_slot(update_, slot)) body(slot);
         });
     }
 
     RunPlace place_of(int64_t block, int run) const {
-        const bool whole = entry_.aligned && block + kStateBlocksize <= end_;
+        const bool whole = chunk_.entry.aligned && block + kStateBlocksize <= chunk_.end;
         const int offset = run * kSweep + worker_.lane() * kLaneStride;
-        return {block + offset, int(end_ - block) - offset, whole};
+        return {block + offset, int(chunk_.end - block) - offset, whole};
     }
 
     AdvancedRun advance_run(int64_t block, const RunPlace& place) const {
         AdvancedRun run{};
-        run.old_param = place.load(entry_, NYBBLE_PARAMS, update_.param_dtype);
-        run.grad = place.load(entry_, NYBBLE_GRADS, update_.grad_dtype);
+        run.old_param = place.load(chunk_.entry, NYBBLE_PARAMS, update_.param_dtype);
+        run.grad = place.load(chunk_.entry, NYBBLE_GRADS, update_.grad_dtype);
         for_each_slot([&](int slot) {
             if constexpr (!kQuantized)
                 run.slots[slot] = place.load(state<float>(slot));
@@ -184,9 +144,9 @@ private:
     void store_param(const RunPlace& place, Values values) const {
         if (update_.stochastic) {
             unroll<kValues>(
-                [&](int i) { values[i] = round_at_random(values[i], place.hash(stream_, i)); });
+                [&](int i) { values[i] = round_at_random(values[i], place.hash(chunk_.stream, i)); });
         }
-        place.store(entry_, NYBBLE_PARAMS, update_.param_dtype, values);
+        place.store(chunk_.entry, NYBBLE_PARAMS, update_.param_dtype, values);
     }
 
     template <class ValuesOf>
@@ -199,7 +159,7 @@ private:
                                  is_packed() && square);
             if (worker_.lane() == 0) scale_of(block, slot) = scale;
         } else {
-            scale = control(NYBBLE_NEW_MAXIMA + slot);
+            scale = chunk_.control(NYBBLE_NEW_MAXIMA + slot);
         }
         const float reciprocal = reciprocal_of(scale);
         for_each_run([&](int run) {
@@ -211,7 +171,7 @@ private:
             Bytes codes;
             unroll<kValues>([&](int i) {
                 const float value = values[i] * reciprocal;
-                const uint32_t draw = place.hash(stream_, i) * slot_mixer(slot);
+                const uint32_t draw = place.hash(chunk_.stream, i) * slot_mixer(slot);
                 codes[i] =
                     square ? nibble_code<true>(value, draw) : nibble_code<false>(value, draw);
             });
@@ -220,33 +180,28 @@ private:
     }
 
     const Worker& worker_;
-    const StepArguments& arguments_;
     NybbleUpdate update_;
-    const int64_t tensor_;
-    const TensorEntry entry_;
+    const ChunkPlace chunk_;
     const StateDecoder decode_;
-    int64_t begin_, end_;
-    uint32_t stream_;
 };
 
 // In both kernels a sub-group takes a chunk.
-template <Kind kKind> void step_chunks(const Queue& queue, const StepArguments& arguments) {
-    using Held = typename Chunk<kKind>::Held;
-    constexpr int kResident = kKind == Kind::kAdam8bit ? 512 : 384;
-    launch_sub_groups<kResident>(queue, arguments.table.chunks, [=](Worker worker) {
+template <bool kQuantized> void step_chunks(const Queue& queue, const StepArguments& arguments) {
+    using Held = typename Chunk<kQuantized>::Held;
+    launch_sub_groups<384>(queue, arguments.table.chunks, [=](Worker worker) {
         Held own, *held = &own;
-        if constexpr (Chunk<kKind>::kHoldsLocally) held = &worker.local<Held>();
+        if constexpr (Chunk<kQuantized>::kHoldsLocally) held = &worker.local<Held>();
         if (worker.global_sub_group() < arguments.table.chunks)
-            Chunk<kKind>(worker, arguments).step(*held);
+            Chunk<kQuantized>(worker, arguments).step(*held);
     });
 }
 
-template <Kind kKind>
+template <bool kQuantized>
 void measure_chunks(const Queue& queue, const StepArguments& arguments, float* parts) {
     launch_sub_groups<512>(queue, arguments.table.chunks, [=](Worker worker) {
         const int64_t chunk = worker.global_sub_group();
         if (chunk < arguments.table.chunks)
-            Chunk<kKind>(worker, arguments).measure(parts + chunk * NYBBLE_MEASURES);
+            Chunk<kQuantized>(worker, arguments).measure(parts + chunk * NYBBLE_MEASURES);
     });
 }
 
@@ -279,14 +234,8 @@ int nybble_optimizer_step(int64_t context, const NybbleUpdate* update, const int
     return on_queue(context, [&](const Queue& queue) {
         check_handled(*update);
         const StepArguments arguments{*update, {table, tensors}, controls};
-        switch (kind_of(*update)) {
-        case Kind::kFloat:
-            return step_chunks<Kind::kFloat>(queue, arguments);
-        case Kind::kQuantized:
-            return step_chunks<Kind::kQuantized>(queue, arguments);
-        case Kind::kAdam8bit:
-            return step_chunks<Kind::kAdam8bit>(queue, arguments);
-        }
+        if (update->storage == NYBBLE_STATE_FLOAT) return step_chunks<false>(queue, arguments);
+        if (!try_adam8bit(queue, arguments)) step_chunks<true>(queue, arguments);
     });
 }
 
@@ -297,10 +246,10 @@ int nybble_optimizer_measure(int64_t context, const NybbleUpdate* update, const 
         check_handled(*update);
         const StepArguments arguments{*update, {table, tensors}, controls};
         float* parts = std::get<0>(temporaries<float>({arguments.table.chunks * NYBBLE_MEASURES}));
-        if (kind_of(*update) == Kind::kFloat)
-            measure_chunks<Kind::kFloat>(queue, arguments, parts);
+        if (update->storage == NYBBLE_STATE_FLOAT)
+            measure_chunks<false>(queue, arguments, parts);
         else
-            measure_chunks<Kind::kQuantized>(queue, arguments, parts);
+            measure_chunks<true>(queue, arguments, parts);
         gather_measures(queue, arguments.table, parts, out);
     });
 }

@@ -11,7 +11,10 @@
 
 namespace nybble {
 
-constexpr int kOptimizerChunk = Shape::kStretch;
+#ifndef CHUNK
+#define CHUNK 2
+#endif
+constexpr int kOptimizerChunk = CHUNK * Shape::kStretch;
 
 // A lane's run is shorter than in other streams, because it has up to seven numbers for each value.
 constexpr int kValues = std::min(kRun, 4), kSweep = kLanes * kValues;
@@ -60,6 +63,40 @@ struct TensorTable {
                 high = middle;
         }
         return low;
+    }
+};
+
+struct StepArguments {
+    NybbleUpdate update;
+    TensorTable table;
+    const float* controls;
+};
+
+// Where a chunk lies. Finding that out also folds its tensor's controls into `update`.
+class ChunkPlace {
+    const StepArguments& arguments_;
+    const int64_t tensor_;
+
+public:
+    const TensorEntry entry;
+    const int64_t begin, end;
+    const bool is_skipped;
+    uint32_t stream;
+
+    ChunkPlace(const StepArguments& arguments, int64_t chunk, NybbleUpdate& update)
+        : arguments_(arguments), tensor_(arguments.table.tensor_of(chunk)),
+          entry(arguments.table.entries[tensor_]),
+          begin((chunk - entry.first_chunk) * kOptimizerChunk),
+          end(std::min(begin + kOptimizerChunk, entry.rows[NYBBLE_COUNTS])),
+          is_skipped(update.live && control(NYBBLE_SKIP) != 0) {
+        const auto control_at = [&](int row) { return control(row); };
+        take_controls(update, control_at);
+        stream = first_counter(update, entry.rows[NYBBLE_STREAMS], control_at);
+    }
+
+    float control(int row) const {
+        const float* controls = arguments_.controls;
+        return controls ? controls[row * arguments_.table.tensors + tensor_] : 1.0f;
     }
 };
 
@@ -156,29 +193,31 @@ public:
         return is_signed ? decode<true>(codes, scale) : decode<false>(codes, scale);
     }
 
-private:
-    template <bool kSigned> Values decode(const Bytes& codes, float scale) const {
-        const auto line_at = [&](uint32_t exponent) {
+    template <bool kSigned> float entry(int code) const {
+        return dynamic_entry<kSigned>(float(code), [&](uint32_t exponent) {
             const uint32_t line = (exponent & 7) + 8 * kSigned;
             return Line<float>{slopes_[line], drops_[line]};
-        };
+        });
+    }
+
+private:
+    template <bool kSigned> Values decode(const Bytes& codes, float scale) const {
         Values values;
-        unroll<kValues>(
-            [&](int i) { values[i] = dynamic_entry<kSigned>(float(codes[i]), line_at) * scale; });
+        unroll<kValues>([&](int i) { values[i] = entry<kSigned>(codes[i]) * scale; });
         return values;
     }
 
     LaneTable<float> slopes_, drops_;
 };
 
-template <bool kSigned, bool kSquare> Bytes encode_run(const Values& values, float reciprocal) {
-    Bytes codes;
-    unroll<kValues>(
+template <bool kSigned, bool kSquare, int N> Pack<uint8_t, N> encode_run(const Pack<float, N>& values, float reciprocal) {
+    Pack<uint8_t, N> codes;
+    unroll<N>(
         [&](int i) { codes[i] = uint8_t(dynamic_code<kSigned, kSquare>(values[i] * reciprocal)); });
     return codes;
 }
 
-inline Bytes encode_state(const Values& values, NybbleRule rule, int slot, float reciprocal) {
+template <int N> Pack<uint8_t, N> encode_state(const Pack<float, N>& values, NybbleRule rule, int slot, float reciprocal) {
     if (!is_signed(rule, slot)) return encode_run<false, true>(values, reciprocal);
     if (is_square(rule, slot)) return encode_run<true, true>(values, reciprocal);
     return encode_run<true, false>(values, reciprocal);

@@ -9,8 +9,6 @@
 
 namespace nybble {
 
-constexpr int kTileItems = 256;
-
 // A panel has kWords words for each row of a, or for each column of b. Intel's units load a
 // fragment fastest from one unbroken stretch, and NVIDIA's from rows that begin in different banks.
 // kStride leads from one line of a fragment to the next.
@@ -46,33 +44,47 @@ template <int kColumns, int kWords, int kStripColumns> struct alignas(32) Packed
     }
 };
 
+// Units that load pieces of 16 bytes from anywhere need no padding: a row's pieces trade places.
+template <int kRows, int kWords> struct alignas(128) ShuffledPanel {
+    static constexpr int kStride = kWords;
+    static_assert(kWords == 16, "two rows must cover the banks");
+
+    uint32_t words[kRows * kWords];
+
+    static int place(unsigned row, unsigned word) { return row * kWords + (word ^ row / 2 % 4 * 4); }
+
+    void store(int row, int word, const Pack<uint32_t, 4>& four) {
+        Whole::store(words, place(row, word), four);
+    }
+};
+
 template <class Units, int kRows, int kWords>
 using PanelOfA = std::conditional_t<Units::kPacked, Panel<kRows, kWords, Units::kWords>,
-                                    Panel<kRows, kWords, kWords, 4>>;
+                 std::conditional_t<Units::kLoadsPieces, ShuffledPanel<kRows, kWords>, Panel<kRows, kWords, kWords, 4>>>;
 template <class Units, int kColumns, int kWords>
 using PanelOfB = std::conditional_t<Units::kPacked, PackedPanel<kColumns, kWords, Units::kN>,
                                     PanelOfA<Units, kColumns, kWords>>;
 
-// kDown x kAcross fragments of sums. Those of one column are kRowStep rows apart.
-template <class Units, int kDown, int kAcross, int kRowStep = Units::kM> class Patch {
+// kDown x kAcross fragments of sums.
+template <class Units, int kDown, int kAcross> class Patch {
 public:
     Patch(sycl::sub_group lanes, int row, int column) : lanes_(lanes), row_(row), column_(column) {
         unroll<kDown * kAcross>([&](int i) { Units::clear(lanes_, sums_[i]); });
     }
 
-    // Adds the products over kWords words from `first` on, in the first `down` rows of fragments.
+    // Adds the products over kWords words, in the first `down` rows of fragments.
     template <int kWords, class OfA, class OfB>
-    void multiply(const OfA& of_a, const OfB& of_b, int first = 0, int down = kDown) {
+    void multiply(const OfA& of_a, const OfB& of_b, int down = kDown) {
         constexpr int kTurns = kWords / Units::kWords;
 #pragma unroll(Units::kIsTwin ? 1 : kTurns)
         for (int turn = 0; turn < kTurns; ++turn) {
-            const int word = first + turn * Units::kWords;
+            const int word = turn * Units::kWords;
             typename Units::B b[kAcross];
-            unroll<kAcross>([&](int n) { load(b[n], of_b, column_ + n * Units::kN, word); });
+            unroll<kAcross>([&](int n) { Units::load(lanes_, b[n], of_b, column_ + n * Units::kN, word); });
             unroll<kDown>([&](int m) {
                 if (m >= down) return;
                 typename Units::A a;
-                load(a, of_a, row_ + m * kRowStep, word);
+                Units::load(lanes_, a, of_a, row_ + m * Units::kM, word);
                 unroll<kAcross>(
                     [&](int n) { Units::add_product(lanes_, sums_[m * kAcross + n], a, b[n]); });
             });
@@ -85,12 +97,6 @@ public:
     }
 
 private:
-    template <class Fragment, class Operand>
-    void load(Fragment& fragment, const Operand& panel, int row, int word) const {
-        Units::load(lanes_, fragment, panel.words + panel.place(row, word),
-                    Operand::kStride * Units::kInWord);
-    }
-
     sycl::sub_group lanes_;
     int row_, column_;
     typename Units::Sums sums_[kDown * kAcross];

@@ -9,10 +9,12 @@ from torch import nn
 
 import nybble
 from nybble.formats.four_bit import TABLES
+from nybble.formats.weight import FORMATS
 from nybble.formats.weights.four_bit import NF4
 from nybble.models.calibrate import gptq
 from nybble.models.evaluate.evaluation import evaluate
 from nybble.models.quantize.dequantize import float_weight
+from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import model_bytes
 
 from support import tiny_models
@@ -81,6 +83,22 @@ def test_scales_stay_positive_and_zeros_exact_after_nesting(layer_device, method
     layer = quantized(dense.to(layer_device), method=method, calibration=torch.randn(99, 64))
     assert (scales_by_value(state_of(layer), 512 * 64) > 0).all()
     assert not float_weight(layer, torch.float32)[5].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", FORMATS)
+def test_a_graph_rounds_panels_as_the_grid_does(quant, monkeypatch):
+    format, weight = Recipe(quant).format(), torch.randn(24, 288, device="cuda")
+    statistics = gptq.InputStatistics(correlated_inputs(500, 288).cuda(), False, format.is_rotated)
+
+    def rounded():
+        grid = format.grid(weight)
+        grid.fit(weight, statistics.importance())
+        return nybble.ops.dequantize(grid.pack(statistics.round(weight, grid)), torch.float32)
+
+    replayed = rounded()
+    monkeypatch.setattr(gptq, "PanelGraph", lambda grid: grid.round_panel)
+    assert torch.equal(replayed, rounded())
 
 
 def test_error_feedback_is_the_textbook_recursion(layer_device):

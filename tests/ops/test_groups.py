@@ -14,7 +14,7 @@ from nybble.nn import QuantizedEmbedding, QuantizedLinear
 from nybble.nn.quantized_parameter import PackedParameter
 
 from support.grouped import VARIANTS, random_weight
-from support.numerics import FLOATS, assert_same_bits
+from support.numerics import FLOATS, assert_same_bits, on_reference
 from support.products import assert_product
 
 
@@ -85,8 +85,9 @@ def test_a_scale_that_is_nan_stays_in_its_row(fast_device, variant):
 def test_the_largest_sums_in_fixed_point(fast_device, variant, size):
     weight, _ = random_weight(variant, 4, 512)
     weight.codes.fill_(255)
-    values = ops.dequantize(weight, torch.float32).to(fast_device)
-    weight, x = weight.map(lambda tensor: tensor.to(fast_device)), values[:1] * size
+    weight = weight.map(lambda tensor: tensor.to(fast_device))
+    values = on_reference(ops.dequantize, weight, torch.float32)
+    x = values[:1] * size
     assert_product(ops.linear(x, weight, None, True), x, values)
 
 

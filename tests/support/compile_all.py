@@ -246,9 +246,9 @@ def cuda_faults(target):
         for tile in tiles[-1:] if index else tiles:
             macros = reader.macros | {"COLUMNS": 4096}
             macros |= fused if tile.batch_tiles == 1 else {"PARTS": 3}
-            spilled = stack_bytes(cuda.compile_tile(target, tile, dtype, reader.header, **macros))
+            spilled = stack_bytes(cuda.compile_tile(target, tile, dtype, reader.headers, **macros))
             if spilled > (8 if index else 0):  # two words cost next to nothing
-                yield f"CUDA {tile} with {reader.header}: spills {spilled}"
+                yield f"CUDA {tile} with {reader.headers}: spills {spilled}"
     macros = {"NESTED": 1, "COLUMNS": 4096, "PARTS": 3}
     name = fp8.NAME
     if not target.is_hopper:

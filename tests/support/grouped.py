@@ -12,6 +12,7 @@ SIGNS = 0x9E3779B97F4A7C15
 VARIANTS = {
     "gptq": (4, 128, torch.float16, "zero_points"),
     "int4": (4, 64, torch.float32, "zero_points"),
+    "int4-groups-of-32": (4, 32, torch.float32, "zero_points"),
     "int4-rows": (4, 0, torch.bfloat16, "centered"),
     "gptq-8": (8, 128, torch.float16, "zero_points"),
     "q8_0": (8, 32, torch.float16, "centered"),

@@ -21,7 +21,7 @@ GPUS = {"acm-g10": 8, "bmg-g21": 16, "lnl-m": 16, "pvc": 16, "mtl-h": 0}
 # As the launcher gives them.
 OPTIONS = "-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required"
 # The general kernel for quantized optimizer state is two registers over on Meteor Lake.
-ALLOWED_SPILLS = {("mtl-h", "step_chunks<(Kind)1>"): 64}
+ALLOWED_SPILLS = {("mtl-h", "step_chunks<true>"): 64}
 MOST_LOCAL_MEMORY = 64 << 10
 FLOAT64_CAPABILITY = struct.pack("<2I", 2 << 16 | 17, 10)  # the instruction in SPIR-V
 

@@ -1,25 +1,37 @@
 """What the backends' planners for weights in groups share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from nybble.backends.plan import Operand, Plan, in_pytorch
+from nybble.backends.plan import Operand, Plan, Step, in_pytorch
 from nybble.formats.groups import Groups
 
 
 def in_stored_order(
-    plan: Plan, groups: Groups, x: Operand, bias: Operand | None, transpose: bool, out: Operand
+    plan: Plan,
+    groups: Groups,
+    x: Operand,
+    bias: Operand | None,
+    transpose: bool,
+    out: Operand,
+    reordering: Callable[[Plan, Operand, Operand, Operand], Step] | None = None,
 ) -> tuple[Operand, Operand | None, Operand]:
     """Return the input, bias and output of a kernel that knows nothing of the columns' `order`.
 
-    PyTorch does the indexing, since it checks the bounds.
+    A backend's own `reordering` picks the columns of one matrix, and must stay within its bounds.
     """
 
     def picked(operand: Operand) -> Operand:
         if groups.order is None:
             return operand
         copy = plan.temporary(operand.shape, operand.dtype)
-        plan.prologue.append(in_pytorch("reordering the input", _pick, operand, groups.order, copy))
+        operands = operand, groups.order, copy
+        if reordering and groups.order.shape[0] == 1:
+            plan.prologue.append(reordering(plan, *operands))
+        else:
+            plan.prologue.append(in_pytorch("reordering the input", _pick, *operands))
         return copy
 
     if transpose:

@@ -22,10 +22,10 @@ MAX_FUSED_BATCH = {"cpu": float("inf"), "cuda": MAX_NARROW_BATCH, "xpu": MAX_NAR
 _ORDERS = enum("NybbleOrder")
 
 
-def is_on_matrix_units(x: Operand, weight: PackedWeight) -> bool:
-    """These are the terms of `csrc/sycl/four_bit_units.h`."""
-    columns, is_aligned = weight.shape[1], weight.codes.data_ptr() % 8 == 0
-    fits = x.dtype.itemsize == 2 and columns % 16 == 0 and x.shape[-1] % 8 == 0 and is_aligned
+def is_on_matrix_units(x: Operand, weight: PackedWeight, run: int = 32) -> bool:
+    """These are the terms of `csrc/sycl/four_bit_units.h`. A lane reads `run` weights at a time."""
+    is_aligned = weight.shape[1] % run == 0 and weight.codes.data_ptr() % (run // 2) == 0
+    fits = x.dtype.itemsize == 2 and min(weight.shape) >= 8 and x.shape[-1] % 8 == 0 and is_aligned
     is_small = x.shape[:-1].numel() <= MAX_BATCH_ON_UNITS
     return fits and is_small and library_on(x.device).queue().matrix_columns > 0
 

@@ -36,7 +36,7 @@ def matmul_groups(
     if not _has_kernel(groups := Groups.of(weight)):
         return dequantized.matmul_dequantized(plan, x, weight, bias, transpose, out)
     x, bias, out = in_stored_order(plan, groups, x, bias, transpose, out)
-    if is_on_matrix_units(x, weight) or (transpose and batch <= MAX_NARROW_BATCH):
+    if is_on_matrix_units(x, weight, run=16) or (transpose and batch <= MAX_NARROW_BATCH):
         product = *typed(aligned(plan, x)), batch, transpose, *typed(bias), out
         return call("matmul_groups", *groups_arguments(groups), *product)
     # Most CPUs multiply 16-bit floats several times more slowly than float32.

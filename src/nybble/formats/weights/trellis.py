@@ -124,7 +124,7 @@ class _Grid(Grid):
         for rows in self.pieces() if ranks.numel() and not ranks.is_meta else ():
             wanted = self.shifted(matrix[rows], rows).view(-1, BLOCK).T.contiguous()
             scales = self._scales_for(wanted)
-            levels = self._search(wanted / as_divisor(scales), [1.0] * BLOCK, None)
+            levels = self._search(wanted / as_divisor(scales), wanted.new_ones(BLOCK), None)
             self.scales[rows] = scales.view_as(self.scales[rows])
             ranks[rows] = self.nearest(levels.T).view_as(ranks[rows])
         return ranks
@@ -136,7 +136,7 @@ class _Grid(Grid):
         scales = self._scales_for(wanted)
         self.scales.index_copy_(1, panel.columns[:1] // BLOCK, scales[:, None])
         values = torch.addmm(wanted, feedback, weights) / as_divisor(scales)
-        costs = (panel.costs / panel.costs.max()).flip(0).tolist()
+        costs = (panel.costs / panel.costs.max()).flip(0)
         levels = self._search(values, costs, feedback).flip(0)
         panel.weights.addcmul_(levels, scales, value=-1)
         return self.nearest(levels)
@@ -148,7 +148,7 @@ class _Grid(Grid):
         reach = peaks * powers.mean(0) ** (1 / 16) * _REACH[self._format.bits]
         return (reach / self._top).clamp_(max=_LARGEST_SCALE).to(torch.float8_e4m3fn).float()
 
-    def _search(self, values: Tensor, costs: list[float], feedback: Tensor | None) -> Tensor:
+    def _search(self, values: Tensor, costs: Tensor, feedback: Tensor | None) -> Tensor:
         """Return the levels [64, count] of the paths that cost least, by Viterbi's algorithm.
 
         A state is a path's last step and the one before it. With `feedback`, each level is taken
@@ -159,7 +159,7 @@ class _Grid(Grid):
         step, last, before = (bit.view(2, *[1] * after) for after in (3, 2, 1))
         tables = (2 * (step ^ before) + last) * _CELLS
         totals = values.new_full((2, 2, count), math.inf)
-        totals[0, 0] = 0
+        totals[0, 0].zero_()
         paths = torch.zeros_like(totals, dtype=torch.int64)
         chosen, pending = values.new_empty(BLOCK, 2, 2, count), values[:, None, None]
         for column, cost in enumerate(costs):
@@ -167,7 +167,7 @@ class _Grid(Grid):
             cells = (value * (_CELLS / 2 / self._top)).add_(_CELLS / 2).clamp_(0, _CELLS - 1)
             levels = self._nearest.take(cells.long() + tables)
             errors = value - levels
-            zero, one = torch.addcmul(totals, errors, errors, value=cost).unbind(2)
+            zero, one = torch.addcmul(totals, errors * cost, errors).unbind(2)
             totals, was_one = torch.minimum(zero, one), one < zero
             paths = torch.where(was_one, paths[:, 1], paths[:, 0]) | step[..., 0] << column
             share = was_one.float()  # `lerp` is quicker than `where`

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from nybble.formats import trellis
 from nybble.formats.grid import Grid, Panel
+from nybble.models.calibrate.panel_graph import PanelGraph
 
 # What is added to each entry of H's diagonal: a share of that entry, and one of the diagonal's
 # mean. It ties the result to the original weight, without which a few thousand tokens would be
@@ -83,6 +84,7 @@ class InputStatistics:
         # A column of `errors` holds its weights until it is done.
         errors = grid.shifted(matrix, slice(None)).T[self._order].contiguous()
         ranks = torch.empty_like(errors, dtype=torch.uint8)
+        round_panel = PanelGraph(grid) if errors.is_cuda else grid.round_panel
         for end in range(len(errors), 0, -_PANEL):
             start = max(0, end - _PANEL)
             diagonal = self._factor.diagonal()[start:end]
@@ -91,7 +93,7 @@ class InputStatistics:
             wanted = torch.addmm(errors[start:end], beyond, errors[end:])
             panel = Panel(self._order[start:end], errors[start:end], wanted, within, diagonal**2)
             with _threads_for_steps_on(wanted[0]):
-                ranks[start:end] = grid.round_panel(panel)
+                ranks[start:end] = round_panel(panel)
         return ranks[self._restore].T.contiguous()
 
 

@@ -40,7 +40,7 @@ def output_hessians(
 
     def add(name: str, gradient: Tensor) -> None:
         with torch.autocast("cpu", enabled=False):
-            square = gram(gradient.float().reshape(-1, gradient.shape[-1])).cpu()
+            square = gram(gradient.float().reshape(-1, gradient.shape[-1]))
         hessians[name] = square.add_(hessians.get(name, 0))
 
     def watch(name: str, module: nn.Module, args: Any, out: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def output_hessians(
                 hook = functools.partial(watch, target.name)
                 stack.enter_context(target.module.register_forward_hook(hook))
         backpropagate(model, parts, advance)
-    return {name: hessian for name, hessian in hessians.items() if hessian.isfinite().all()}
+    return {name: hessian.cpu() for name, hessian in hessians.items() if hessian.isfinite().all()}
 
 
 def round_in_sets(

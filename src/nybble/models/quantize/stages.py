@@ -49,6 +49,11 @@ class Stages:
         if self.plan.recipe.method != "distill":
             yield from self._rounded()
             return
+        with self._weights.read_often():
+            distilled = self._distilled()
+        yield from distilled
+
+    def _distilled(self) -> Iterator[tuple[list[Target], PackedWeight]]:
         batch: Any = self.plan.batch
         sampled = self.plan.journal.step("text", lambda: self._sampled(batch.first))
         for_rounding, for_tuning = sampled.chunk(2)
@@ -64,7 +69,7 @@ class Stages:
             f"distilled on {sampled.numel():,} tokens of the model's own text; "
             f"on some that were held out, tuning took KL from {before:.4f} to {after:.4f}"
         )
-        yield from zip((group for group, _ in rounded), tuned, strict=True)
+        return zip((group for group, _ in rounded), tuned, strict=True)
 
     def _note(self, note: str) -> None:
         self.plan = dataclasses.replace(self.plan, notes=(*self.plan.notes, note))

@@ -1,6 +1,7 @@
 """The float weights of a model, one at a time, whether they are in memory or left on disk."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,11 +18,25 @@ class Weights:
         self, on_disk: dict[nn.Module, Mapping[str, Tensor]] | None = None, device: Any = None
     ) -> None:
         self._on_disk, self._device = on_disk or {}, device
+        self._pinned: dict[tuple[nn.Module, str], Tensor] | None = None
+
+    @contextlib.contextmanager
+    def read_often(self) -> Iterator[None]:
+        """Meanwhile, keep what goes to a GPU in pinned memory, while half the host's is free."""
+        self._pinned = {} if torch.device(self._device or "cpu").type == "cuda" else None
+        try:
+            yield
+        finally:
+            self._pinned = None
 
     def read(self, module: nn.Module, attribute: str) -> Tensor:
         held: Any = module._parameters[attribute]
         if not held.is_meta or module not in self._on_disk:
             return held.detach()
+        if self._pinned is not None and (module, attribute) not in self._pinned and _has_room():
+            self._pinned[module, attribute] = self._on_disk[module][attribute].pin_memory()
+        if (pinned := (self._pinned or {}).get((module, attribute))) is not None:
+            return pinned.to(self._device, non_blocking=True).to(held.dtype)
         return self._on_disk[module][attribute].to(self._device, held.dtype)
 
     def device_of(self, target: Target) -> torch.device:
@@ -40,3 +55,10 @@ class Weights:
         """Raise now what `values_of` would raise later, if that costs no reading."""
         if target.module not in self._on_disk:
             self.values_of(target)
+
+
+def _has_room() -> bool:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return 2 * memory.available > memory.total

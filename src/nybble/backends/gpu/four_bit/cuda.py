@@ -89,14 +89,15 @@ def tile_for(
     """
     if not all(accepts(target, x, *pair) for pair in zip(weights, biases, strict=True)):
         return None
-    first, *others = cast(list[readers.Reader], [*map(readers.reader_of, weights)])
+    heights, batch = [weight.shape[-2] for weight in weights], x.shape[:-1].numel()
+    sizes = (1, heights * choices) if choices else (batch, heights)
+    found = [readers.reader_of(weight, is_single=sizes[0] == 1) for weight in weights]
+    first, *others = cast(list[readers.Reader], found)
     if (
         any(other.macros != first.macros for other in others)
         or math.prod(weights[0].shape) > MAX_WEIGHTS
     ):
         return None
-    heights, batch = [weight.shape[-2] for weight in weights], x.shape[:-1].numel()
-    sizes = (1, heights * choices) if choices else (batch, heights)
     return choose_tile(target, *sizes, x.shape[-1], is_gated, first.tallest)
 
 
@@ -149,11 +150,13 @@ def can_norm(tile: Tile, norm: Operand, offset: float) -> bool:
 
 
 def compile_tile(
-    target: Target, tile: Tile, dtype: torch.dtype, reader: str, **macros: int
+    target: Target, tile: Tile, dtype: torch.dtype, reader: tuple[str, ...], **macros: int
 ) -> bytes:
     """`macros` are COLUMNS, the `reader`'s, and any of PARTS, NORM, ACTIVATION and CHOSEN."""
     definitions = {
         "BITS": 4,
+        "HIGH_BITS": 0,
+        "PREFETCHES": int(__import__("os").environ.get("PREFETCHES", 1)),
         "IN_PLANES": 0,
         "NESTED": 0,
         "PARTS": 1,
@@ -163,7 +166,7 @@ def compile_tile(
     } | macros
     definitions |= zip(("ROW_TILES", "BATCH_TILES", "SINGLE", "WARPS"), tile, strict=True)
     definitions |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
-    headers = "copier.cuh", "slices.cuh", reader
+    headers = "copier.cuh", "slices.cuh", *reader
     return compile_kernel("four_bit_matmul", target, dtype, definitions, *headers)
 
 
@@ -181,7 +184,7 @@ def compile_kernel(
 
 @functools.cache
 def _kernel(
-    device: torch.device, tile: Tile, dtype: torch.dtype, reader: str, **macros: int
+    device: torch.device, tile: Tile, dtype: torch.dtype, reader: tuple[str, ...], **macros: int
 ) -> cuda.Kernel:
     code = compile_tile(target := target_of(device), tile, dtype, reader, **macros)
     return cuda.Kernel(device, code, "four_bit_matmul", 32 * tile.warps, tile.shared_bytes(target))
@@ -200,12 +203,12 @@ def project(
     extras: Extras,
     out: Operand,
 ) -> None:
-    reader: Any = readers.reader_of(weights[0])
+    reader: Any = readers.reader_of(weights[0], tile.is_single)
     batch, columns, choices = out.shape[:-1].numel(), x.shape[-1], extras.choices
     macros = reader.macros | {"COLUMNS": columns, "CHOSEN": choices is not None}
     macros |= {"PARTS": len(weights), "ACTIVATION": _ACTIVATIONS.index(extras.activation)}
     macros["NORM"] = 0 if extras.norm is None else 1 + int(extras.offset)
-    kernel = _kernel(plan.device, tile, x.dtype, reader.header, **macros)
+    kernel = _kernel(plan.device, tile, x.dtype, reader.headers, **macros)
     heights = [weight.shape[-2] for weight in weights]
 
     # The kernel's struct `Arguments`: pointers as operands, and the rest as bytes.

@@ -15,13 +15,13 @@ from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
 TALLEST = 8, 8, 2  # tiles of rows that have registers, beside 1, 2 and 4 tiles of inputs
-_GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets"
+_GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets", "high_bits"
 _DTYPES = None, torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
-_KINDS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Kind` in `read_groups.cuh`
+_KINDS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Kind` in `group_scales.cuh`
 
 
 class Reader(NamedTuple):
-    header: str
+    headers: tuple[str, ...]
     macros: dict[str, int]
     levels: Sequence[float]  # of the 16 codes
     scales: tuple[Any, ...]  # the fields of its struct of scales
@@ -29,13 +29,14 @@ class Reader(NamedTuple):
     oldest: int = 0  # capability
 
 
-def reader_of(weight: PackedWeight) -> Reader | None:
-    read = _BY_KERNEL.get(weight.format.product_kernel(True))
-    return (
-        read(weight)
-        if read and 0 not in weight.shape and weight.codes.data_ptr() % 16 == 0
-        else None
-    )
+def reader_of(weight: PackedWeight, is_single: bool = False) -> Reader | None:
+    """A weight that has a reader has one for a single input too, with the same `scales`."""
+    kernel = weight.format.product_kernel(True)
+    if 0 in weight.shape or weight.codes.data_ptr() % 16:
+        return None
+    if kernel == "matmul_groups":
+        return _of_groups(weight, is_single)
+    return _of_blocks(weight) if kernel == "matmul_4bit" else None
 
 
 def _of_blocks(weight: PackedWeight) -> Reader | None:
@@ -44,10 +45,12 @@ def _of_blocks(weight: PackedWeight) -> Reader | None:
         return None
     shift = struct.pack("I4x", max(scales.nested_blocksize.bit_length() - 1, 0))
     macros: dict[str, int] = {"BITS": 4, "NESTED": scales.nested_absmax is not None}
-    return Reader("read_blocks.cuh", macros, TABLES[weight.format.name], (*scales.tensors(), shift))
+    return Reader(
+        ("read_blocks.cuh",), macros, TABLES[weight.format.name], (*scales.tensors(), shift)
+    )
 
 
-def _of_groups(weight: PackedWeight) -> Reader | None:
+def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
     groups, size = Groups.of(weight), Groups.of(weight).group_size
     if groups.columns != weight.shape[-1]:
         return None
@@ -55,37 +58,34 @@ def _of_groups(weight: PackedWeight) -> Reader | None:
         return _of_trellis(groups)
     if groups.divisors is not None:
         return _of_nvfp4(groups)
-    tensors = [getattr(groups, name) for name in _GROUP_TENSORS]
-    kinds = [
-        _KINDS.get(None if item is None else item.dtype) for item in (groups.scales, groups.offsets)
-    ]
-    if (
-        groups.bits not in (4, 8)
-        or groups.order is not None
-        or (size != 32 and size % 64)
-        or groups.columns % size
-        or None in kinds
-        or any(item.data_ptr() % 8 for item in tensors if item is not None)
-    ):
+    tensors = tuple(getattr(groups, name) for name in _GROUP_TENSORS)
+    kinds = [_KINDS.get(getattr(item, "dtype", None)) for item in (groups.scales, groups.offsets)]
+    is_aligned = all(item.data_ptr() % 16 == 0 for item in tensors if item is not None)
+    if groups.order is not None or groups.columns % size or None in kinds or not is_aligned:
         return None
-    macros: dict[str, Any] = {
-        "BITS": groups.bits,
-        "GROUP": size,
-        "SCALES": kinds[0],
-        "OFFSETS": kinds[1],
-    }
-    macros |= {"IS_FLOAT": groups.is_float, "ZERO_POINT": groups.zero_point}
-    macros |= {"HAS_ZERO_POINTS": groups.zero_points is not None}
+    macros: dict[str, Any] = {"GROUP": size, "SCALES": kinds[0], "OFFSETS": kinds[1]}
+    macros |= {"ZERO_POINT": groups.zero_point, "HAS_ZERO_POINTS": groups.zero_points is not None}
     macros |= {"HAS_OUTER": groups.outer_scales is not None}
+    can_scale_sums = groups.bits in (4, 8) and (size == 32 or size % 64 == 0)
+    if _can_scale_weights(groups) and not (can_scale_sums and is_single):
+        macros |= {"BITS": 4, "HIGH_BITS": groups.bits - 4}
+        return Reader(("group_scales.cuh", "read_small_groups.cuh"), macros, E2M1, tensors, SMALL)
+    if not can_scale_sums:
+        return None
+    macros |= {"BITS": groups.bits, "IS_FLOAT": groups.is_float}
     tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0
-    return Reader(
-        "read_groups.cuh",
-        macros,
-        E2M1,
-        tuple(tensors),
-        tallest,
-        89 * (groups.is_float and groups.bits == 8),
-    )
+    oldest = 89 if groups.is_float and groups.bits == 8 else 0
+    return Reader(("group_scales.cuh", "read_groups.cuh"), macros, E2M1, tensors, tallest, oldest)
+
+
+SMALL = 8, 8, 0
+
+
+def _can_scale_weights(groups: Groups) -> bool:
+    """A lane has one word for the factors of 32 columns, and loads 8 bytes of scales at most."""
+    extras = sum(item is not None for item in (groups.zero_points, groups.offsets))
+    fits = {16: not extras and groups.scales.dtype.itemsize < 4, 32: extras < 2}
+    return groups.bits < 8 and not groups.is_float and fits.get(groups.group_size, False)
 
 
 def _of_nvfp4(groups: Groups) -> Reader | None:
@@ -97,18 +97,21 @@ def _of_nvfp4(groups: Groups) -> Reader | None:
         or groups.scales.data_ptr() % 16
     ):
         return None
-    return Reader("read_nvfp4.cuh", {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0))
+    return Reader(
+        ("read_nvfp4.cuh",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0)
+    )
 
 
 def _of_trellis(groups: Groups) -> Reader | None:
     if groups.scales.data_ptr() % 4:
         return None
     macros = {"BITS": groups.bits, "IN_PLANES": 1, "NESTED": 1, "SIGNS": trellis.SIGNS}
-    levels = trellis.level_of(torch.arange(16, device="cpu"), min(groups.bits, 3)).tolist()
-    return Reader("read_trellis.cuh", macros, levels, (groups.scales, groups.divisors), (8, 4, 0))
-
-
-_BY_KERNEL = {"matmul_4bit": _of_blocks, "matmul_groups": _of_groups}
+    ranks = torch.arange(16, device="cpu")
+    # The table of 4 bits has the lower half of the levels, from the middle down. Wider ones have none.
+    levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()
+    return Reader(
+        ("read_trellis.cuh",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0)
+    )
 
 
 def part_fields(weights: Sequence[PackedWeight], biases: Sequence[Operand | None]) -> Iterator[Any]:

@@ -7,7 +7,27 @@ from nybble.backends.gpu.blockwise.blocks import store_rounded
 from nybble.backends.gpu.experts.kernels import _expert_of, _locate_tile
 from nybble.backends.gpu.four_bit.kernels import _finish, _locate
 from nybble.backends.gpu.groups.decoding import levels_of, load_factors, load_pairs, load_values
+from nybble.backends.gpu.runtime.hopper import let_next_kernel_start, wait_for_previous_kernel
 from nybble.backends.gpu.runtime.split_sum import peek_counter
+
+
+@triton.jit
+def pick_columns(
+    x: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    COLUMNS: tl.constexpr,
+    VALUES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
+    let_next_kernel_start(OVERLAP)
+    wait_for_previous_kernel(OVERLAP)
+    wanted = tl.load(order + at % COLUMNS)
+    exists = (at < count) & (wanted >= 0) & (wanted < COLUMNS)
+    values = tl.load(x + at // COLUMNS * COLUMNS + wanted, mask=exists, other=float("nan"))
+    tl.store(out + at, values, mask=at < count)
 
 
 @triton.jit

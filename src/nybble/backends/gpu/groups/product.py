@@ -13,20 +13,27 @@ from nybble.backends import dequantized
 from nybble.backends.gpu.experts import product as experts
 from nybble.backends.gpu.four_bit import cuda
 from nybble.backends.gpu.groups.decoding import has_kernel, layout_of, run_length, tensors_of
-from nybble.backends.gpu.groups.kernels import decode_groups, experts_in_groups, narrow_groups
+from nybble.backends.gpu.groups.kernels import (
+    decode_groups,
+    experts_in_groups,
+    narrow_groups,
+    pick_columns,
+)
 from nybble.backends.gpu.runtime import split_sum
 from nybble.backends.gpu.runtime.fallback import attempt
+from nybble.backends.gpu.runtime.hopper import early_launch
 from nybble.backends.gpu.runtime.launch import all_registers, float_operands, launch
 from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.groups import in_stored_order, placed
-from nybble.backends.plan import Operand, Plan, aligned
+from nybble.backends.plan import Operand, Plan, Step, aligned
 from nybble.formats.groups import Groups
 from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
-MAX_FUSED_BATCH = 32
+MAX_FUSED_BATCH, MAX_CUDA_BATCH = 32, 64
 _MIN_FUSED_RUN = 32  # Triton 3.6 and 3.7 compile runs of 16 to wrong sums
 _DECODED = 16, 256  # the rows and columns of a program that dequantizes
+_REORDERED = 512  # values of a program
 _RESIDENT, _MIN_DEPTH = 4, 1024  # programs that fill a multiprocessor; the least share of a split
 
 
@@ -54,17 +61,28 @@ def matmul_groups(
 ) -> None:
     if not has_kernel(groups := Groups.of(weight)):
         return dequantized.matmul_dequantized(plan, x, weight, bias, transpose, out)
-    x, bias, out = in_stored_order(plan, groups, x, bias, transpose, out)
-    if transpose and x.shape[:-1].numel() <= MAX_FUSED_BATCH:
+    x, bias, out = in_stored_order(plan, groups, x, bias, transpose, out, _reordering)
+    if transpose and (batch := x.shape[:-1].numel()) <= MAX_CUDA_BATCH:
         format: Any = weight.format
         x, stored, target = aligned(plan, x), format.in_stored_order(weight), target_of(plan.device)
         tile = cuda.tile_for(target, x, [stored], [bias])
         if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, x, stored, bias, out):
             return
-        if target.has_fast_dot and groups.columns % _MIN_FUSED_RUN == 0:
+        if (
+            batch <= MAX_FUSED_BATCH
+            and target.has_fast_dot
+            and groups.columns % _MIN_FUSED_RUN == 0
+        ):
             return _fused(plan, x, groups, bias, out)
     _decode(plan, groups, matrix := plan.temporary(weight.shape, x.dtype))
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
+
+
+def _reordering(plan: Plan, x: Operand, order: Operand, out: Operand) -> Step:
+    columns, overlap = order.shape[1], early_launch(target_of(plan.device))
+    programs = block_count(x.numel(), _REORDERED)
+    sizes = {"COLUMNS": columns, "VALUES": _REORDERED}
+    return launch(plan, pick_columns, programs, x, order, out, x.numel(), **sizes, **overlap)
 
 
 def _fused(plan: Plan, x: Operand, groups: Groups, bias: Operand | None, out: Operand) -> None:

@@ -103,6 +103,8 @@ private:
     }
 
     __device__ void request_weights(u32 slot, int first, int turns, int half, bool wanted) {
+        const u32 weights = first * COLUMNS + turns * kTeam * kSlice;
+        if (HIGH_BITS && half) return reader_.request(*this, slot, weights, wanted);
         const bool has_piece = !IN_PLANES || 4 * half + lane_ % 8 / 2 < BITS;
         const u32 further = turns * kTeam * kSliceBytes + half * kItemBytes;
 #pragma unroll
@@ -110,7 +112,7 @@ private:
             copy_16(row / 4, slot + (lane_ ^ lane_ / 8 ^ row % 8) * 16 + row * 128,
                     packed_ + (first + row) * kRowBytes + further, wanted && has_piece);
         }
-        reader_.request(*this, slot, first * COLUMNS + turns * kTeam * kSlice, wanted && !half);
+        if (!HIGH_BITS) reader_.request(*this, slot, weights, wanted && !half);
     }
 
     Reader& reader_;

@@ -2,50 +2,16 @@
 //
 // A group's sum is scale * (levels . x) + shift * (the sum of x), where the shift comes from its
 // zero point and its offset. A whole number needs no table: 4 bits in the fraction of a float 16
-// give the level 16 + code, and 8 bits likewise give code - 128. The scales are too varied for the
-// ring. So a lane loads those of one block of 64 for the next tile, and a quad exchanges them.
+// give the level 16 + code, and 8 bits likewise give code - 128.
 //
-// The host defines SCALES and OFFSETS as a `Kind`, and IS_FLOAT, ZERO_POINT, HAS_ZERO_POINTS and
-// HAS_OUTER.
+// The host defines IS_FLOAT.
 
-enum Kind { kAbsent, kFloat32, kFloat16, kBfloat16, kWhole, kPowerOfTwo };
-
-struct GroupScales {
-    const u8 *scales, *zero_points, *offsets;
-    const u16 *outer_scales, *outer_offsets;
-};
-
-using Part = PartWith<GroupScales>;
-
-constexpr int kOwn = GROUP == 32 ? 2 : 1;                       // groups in a block
 constexpr int kSpan = SINGLE || GROUP % 128 ? 64 / kOwn : 128;  // columns that are scaled at once
 constexpr int kSpans = SINGLE ? 1 : kSlice / kSpan;
 
 constexpr int kLevelOfZero = BITS == 4 ? 16 : -128;
 constexpr bool kHasOwnShifts = HAS_ZERO_POINTS || OFFSETS;
 constexpr bool kHasShifts = !IS_FLOAT && (kHasOwnShifts || kLevelOfZero + ZERO_POINT != 0);
-
-__device__ constexpr u32 bytes_of(int kind) { return kind == kFloat32 ? 4 : kind < kWhole ? 2 : 1; }
-
-// They stay as they are stored, so that nothing waits for the load.
-template <u32 kBytes> __device__ uint2 load_own(const u8* all, size_t group) {
-    const u8* from = all + group * kBytes;
-    if (kOwn * kBytes == 8) return __ldca(reinterpret_cast<const uint2*>(from));
-    u32 word;
-    if (kOwn * kBytes == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
-    if (kOwn * kBytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(from));
-    if (kOwn * kBytes == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(word) : "l"(from));
-    return {word, 0};
-}
-
-__device__ float value_of(int kind, uint2 stored, int at) {
-    if (kind == kFloat32) return __uint_as_float(at ? stored.y : stored.x);
-    if (kind == kFloat16) return from_half(stored.x >> 16 * at);
-    if (kind == kBfloat16) return __uint_as_float(stored.x >> 16 * at << 16);
-    if (kind == kWhole) return static_cast<signed char>(stored.x >> 8 * at);
-    const u32 exponent = stored.x >> 8 * at & 255;  // 0 is a subnormal, and 255 is NaN
-    return __uint_as_float(exponent << 23 | (exponent % 255 == 0) << 22);
-}
 
 class Reader : public PlainCodes {
 public:
@@ -57,18 +23,17 @@ public:
         Factors upper[kOwn], lower[kOwn];
     };
 
-    __device__ static void prefetch_scales(const Part&, size_t, u32) {}
+    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32) {
+        GroupScales::prefetch_row(part, first_weight);
+    }
 
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         if (IS_FLOAT && BITS == 4) fill_pairs(tables, planes, true);
     }
 
     __device__ Reader(const Part* parts, u32 team, u32 first_row, u32 slice, Tables& tables)
-        : part_(parts[team]), row_(first_row + threadIdx.x % 32 / 4),
-          column_(slice * kSlice + threadIdx.x % 4 * 64),
-          pairs_(shared_address(tables.pairs) + threadIdx.x % 32 * 4) {
-        if (slice < kSlices) load_tile(0, column_);
-    }
+        : part_(parts[team]), stored_(part_, first_row, slice),
+          pairs_(shared_address(tables.pairs) + threadIdx.x % 32 * 4) {}
 
     __device__ void finish(Tables&) const {}
 
@@ -78,11 +43,7 @@ public:
 #pragma unroll
         for (int at = 0; at < kPieces * BATCH_TILES; ++at) {
             uint4& x = held[at % kPieces][at / kPieces];
-            // A word's nibbles are paired with those in its other half.
-            if (!IS_FLOAT && BITS == 4) {
-                x = {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632),
-                     permute(x.y, x.w, 0x5410), permute(x.y, x.w, 0x7632)};
-            }
+            if (!IS_FLOAT && BITS == 4) x = paired_like_nibbles(x);
             // The two columns of a block each take one of its groups.
             if (SINGLE && kOwn == 2 && threadIdx.x / 4 % 2 != at) x = {};
         }
@@ -98,19 +59,15 @@ public:
         }
     }
 
-    __device__ void next_slice() { column_ += kTeam * kSlice; }
+    __device__ void next_slice() { stored_.next_slice(); }
 
     __device__ Scales scales_in(u32, int tile, bool has_next_slice) {
         Scales scales;
 #pragma unroll
         for (int at = 0; at < kOwn; ++at)
-            scales.upper[at] = factors_of(stored_[0], at),
-            scales.lower[at] = factors_of(stored_[1], at);
-        if (tile + 1 < ROW_TILES) {
-            load_tile(tile + 1, column_);
-        } else {
-            load_tile(0, column_ + has_next_slice * kTeam * kSlice);
-        }
+            scales.upper[at] = factors_of(stored_.rows[0], at),
+            scales.lower[at] = factors_of(stored_.rows[1], at);
+        stored_.load_after(tile, has_next_slice);
         return scales;
     }
 
@@ -156,33 +113,9 @@ public:
     }
 
 private:
-    struct Stored {
-        uint2 scales, zero_points, offsets;
-        u16 outer_scale, outer_offset;
-    };
-
-    __device__ void load_tile(int tile, u32 column) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const u32 further = 16 * tile + 8 * half;
-            const u32 group = (row_ + further) * (COLUMNS / GROUP) + column / GROUP;
-            const u32 outer = (row_ + further) * kSlices + column / kSlice;
-            Stored& to = stored_[half];
-            to.scales = load_own<bytes_of(SCALES)>(part_.scales, group);
-            if (HAS_ZERO_POINTS) to.zero_points = load_own<1>(part_.zero_points, group);
-            if (OFFSETS) to.offsets = load_own<bytes_of(OFFSETS)>(part_.offsets, group);
-            if (HAS_OUTER) to.outer_scale = __ldca(part_.outer_scales + outer);
-            if (HAS_OUTER && OFFSETS) to.outer_offset = __ldca(part_.outer_offsets + outer);
-        }
-    }
-
-    __device__ static Factors factors_of(const Stored& stored, int at) {
-        const auto outer = [](u16 half) { return HAS_OUTER ? from_half(half) : 1; };
-        const float scale = value_of(SCALES, stored.scales, at) * outer(stored.outer_scale);
-        const float zero = HAS_ZERO_POINTS ? stored.zero_points.x >> 8 * at & 255 : ZERO_POINT;
-        const float shift = -(kLevelOfZero + zero) * scale;
-        if (!OFFSETS) return {scale, shift};
-        return {scale, shift + value_of(OFFSETS, stored.offsets, at) * outer(stored.outer_offset)};
+    __device__ static Factors factors_of(const BlockOfGroups& row, int at) {
+        const float scale = row.scale(at), shift = -(kLevelOfZero + row.zero(at)) * scale;
+        return {scale, OFFSETS ? shift + row.offset(at) : shift};
     }
 
     __device__ static Factors from_lane(Factors own, int lane) {
@@ -223,13 +156,7 @@ private:
         const auto pair = [](u32 word, int nibble) {
             constexpr int kPlace = ELEMENT[0] == 'b' ? 3 : 6;
             constexpr u32 kSixteens = ELEMENT[0] == 'b' ? 0x41804180 : 0x4C004C00;
-            const int gap = 4 * nibble - kPlace;
-            u32 both;  // (a & b) | c
-            asm("lop3.b32 %0, %1, %2, %3, 0xEA;"
-                : "=r"(both)
-                : "r"(gap < 0 ? word << -gap : word >> gap), "r"(0xF000F << kPlace),
-                  "r"(kSixteens));
-            return both;
+            return with_bits(kSixteens, word, 4 * nibble, kPlace, 0xF000F);
         };
         const u32 upper = step < 2 ? words.x : words.z, lower = step < 2 ? words.y : words.w;
         const int nibble = step % 2 * 2;
@@ -238,7 +165,7 @@ private:
     }
 
     const Part& part_;
-    u32 row_, column_, pairs_;
-    Stored stored_[2] = {};
+    GroupScales stored_;
+    u32 pairs_;
     float2 input_sums_[kSpans][BATCH_TILES];
 };

@@ -2,8 +2,8 @@
 //
 // It rotates the inputs instead of the weights, once for all tiles of a slice. A lane then has 16
 // neighbouring columns of each block, and takes their bits from each plane. Transposing those gives
-// ranks: in nibbles, which the table decodes in pairs, or beyond 3 bits in bytes, whose levels are
-// computed. The scales come through the ring, as nested ones do.
+// ranks: in nibbles, which the table decodes in pairs, or beyond 4 bits in bytes, whose levels are
+// computed. The ranks of 4 bits fit a nibble without their sign. The scales come through the ring, as nested ones do.
 //
 // The host defines SIGNS.
 
@@ -14,15 +14,17 @@ struct TrellisScales {
 
 using Part = PartWith<TrellisScales>;
 
-constexpr int kField = BITS <= 3 ? 4 : 8;  // the bits that a rank is put into
+constexpr int kField = BITS <= 4 ? 4 : 8;  // the bits that a rank is put into
+constexpr bool kHasSignApart = BITS == 4;
 // A byte holds 2 * rank + 1, unless that is too much for the fraction of a bfloat16.
-constexpr int kLowest = BITS == 4 || BITS == 5;
+constexpr int kLowest = BITS == 5;
+constexpr int kWords = kField + kHasSignApart;
 
 class Reader {
 public:
     using Scales = FourScales;
     // For each of a lane's rows and each two blocks, a word for each bit of the ranks.
-    using Codes = u32[2][2][kField];
+    using Codes = u32[2][2][kWords];
 
     __device__ static void prefetch_scales(const Part&, size_t, u32) {}
 
@@ -89,7 +91,7 @@ public:
                              float4 (&totals)[BATCH_TILES], int tile) const {
 #pragma unroll
         for (int block = 0; block < 4; ++block) {
-            u32(&upper)[kField] = codes[0][block / 2], (&lower)[kField] = codes[1][block / 2];
+            u32(&upper)[kWords] = codes[0][block / 2], (&lower)[kWords] = codes[1][block / 2];
             if (block % 2 == 0) transpose(upper), transpose(lower);
             float4 sums[BATCH_TILES] = {};
 #pragma unroll
@@ -111,18 +113,6 @@ public:
     }
 
 private:
-    __device__ static u32 packed(float low, float high) {
-#if IS_TURING
-        return rounded(low) | u32(rounded(high)) << 16;
-#else
-        u32 both;
-        asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-        return both;
-#endif
-    }
-
-    __device__ static u32 twice(float value) { return packed(value, value); }
-
     // The first of a lane's 16 columns that is in its pair number `pair`, and the gap to the other.
     __device__ static constexpr int first_of(int pair) {
         return kField == 4 ? pair / 2 + pair % 2 * 8 : pair;
@@ -158,7 +148,7 @@ private:
             return column & 4 ? low - high : low + high;
         };
         const auto pair = [&](int at) {
-            return packed(value(first_of(at)), value(first_of(at) + kGap));
+            return rounded_pair(value(first_of(at)), value(first_of(at) + kGap));
         };
         first = {pair(0), pair(1), pair(2), pair(3)};
         second = {pair(4), pair(5), pair(6), pair(7)};
@@ -176,9 +166,10 @@ private:
     }
 
     // Afterwards, field n of word j is that of the column kField * n + j.
-    __device__ static void transpose(u32 (&words)[kField]) {
+    __device__ static void transpose(u32 (&words)[kWords]) {
 #pragma unroll
         for (int bit = 0; bit < kField; ++bit) {
+            if (kHasSignApart) words[bit] ^= ~words[kWords - 1];  // which counts from the middle
             if (bit < kLowest) words[bit] = ~0u;
             if (bit > kLowest + BITS) words[bit] = 0;
         }
@@ -201,8 +192,14 @@ private:
         return inside;
     }
 
-    __device__ u32 pair_of(const u32 (&words)[kField], int block, int pair) const {
-        if (kField == 4) return look_up<u32>(words[pair / 2], 2 * block + pair % 2, 128, pairs_);
+    __device__ u32 pair_of(const u32 (&words)[kWords], int block, int pair) const {
+        if (kField == 4) {
+            const u32 levels = look_up<u32>(words[pair / 2], 2 * block + pair % 2, 128, pairs_);
+            if (!kHasSignApart) return levels;
+            // The table has the levels below zero. A rank's top bit turns the sign.
+            const u32 tops = permute(words[kWords - 1], words[kWords - 1] >> kGap, block ? 0x7632 : 0x5410);
+            return levels ^ (tops << 15 - first_of(pair) & 0x80008000);
+        }
         // In the floats from `kWhole` on, the last bit counts one.
         constexpr int kWhole = ELEMENT[0] == 'b' ? 128 : 1024, kLevels = 2 << BITS;
         // A constant that the assembler saw would be moved at each use.

@@ -6,7 +6,7 @@ constexpr u32 kThreads = 32 * WARPS, kRows = 16 * ROW_TILES, kBatch = 8 * BATCH_
 constexpr u32 kTeams = ACTIVATION ? 2 : 1, kTeam = WARPS / kTeams;  // a team shares a weight
 constexpr u32 kSlice = 256, kSlices = COLUMNS / kSlice;
 // A slot holds 128 bytes of 16 rows of W with their scales, or half a slice of 8 rows of x.
-constexpr int kInputItems = SINGLE ? 0 : 2 * BATCH_TILES, kTileItems = (BITS + 3) / 4;
+constexpr int kInputItems = SINGLE ? 0 : 2 * BATCH_TILES, kTileItems = (BITS + HIGH_BITS + 3) / 4;
 constexpr int kItems = kInputItems + ROW_TILES * kTileItems;
 // A row that is IN_PLANES has one for each bit, and a slot then holds 32 bytes of up to four.
 constexpr u32 kPlaneBytes = COLUMNS / 8, kRowBytes = kPlaneBytes * BITS;
@@ -62,7 +62,7 @@ __device__ uint4 load_matrices(u32 address) {
 
 // For the readers whose lanes take their words of the codes as they are.
 struct PlainCodes {
-    using Codes = uint4[4 * kTileItems];
+    using Codes = uint4[(BITS + 3) / 4 * 4];
 
     __device__ static void read_codes(u32 slot, int half, Codes& words) {
         const u32 lane = threadIdx.x % 32;

@@ -75,6 +75,18 @@ __device__ u16 rounded(float value) {
     return stored;
 }
 
+__device__ u32 rounded_pair(float low, float high) {
+#if IS_TURING
+    return rounded(low) | u32(rounded(high)) << 16;
+#else
+    u32 both;
+    asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+#endif
+}
+
+__device__ u32 twice(float value) { return rounded_pair(value, value); }
+
 __device__ float from_half(u16 stored) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
