@@ -3,6 +3,7 @@
 // matrix to 16. Without `transpose`, the product takes only what matrix units can multiply.
 #include "sycl/four_bit_units.h"
 #include "sycl/lane_table.h"
+#include "sycl/trellis.h"
 
 namespace nybble {
 namespace {
@@ -29,9 +30,7 @@ private:
         if (type == NYBBLE_SCALE_INT8) return int8_t(byte);
         if (type == NYBBLE_SCALE_UINT8)  // a power of two, of which the least is subnormal
             return bit_cast<float>(byte == 255 ? kNaN : byte ? byte << 23 : 1u << 22);
-        // E4M3 is the top of a float16 whose exponent is too small by 8.
-        const Half half{uint16_t((byte & 128) << 8 | (byte & 127) << 7)};
-        return (byte & 127) == 127 ? bit_cast<float>(kNaN) : widen(half) * 256;
+        return widen_e4m3(byte);
     }
 };
 
@@ -95,6 +94,10 @@ GroupedNibbles describe(const NybbleGroups& layout, const uint8_t* codes, const 
             int(ceil_div(layout.columns, layout.group_size)),
             layout.zero_point,
             table};
+}
+
+trellis::Codes describe_trellis(const NybbleGroups& layout, const uint8_t* codes, const void* scales, const float* divisors) {
+    return {reinterpret_cast<const uint32_t*>(codes), static_cast<const uint8_t*>(scales), divisors, layout.bits, int(ceil_div(layout.columns, trellis::kBlock))};
 }
 
 constexpr int kWordCodes = 8;
@@ -201,6 +204,8 @@ int nybble_dequantize_groups(int64_t context, const NybbleGroups* layout, const 
                              NybbleDtype dtype) {
     using namespace nybble;
     return on_queue(context, [&](const Queue& queue) {
+        if (layout->is_trellis)
+            return trellis::dequantize(queue, describe_trellis(*layout, codes, scales, divisors), layout->rows, int(layout->columns), {out, dtype});
         const auto weights = describe(*layout, codes, scales, zero_points, offsets, outer_scales,
                                       outer_offsets, divisors);
         dequantize_groups(queue, weights, layout->rows, int(layout->columns), {out, dtype});
@@ -213,6 +218,13 @@ int nybble_matmul_groups(int64_t context, const NybbleGroups* layout, const uint
                          const float* divisors, const void* x, NybbleDtype dtype, int64_t batch,
                          int64_t transpose, const void* bias, NybbleDtype bias_dtype, void* out) {
     using namespace nybble;
+    if (layout->is_trellis) {
+        return on_queue(context, [&](const Queue& queue) {
+            if (!transpose) throw std::invalid_argument("trellis codes must be decoded for this product");
+            const ProductOf<trellis::Codes> product{{batch, layout->columns, layout->rows}, describe_trellis(*layout, codes, scales, divisors), {bias, bias_dtype}, {out, dtype}};
+            with_batch_tile(batch, [&](auto rows) { trellis::multiply<rows>(queue, {x, dtype}, product); });
+        });
+    }
     return on_queue(context, dtype, [&](const Queue& queue, auto type) {
         const ProductOf<GroupedNibbles> product{{batch, transpose ? layout->columns : layout->rows,
                                                  transpose ? layout->rows : layout->columns},

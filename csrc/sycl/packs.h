@@ -99,6 +99,12 @@ template <class T> float widen(T value) {
         return to_float(value);
 }
 
+// E4M3 is the top of a float16 whose exponent is too small by 8.
+inline float widen_e4m3(uint32_t byte) {
+    const Half half{uint16_t((byte & 128) << 8 | (byte & 127) << 7)};
+    return (byte & 127) == 127 ? bit_cast<float>(0x7fc00000) : widen(half) * 256;
+}
+
 template <class T> T narrow(float value) {
     if constexpr (std::is_same_v<T, Half>)
         return sycl::bit_cast<Half>(sycl::half(value));

@@ -137,3 +137,12 @@ def test_the_environment_can_turn_matrix_units_off(device, monkeypatch):
     library = type(usual)(usual.symbols._name, device)
     assert library.queue().matrix_columns == 0
     assert "matrix units" not in library.describe_device()
+
+
+@pytest.mark.parametrize("variant", ["trellis2", "trellis4"])
+def test_trellis_codes_have_kernels(device, variant):
+    weight, values = random_weight(variant, 9, 2100, device)
+    for batch, kernel in ((16, "matmul_groups"), (17, "dequantize_groups")):
+        x = torch.randn(batch, 2100).to(device, torch.bfloat16)
+        assert kernel in str(ops.linear.plan(x, weight, None, True))
+        assert_product(ops.linear(x, weight, None, True), x, values)

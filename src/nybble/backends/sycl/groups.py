@@ -1,4 +1,4 @@
-"""Weights in groups. Plain codes of 4 bits have kernels, and PyTorch decodes the others."""
+"""Weights in groups. Codes of 4 bits and trellis codes have kernels, and PyTorch decodes the others."""
 
 import torch
 
@@ -13,9 +13,9 @@ from nybble.formats.weight import PackedWeight
 
 
 def _has_kernel(groups: Groups) -> bool:
-    fits = (groups.columns | groups.group_size) % 16 == 0 and groups.codes.data_ptr() % 8 == 0
+    fits = groups.is_trellis or (groups.bits == 4 and (groups.columns | groups.group_size) % 16 == 0)
     is_countable = min(groups.rows, groups.columns) > 0 and groups.rows | groups.columns < 1 << 30
-    return groups.bits == 4 and not groups.is_trellis and fits and is_countable
+    return fits and is_countable and groups.codes.data_ptr() % 8 == 0
 
 
 def dequantize_groups(call: Calls, weight: PackedWeight, dtype: torch.dtype, out: Operand) -> None:
@@ -36,7 +36,8 @@ def matmul_groups(
     if not _has_kernel(groups := Groups.of(weight)):
         return dequantized.matmul_dequantized(plan, x, weight, bias, transpose, out)
     x, bias, out = in_stored_order(plan, groups, x, bias, transpose, out)
-    if is_on_matrix_units(x, weight, run=16) or (transpose and batch <= MAX_NARROW_BATCH):
+    is_on_units = not groups.is_trellis and is_on_matrix_units(x, weight, run=16)
+    if is_on_units or (transpose and batch <= MAX_NARROW_BATCH):
         product = *typed(aligned(plan, x)), batch, transpose, *typed(bias), out
         return call("matmul_groups", *groups_arguments(groups), *product)
     # Most CPUs multiply 16-bit floats several times more slowly than float32.
