@@ -1,4 +1,4 @@
-"""The SYCL kernel that quantizes whole tiles, on values that other tests have only in small tensors."""
+"""The SYCL kernel that quantizes whole tiles. Other tests have such values in small tensors."""
 
 import pytest
 import torch

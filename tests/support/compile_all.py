@@ -238,10 +238,10 @@ def cuda_faults(target):
     """The tallest tiles need the most registers. The other readers have fewest with 16 warps."""
     dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
     fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
-    names = "q4_k", "nvfp4", "trellis3", "trellis6"
+    names = "q4_k", "q6_k", "nvfp4", "trellis4", "trellis6"
     others = [random_weight(name, 1, 4096)[0] for name in names]
     for index, weight in enumerate(variants([packed(NF4, NESTED), *others])):
-        reader = readers.reader_of(weight)
+        reader = readers.reader_of(weight, is_single=True)
         tiles = [*{tile[1:]: tile for tile in cuda.tiles_for(target, reader.tallest)}.values()]
         for tile in tiles[-1:] if index else tiles:
             macros = reader.macros | {"COLUMNS": 4096}

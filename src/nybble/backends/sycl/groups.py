@@ -1,4 +1,4 @@
-"""Weights in groups. Codes of 4 bits and trellis codes have kernels, and PyTorch decodes the others."""
+"""Weights in groups. 4-bit and trellis codes have kernels, and PyTorch decodes the others."""
 
 import torch
 
@@ -13,7 +13,9 @@ from nybble.formats.weight import PackedWeight
 
 
 def _has_kernel(groups: Groups) -> bool:
-    fits = groups.is_trellis or (groups.bits == 4 and (groups.columns | groups.group_size) % 16 == 0)
+    fits = groups.is_trellis or (
+        groups.bits == 4 and (groups.columns | groups.group_size) % 16 == 0
+    )
     is_countable = min(groups.rows, groups.columns) > 0 and groups.rows | groups.columns < 1 << 30
     return fits and is_countable and groups.codes.data_ptr() % 8 == 0
 

@@ -11,7 +11,7 @@ from nybble.formats.grid import Grid, Panel
 
 @dataclasses.dataclass
 class _Recorder:
-    """cuBLAS keeps a workspace for each stream, and PyTorch a pool for each graph: so they share."""
+    """What graphs share, since each stream keeps a workspace, and each pool its memory."""
 
     stream: torch.cuda.Stream
     last: torch.cuda.CUDAGraph | None = None  # which keeps the pool alive
@@ -56,7 +56,7 @@ class PanelGraph:
             if panel.weights.shape[1] > recorder.most_rows:
                 recorder.most_rows = panel.weights.shape[1]
                 torch.cuda.empty_cache()  # the pool will grow, and a capture cannot make room
-            pool = recorder.last and recorder.last.pool()
+            pool = recorder.last.pool() if recorder.last else None
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self._ranks = self._grid.round_panel(self._held)

@@ -66,12 +66,13 @@ class Extras(NamedTuple):
 
 def tiles_for(target: Target, tallest: Sequence[int] = readers.TALLEST) -> list[Tile]:
     """As many rows as the registers and the shared memory have room for."""
+    one, two, four, single = tallest
     if target.capability < 80:  # where the copies wait in registers
-        tallest = tallest[0], tallest[1] - 3, 0
-    limits = zip((1, 2, 4), tallest, strict=True)
-    tiles = [Tile(rows, batch) for batch, most in limits for rows in range(1, most + 1)]
-    widths = (8, 16) if target.shared_bytes >= _TABLE_BYTES + _ALL_SLOTS * _SLOT_BYTES else (8,)
-    tiles += [Tile(rows, 1, True, warps) for warps in widths for rows in range(1, 9)]
+        two, four = two - 3, 0
+    if target.shared_bytes < _TABLE_BYTES + _ALL_SLOTS * _SLOT_BYTES:
+        single = 0
+    kinds = Tile(one, 1), Tile(two, 2), Tile(four, 4), Tile(one, 1, True), Tile(single, 1, True, 16)
+    tiles = [x._replace(row_tiles=rows) for x in kinds for rows in range(1, x.row_tiles + 1)]
     return [tile for tile in tiles if tile.shared_bytes(target) <= target.shared_bytes]
 
 

@@ -14,7 +14,8 @@ from nybble.formats.groups import E2M1, OPTIONAL, Groups
 from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
-TALLEST = 8, 8, 2  # tiles of rows that have registers, beside 1, 2 and 4 tiles of inputs
+# Tiles of rows that have registers: beside 1, 2 and 4 tiles of inputs, and with 16 warps.
+TALLEST = 8, 8, 2, 8
 _GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets", "high_bits"
 _DTYPES = None, torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
 _KINDS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Kind` in `group_scales.cuh`
@@ -25,7 +26,7 @@ class Reader(NamedTuple):
     macros: dict[str, int]
     levels: Sequence[float]  # of the 16 codes
     scales: tuple[Any, ...]  # the fields of its struct of scales
-    tallest: tuple[int, int, int] = TALLEST
+    tallest: tuple[int, int, int, int] = TALLEST
     oldest: int = 0  # capability
 
 
@@ -69,16 +70,14 @@ def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
     can_scale_sums = groups.bits in (4, 8) and (size == 32 or size % 64 == 0)
     if _can_scale_weights(groups) and not (can_scale_sums and is_single):
         macros |= {"BITS": 4, "HIGH_BITS": groups.bits - 4}
-        return Reader(("group_scales.cuh", "read_small_groups.cuh"), macros, E2M1, tensors, SMALL)
+        tallest = 8, 8, 0, 7 if groups.bits < 6 else 4
+        return Reader(("group_scales.cuh", "read_small_groups.cuh"), macros, E2M1, tensors, tallest)
     if not can_scale_sums:
         return None
     macros |= {"BITS": groups.bits, "IS_FLOAT": groups.is_float}
-    tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0
+    tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0, 7
     oldest = 89 if groups.is_float and groups.bits == 8 else 0
     return Reader(("group_scales.cuh", "read_groups.cuh"), macros, E2M1, tensors, tallest, oldest)
-
-
-SMALL = 8, 8, 0
 
 
 def _can_scale_weights(groups: Groups) -> bool:
@@ -98,7 +97,7 @@ def _of_nvfp4(groups: Groups) -> Reader | None:
     ):
         return None
     return Reader(
-        ("read_nvfp4.cuh",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0)
+        ("read_nvfp4.cuh",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0, 8)
     )
 
 
@@ -107,10 +106,10 @@ def _of_trellis(groups: Groups) -> Reader | None:
         return None
     macros = {"BITS": groups.bits, "IN_PLANES": 1, "NESTED": 1, "SIGNS": trellis.SIGNS}
     ranks = torch.arange(16, device="cpu")
-    # The table of 4 bits has the lower half of the levels, from the middle down. Wider ones have none.
+    # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()
     return Reader(
-        ("read_trellis.cuh",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0)
+        ("read_trellis.cuh",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0, 8)
     )
 
 

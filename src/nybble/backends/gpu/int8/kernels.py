@@ -50,7 +50,9 @@ def _prefetch_starts(weight: tl.tensor, N: tl.tensor, K: tl.tensor, BYTES: tl.co
     for first in range(tl.program_id(0) * 256, N * LINES, tl.num_programs(0) * 256):
         line = tl.minimum(first + tl.arange(0, 256), N * LINES - 1)
         places = weight + (line // LINES).to(tl.int64) * K + line % LINES * 128
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [places], tl.int32, False, 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [places], tl.int32, False, 1
+        )
 
 
 @triton.jit(do_not_specialize=["stamp", "M"])

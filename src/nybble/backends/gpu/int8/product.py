@@ -45,7 +45,12 @@ def _chunk(columns: int, most: int) -> int:
 
 
 def _quantize(
-    plan: Plan, values: Operand, threshold: float, outs: tuple[Any, Operand, Any], stamp: int, weight: Any = None
+    plan: Plan,
+    values: Operand,
+    threshold: float,
+    outs: tuple[Any, Operand, Any],
+    stamp: int,
+    weight: Any = None,
 ) -> Step:
     """`outs` are the codes, each row's absmax, and the marks of the outlier columns or None."""
     columns, rows = values.shape[-1], outs[1].numel()
@@ -54,7 +59,16 @@ def _quantize(
         plan,
         kernels.quantize_rows,
         max(rows, 128) if AHEAD and weight else rows,
-        *(values, *outs, columns, float(threshold), stamp, weight, rows, weight.shape[0] if weight else 0),
+        *(
+            values,
+            *outs,
+            columns,
+            float(threshold),
+            stamp,
+            weight,
+            rows,
+            weight.shape[0] if weight else 0,
+        ),
         AHEAD=AHEAD if weight else 0,
         CHUNK=chunk,
         num_warps=min(chunk // 512, 16),
@@ -139,7 +153,9 @@ def tiled_linear(
     codes = plan.scratch((round_up(batch, tile.batch), columns), torch.int8)
     absmax = plan.scratch((batch,), torch.float32)
     marks = split_sum.unstamped(plan, columns) if threshold > 0 else None
-    plan.prologue.append(_quantize(plan, x, threshold, (codes, absmax, marks), split_sum.STAMP, weight))
+    plan.prologue.append(
+        _quantize(plan, x, threshold, (codes, absmax, marks), split_sum.STAMP, weight)
+    )
     outliers = _gather(plan, tile, x, codes, absmax, marks, weight) if marks else _NO_OUTLIERS
     scaling = absmax, row_scales, bias
     _multiply(plan, tile, splits, (1, batch), codes, weight, out, scaling, outliers)
