@@ -49,36 +49,49 @@ NYBBLE_INLINE Float picked(Float values, Unsigned lanes) {
     return lookup(table, lanes);
 }
 
-// Converts bytes a vector at a time, without reading past the last.
-template <class Convert>
-void bytes_to_floats(const uint8_t* from, int64_t count, float* to, const Convert& convert) {
+// Converts bytes a vector at a time, without reading past the last. `then` takes the floats and
+// their place, and saves a second pass.
+template <class Convert, class Then>
+NYBBLE_INLINE void bytes_to_floats(const uint8_t* from, int64_t count, float* to,
+                                   const Convert& convert, const Then& then) {
     const int64_t whole = count - count % kLanes;
-    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, convert(from + i));
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, then(convert(from + i), i));
     if (whole == count) return;
     uint8_t rest[kLanes] = {};
     std::copy(from + whole, from + count, rest);
-    store(to + whole, convert(rest));
+    store(to + whole, then(convert(rest), whole));
 }
 
-inline void read_factors(const void* stored, int type, int64_t first, int64_t count, float* to) {
+constexpr auto kAsTheyAre = [](Float values, int64_t) { return values; };
+
+template <class Then>
+void read_factors(const void* stored, int type, int64_t first, int64_t count, float* to,
+                  Then then) {
     const int size = type == NYBBLE_SCALE_FLOAT32 ? 4 : type <= NYBBLE_SCALE_BFLOAT16 ? 2 : 1;
     for (int64_t byte = 0; byte < count * size; byte += 64)  // those of the next call
         prefetch(stored, (first + count) * size + byte);
-    if (type <= NYBBLE_SCALE_BFLOAT16)
-        return with_dtype(NybbleDtype(type), [&](auto kind) {
+    if (type <= NYBBLE_SCALE_BFLOAT16) {
+        with_dtype(NybbleDtype(type), [&](auto kind) {
             to_floats(static_cast<const decltype(kind)*>(stored) + first, count, to);
         });
-    const uint8_t* const bytes = static_cast<const uint8_t*>(stored) + first;
+        if constexpr (!std::is_same_v<const Then, decltype(kAsTheyAre)>)
+            for (int64_t i = 0; i < count; i += kLanes) store(to + i, then(load(to + i), i));
+        return;
+    }
+    const auto from_bytes = [&](const auto& convert) {
+        bytes_to_floats(static_cast<const uint8_t*>(stored) + first, count, to, convert, then);
+    };
     if (type == NYBBLE_SCALE_INT8)
-        return bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
+        return from_bytes([](const uint8_t* at) {
             return as_floats(load_int8(reinterpret_cast<const int8_t*>(at)));
         });
     if (type == NYBBLE_SCALE_UINT8)  // a power of two; the ends are 2^-127 and NaN
-        return bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
+        return from_bytes([](const uint8_t* at) {
             const Int powers = load_bytes(at);
             return Float(powers << 23 | (((powers == 0) | (powers == 255)) & 1 << 22));
         });
-    bytes_to_floats(bytes, count, to, [](const uint8_t* at) {
+    from_bytes([](const uint8_t* at) {
         const Words bits = e4m3_bits(widened(at) << 8);
         return from_halves(bits | ((bits + 0x80) & 0x4000)) * 256;  // only a NaN carries
     });
@@ -104,25 +117,18 @@ public:
     // Reads whole rows, or a part of one that begins and ends with its outer scales. Products can
     // afford another rounding, and save the divisions.
     void read(int64_t first, int64_t count, bool is_exact) {
-        read_nested(w_.scales, w_.scale_type, w_.outer_scales, first, count, scales);
+        if (is_exact || !w_.divisors || w_.outer_scales || !read_over_divisors(first, count)) {
+            read_nested(w_.scales, w_.scale_type, w_.outer_scales, first, count, scales);
+            divide(first, count);
+        }
         if (w_.offsets)
             read_nested(w_.offsets, w_.offset_type, w_.outer_offsets, first, count, offsets);
         for (int64_t byte = 0; w_.zero_points && byte < count; byte += 64)
             prefetch(w_.zero_points, first + count + byte);
         if (w_.zero_points)
-            bytes_to_floats(w_.zero_points + first, count, zeros,
-                            [](const uint8_t* at) { return as_floats(load_bytes(at)); });
-        if (!w_.divisors) return;
-        const int64_t groups = w_.per_row();
-        for (int64_t start = 0; start < count; start += groups) {
-            const float divisor = w_.divisors[(first + start) / groups];
-            float* const own = scales + start;
-            const int64_t length = std::min(groups, count - start);
-            if (is_exact || !std::isnormal(1 / divisor))
-                for (int64_t i = 0; i < length; ++i) own[i] /= divisor;
-            else
-                for (int64_t i = 0; i < length; ++i) own[i] *= 1 / divisor;
-        }
+            bytes_to_floats(
+                w_.zero_points + first, count, zeros,
+                [](const uint8_t* at) { return as_floats(load_bytes(at)); }, kAsTheyAre);
     }
 
     // Makes `zeros` the value of the code 0, which costs a rounding and saves a subtraction.
@@ -143,15 +149,34 @@ private:
 
     void read_nested(const void* stored, int type, const void* outer, int64_t first, int64_t count,
                      float* to) {
-        read_factors(stored, type, first, count, to);
-        if (!outer) return;
+        if (!outer) return read_factors(stored, type, first, count, to, kAsTheyAre);
         const int shift = __builtin_ctz(kOuterSize) - __builtin_ctz(w_.group_size);
         to_floats(static_cast<const Half*>(outer) + (first >> shift), count >> shift, outer_);
         prefetch(outer, 2 * ((first + count) >> shift) + 64);
         const Unsigned places = Unsigned(lane_numbers()) >> shift;
-        const float* const outers = outer_;
-        for (int64_t i = 0; i < count; i += kLanes)
-            store(to + i, load(to + i) * lookup(outers + (i >> shift), places));
+        read_factors(stored, type, first, count, to, [=, outers = outer_](Float values, int64_t i) {
+            return values * lookup(outers + (i >> shift), places);
+        });
+    }
+
+    // Of whole rows. Returns false if a divisor has no reciprocal that is as precise.
+    bool read_over_divisors(int64_t first, int64_t count) {
+        const int64_t groups = w_.per_row();
+        for (int64_t start = 0, row = first / groups; start < count; start += groups, ++row) {
+            const float reciprocal = 1 / w_.divisors[row];
+            if (!std::isnormal(reciprocal)) return false;
+            read_factors(w_.scales, w_.scale_type, first + start, groups, scales + start,
+                         [=](Float values, int64_t) { return values * reciprocal; });
+        }
+        return true;
+    }
+
+    void divide(int64_t first, int64_t count) {
+        const int64_t groups = w_.per_row();
+        for (int64_t start = 0; w_.divisors && start < count; start += groups) {
+            const float divisor = w_.divisors[(first + start) / groups];
+            for (int64_t i = start; i < std::min(start + groups, count); ++i) scales[i] /= divisor;
+        }
     }
 
     const GroupedWeight& w_;

@@ -3,7 +3,7 @@
 // Each lane takes a word of every plane, so a step covers 32 * kLanes columns. Transposing the
 // words' bits gives the ranks. A level is an integer of 16 bits, so x is in fixed point too, as two
 // parts of 12 bits. Together they are as precise as the float32 sums of the rotation, and a lane's
-// 32 products with each of them fit 32 bits.
+// 32 products with each of them fit 32 bits. AVX2 has one part of 16 bits, as it has for NF4.
 #include <array>
 
 #include "cpu/blocks.h"
@@ -14,21 +14,22 @@ namespace nybble::trellis {
 namespace {
 
 constexpr int kStep = 32 * kLanes, kRows = GroupProduct::kRows;
-constexpr float kHighUnit = 2048, kLowUnit = 4096;
 
-#ifdef NYBBLE_ISA_AVX512
-constexpr int kMostBitsInTable = 5;
+#ifdef NYBBLE_ISA_AVX2
+constexpr int kParts = 1, kMostBitsInTable = 3;
+#elif defined(NYBBLE_ISA_AVX512)
+constexpr int kParts = 2, kMostBitsInTable = 5;
 #else
-constexpr int kMostBitsInTable = 0;
+constexpr int kParts = 2, kMostBitsInTable = 0;
 #endif
+constexpr float kHighUnit = kParts == 1 ? INT16_MAX : 2048, kLowUnit = 4096;
 
 // One step of a row. Field n of word j belongs to each lane's column kField * n + j. It holds the
 // rank if there is a table of levels, and else `odd`, shifted to the top of a byte.
 template <int kBits> class Step {
+public:
     static constexpr bool kHasTable = kBits <= kMostBitsInTable;
     static constexpr int kLowest = kHasTable ? 0 : 7 - kBits;  // the place of a rank's lowest bit
-
-public:
     static constexpr int kField = kHasTable && kBits <= 3 ? 4 : 8;
     static constexpr float kUnit = kHasTable ? 1 : 1.0f / (1 << 2 * (6 - kBits));  // of a level
 
@@ -60,6 +61,12 @@ public:
         }
     }
 
+    // In this order, the columns of one word follow each other.
+    static constexpr int column_at(int turn) {
+        if (kField == 8) return turn / 2 + turn % 2 * 8;
+        return turn / 4 + turn / 2 % 2 * 4 + turn % 2 * 8;
+    }
+
     // Returns the levels of each lane's columns `column` and `column` + 16.
     NYBBLE_INLINE Int levels(int column) const {
         const Unsigned word = words_[column % kField];
@@ -75,6 +82,16 @@ public:
                                   _mm512_abs_epi8(__m512i(word)), _mm512_set1_epi8(-128));
         return Int(_mm512_maddubs_epi16(sizes, __m512i(word)));
 #elif defined(NYBBLE_ISA_AVX2)
+        if constexpr (kHasTable) {
+            // The levels of 2 bits fit a byte. The others are products of two.
+            const auto look_up = [&](const auto& table) {
+                const __m256i ranks = __m256i(word >> shift % 8 & 0x0f0f0f0f);
+                return _mm256_shuffle_epi8(load_as<__m256i>(table.data()), ranks);
+            };
+            const Unsigned sizes = kBits == 2 ? Unsigned{} + 0x01010101 : Unsigned(look_up(kSizes));
+            const __m256i own = __m256i(sizes & 0x00ff00ffu << shift / 8 * 8);
+            return Int(_mm256_maddubs_epi16(own, look_up(kSigned)));
+        }
         const Unsigned sizes = Unsigned(_mm256_abs_epi8(__m256i(word))) | 0x80808080;
         return Int(_mm256_maddubs_epi16(__m256i(sizes & 0x00ff00ffu << shift), __m256i(word)));
 #else
@@ -84,14 +101,20 @@ public:
     }
 
 private:
-    static constexpr std::array<int16_t, 64> kTable = [] {
-        std::array<int16_t, 64> table = {};
+    // A level is `odd` times `size`. A table repeats, for any bits above a rank.
+    template <class T, class Entry> static constexpr std::array<T, 64> table_of(Entry entry) {
+        std::array<T, 64> table = {};
         for (int at = 0; at < 64; ++at) {
             const int odd = at % (2 << kBits) * 2 + 1 - (2 << kBits);
-            table[at] = odd * (std::max(odd, -odd) + (2 << kBits));
+            table[at] = T(entry(odd, std::max(odd, -odd) + (2 << kBits)));
         }
         return table;
-    }();
+    }
+
+    static constexpr auto kTable = table_of<int16_t>([](int odd, int size) { return odd * size; });
+    static constexpr auto kSizes = table_of<uint8_t>([](int, int size) { return size; });
+    static constexpr auto kSigned =
+        table_of<int8_t>([](int odd, int size) { return kBits == 2 ? odd * size : odd; });
 
     Unsigned words_[kField] = {};
 };
@@ -118,6 +141,8 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
                    const float* x, float (*sums)[kRows]) {
     constexpr int kTogether = kLanes == 16 ? 2 : 1;  // rows that share each load of x
     constexpr float kUnit = Step<kBits>::kUnit / kHighUnit;
+    // Levels that fill 16 bits, times inputs that do, leave no room for an integer sum.
+    constexpr bool kAddsFloats = kParts == 1 && !Step<kBits>::kHasTable;
     const int64_t columns = w.columns, stride = GroupProduct::arranged_size(columns);
     const uint8_t* ahead = w.codes + (row + kRows) * w.row_bytes();
     const float* const x_scales = x + ceil_div(columns, kStep) * kStep;
@@ -133,19 +158,29 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
             Step<kBits> steps[kTogether];
 #pragma GCC unroll 4
             for (int r = 0; r < kTogether; ++r) steps[r] = step_at<kBits>(w, row + own(r), start);
-            Int parts[kTogether][2 * kBatch] = {};
+            Int parts[kTogether][kParts * kBatch] = {};
+            Float floats[kTogether][kBatch] = {};
 #pragma GCC unroll 16
-            for (int column = 0; column < 16; ++column) {
+            for (int turn = 0; turn < 16; ++turn) {
+                const int column = kParts == 1 ? Step<kBits>::column_at(turn) : turn;
                 Int levels[kTogether];
 #pragma GCC unroll 4
                 for (int r = 0; r < kTogether; ++r) levels[r] = steps[r].levels(column);
 #pragma GCC unroll 8
-                for (int at = 0; at < 2 * kBatch; ++at) {
-                    const Int inputs =
-                        load_as<Int>(x + at / 2 * stride + start + (2 * column + at % 2) * kLanes);
+                for (int at = 0; at < kParts * kBatch; ++at) {
+                    const Int inputs = load_as<Int>(x + at / kParts * stride + start +
+                                                    (kParts * column + at % kParts) * kLanes);
 #pragma GCC unroll 4
-                    for (int r = 0; r < kTogether; ++r)
+                    for (int r = 0; r < kTogether; ++r) {
+#ifdef NYBBLE_ISA_AVX2
+                        if (kAddsFloats) {
+                            floats[r][at] += as_floats(
+                                Int(_mm256_madd_epi16(__m256i(levels[r]), __m256i(inputs))));
+                            continue;
+                        }
+#endif
                         add_short_products(parts[r][at], levels[r], inputs);
+                    }
                 }
             }
 #pragma GCC unroll 4
@@ -155,9 +190,10 @@ void multiply_tile(const GroupedWeight& w, const Factors& factors, int64_t row, 
                            Unsigned(lane_numbers()) >> 1);
 #pragma GCC unroll 4
                 for (int b = 0; b < kBatch; ++b) {
-                    const Float sum =
-                        fma(as_floats(parts[r][2 * b + 1]), broadcast(kUnit / kLowUnit),
-                            as_floats(parts[r][2 * b]) * kUnit);
+                    Float sum =
+                        (kAddsFloats ? floats[r][b] : as_floats(parts[r][kParts * b])) * kUnit;
+                    if constexpr (kParts == 2)
+                        sum = fma(as_floats(parts[r][2 * b + 1]), broadcast(kUnit / kLowUnit), sum);
                     const Float scale = scales * load(x_scales + b * stride + start / 32);
                     Float& total = totals[first + r][b];
                     total = lane_numbers() < words ? fma(sum, scale, total) : total;
@@ -202,8 +238,8 @@ void arrange(const float* x, int64_t columns, float* out) {
                 store_as(pairs[0] + c, both[0]), store_as(pairs[1] + c, both[1]);
             }
 #pragma GCC unroll 32
-            for (int at = 0; at < 32; ++at)
-                store_as(out + start + at * kLanes + word, pairs[at % 2][at / 2]);
+            for (int at = 0; at < 16 * kParts; ++at)
+                store_as(out + start + at * kLanes + word, pairs[at % kParts][at / kParts]);
         }
     }
 }
