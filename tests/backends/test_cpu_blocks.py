@@ -55,6 +55,8 @@ def test_a_layer_with_a_bias_and_an_adapter(fast_device, kind):
         error = multiply(x, weight, bias, down, up) - (x.double() @ whole.T + bias)
         # 13 bits of fixed point cost 2e-4 of a typical result, and 8 bits 8e-3.
         limit = (0.045 if has_8_bits(tokens) else 1.2e-3) if is_four_bit else 1e-5
+        if "trellis" in kind and builds.active_isa() == "avx2":
+            limit = 1e-4  # 16 bits cost 2e-5
         typical = x.norm(dim=1, keepdim=True) * values.float().square().mean(1).sqrt()
         assert (error.abs() <= limit * typical + 1e-6).all()
 
