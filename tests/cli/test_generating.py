@@ -72,6 +72,14 @@ def test_a_chat_remembers_its_turns_and_ctrl_c_ends_only_an_answer(stored, monke
     assert capsys.readouterr().out.splitlines() == expected
 
 
+def test_a_long_chat_forgets_its_oldest_turns(stored, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(("w1 " * 50 + "\n") * 4))
+    assert main(["chat", stored[0], *OPTIONS, "--system", "w9"]) == 0
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) == 4
+    assert err.count("its oldest turn is forgotten") == 2
+
+
 UNCHANGED_PROGRAM = """
 import os, sys
 assert "torch" not in sys.modules and os.environ["CUSTOMIZED"]

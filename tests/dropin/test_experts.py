@@ -82,3 +82,12 @@ def test_skipped_experts_stay_and_the_others_learn(with_experts, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_dequantizing_unpacks_them_too(with_experts, tmp_path):
+    with_experts()
+    model = load(tiny_models.save(model_of("mixtral"), tmp_path / "floats"), **NF4)
+    expected = pickle.loads(pickle.dumps(model))
+    model.dequantize().save_pretrained(tmp_path / "out")
+    assert float_expert_bytes(model)
+    assert_same_logits(load(tmp_path / "out"), expected)

@@ -184,6 +184,8 @@ def test_a_character_of_several_tokens_comes_whole():
     [
         ("w1 " * 126, {}, "128 tokens, but the model's context is 128"),
         ([], {}, "no prompt"),
+        ({"role": "user", "content": "w1"}, {}, "a single message"),
+        ("w1", {"cache": True}, "must be a nybble.Cache"),
         ("w1", {"temperature": -1}, "temperature"),
         ("w1", {"top_p": 90}, "top_p"),
         ("w1", {"max_new_tokens": 0}, "max_new_tokens"),
@@ -191,7 +193,7 @@ def test_a_character_of_several_tokens_comes_whole():
     ],
 )
 def test_bad_input_is_refused_before_any_work(prompt, options, cause):
-    with pytest.raises((ModelError, ValueError), match=cause):
+    with pytest.raises((ModelError, TypeError, ValueError), match=cause):
         nybble.stream(model_of(), TOKENIZER, prompt, **options)
 
 
@@ -199,3 +201,73 @@ def test_a_cache_that_does_not_fit_is_refused(layer_device):
     model = model_of("mistral", layer_device, max_position_embeddings=1 << 40)
     with pytest.raises(ModelError, match=r"a cache for 1 x \d+ tokens takes [\d.]+ GB"):
         nybble.generate(model, TOKENIZER, "w1", max_new_tokens=1 << 34)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules="all-linear",
+            alora_invocation_tokens=[6, 7],
+            init_lora_weights=False,
+        ),
+    ],
+    ids=["prompt", "prefix", "activated"],
+)
+def test_an_adapter_that_needs_its_wrapper_keeps_it(config):
+    model, tokenizer = peft.get_peft_model(model_of(), config).eval(), tiny_models.tokenizer(False)
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 6}
+    expected = model.generate(**inputs)
+    with model.disable_adapter():
+        assert not torch.equal(model.generate(**inputs), expected)
+    with pytest.warns(UserWarning, match="transformers' own layers"):
+        answer = nybble.generate(model, tokenizer, "w1 w2 w3", max_new_tokens=6)
+    assert answer == tokenizer.decode(expected[0, 3:], skip_special_tokens=True)
+    nybble.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="transformers' own layers"):
+        assert torch.equal(model.generate(**inputs), expected)
+
+
+def test_token_healing_goes_to_transformers():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "!", "pad_token": "#"})
+    options = {"input_ids": torch.tensor([[40, 41]]), "tokenizer": tokenizer, "max_new_tokens": 3}
+    expected = (model := model_of(vocab_size=256)).generate(**options, token_healing=True)
+    nybble.accelerate(model)
+    with pytest.warns(RuntimeWarning, match="token healing"):
+        assert torch.equal(model.generate(**options, token_healing=True), expected)
+
+
+def test_earlier_calls_leave_no_trace():
+    """Warnings are errors, so these calls do not fall back."""
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model = model_of(rope_parameters=rope, max_position_embeddings=16)
+    expected = model.generate(ids := torch.tensor([[4, 5, 6, 7]]), max_new_tokens=10)
+    nybble.accelerate(model)
+    with torch.no_grad():
+        model(torch.arange(4, 60)[None], output_hidden_states=True)
+    found = model.generate(ids.int(), max_new_tokens=10)
+    assert found.dtype == torch.int64
+    assert torch.equal(found, expected)
+
+
+def test_a_prompt_near_the_end_of_the_context_cuts_no_other_answer():
+    model, prompts = model_of(), ["w1", "w2 " * 120, "w3 w4"]
+    alone = [nybble.generate(model, TOKENIZER, x, max_new_tokens=20) for x in prompts]
+    assert nybble.generate(model, TOKENIZER, prompts, max_new_tokens=20) == alone
+    assert len(alone[1].split()) <= 6 < len(alone[0].split())
+
+
+def test_a_stream_is_apart_from_its_caller():
+    model, cache, options = model_of(), nybble.Cache(), {"temperature": 1.0, "seed": 1}
+    expected = nybble.generate(model, TOKENIZER, "w1", max_new_tokens=100, **options)
+    left = nybble.stream(model, TOKENIZER, "w1", max_new_tokens=100, cache=cache, **options)
+    first = next(left).text
+    torch.rand(1000)
+    other = nybble.generate(model, TOKENIZER, "w5 w6", max_new_tokens=20, cache=cache)
+    assert other == nybble.generate(model, TOKENIZER, "w5 w6", max_new_tokens=20)
+    assert first + "".join(piece.text for piece in left) == expected

@@ -3,6 +3,7 @@
 import copy
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from nybble.models.calibrate.gptq import InputStatistics
 from nybble.models.calibrate.sensitivity import sensitivities
 from nybble.models.evaluate.evaluation import evaluate
 from nybble.models.quantize import methods
+from nybble.models.quantize.budget import Budget
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.selection import Target, select_weights
 from nybble.models.quantize.weights import Weights
@@ -70,14 +72,27 @@ def test_a_size_is_met_and_the_smallest_is_named(here, capsys):
     assert divergence(large, dense) < divergence(small, dense) / 2
 
 
-def test_a_merge_takes_a_size_and_is_distilled(here):
+def test_small_weights_give_up_bits_for_a_large_one():
+    model, recipe = tiny_models.llama(vocab_size=8192, tie_word_embeddings=True), Recipe(bits=6.5)
+    groups = select_weights(model, None, recipe).groups()
+    costs = [group[0].weight.numel() * 1.0 for group in groups]
+    chosen, note = Budget(model, groups, recipe).spend(costs)
+    assert max(chosen, key=lambda group: group[0].weight.numel())[0].quant == "trellis6"
+    assert 0.98 * 6.5 <= float(note.split()[0]) <= 6.5
+
+
+def test_a_merge_takes_a_size_is_distilled_and_goes_on(here, capsys, monkeypatch):
     import peft
 
     base = nybble.load_model("model", None, "cpu").model
     config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
     (tuned := peft.get_peft_model(base, config)).save_pretrained("adapter")
     options = "--size 230kB --method distill --distill-tokens 200 --calibration text --device cpu"
+    with monkeypatch.context() as patch:
+        patch.setattr(distillation.Distillation, "run", mock.Mock(side_effect=KeyboardInterrupt))
+        assert main(["merge", "model", "adapter", "out", *options.split()]) != 0
     assert main(["merge", "model", "adapter", "out", *options.split()]) == 0
+    assert "went on from an interrupted run" in capsys.readouterr().out
     assert Path("out/model.safetensors").stat().st_size <= 230_000
     plain, merged = (nybble.load_model(name, None, "cpu").model for name in ("model", "out"))
     assert divergence(merged, tuned) < divergence(plain, tuned) / 4

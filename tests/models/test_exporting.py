@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import nybble
@@ -11,7 +12,7 @@ from nybble.cli import main
 
 from support import tiny_models
 from support.families import model_of
-from support.numerics import assert_same_bits
+from support.numerics import assert_same_bits, relative_error
 from support.other_tools import read_by_compressed_tensors
 from support.published import values_of
 
@@ -25,7 +26,7 @@ def written(model, folder, *flags):
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-@pytest.mark.parametrize("quant", ["int4", "fp8"])
+@pytest.mark.parametrize("quant", ["int4", "int4_symmetric", "fp8"])
 def test_the_package_reads_the_weights_that_calibration_chose(quant, tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(tiny_models.text(300))
     model, flags = model_of(num_hidden_layers=1).bfloat16(), ["--calibration", str(text)]
@@ -60,6 +61,16 @@ def test_experts_are_written_apart_under_their_usual_names(family, quant, key, t
     for name in ("gate_up_proj", "down_proj"):
         name = f"model.layers.0.mlp.experts.{name}"
         assert_same_bits(values_of(ours, name), values_of(model, name))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_transformers_opens_symmetric_int4_with_no_option(family, tmp_path):
+    flags = "--quant", "int4_symmetric", "--experts", "int4_symmetric", "--method", "absmax"
+    out = written(model_of(family), tmp_path, *flags, "--blocksize", "32")
+    tokens = tiny_models.tokens()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
+    ours = nybble.load_model(out, device="cpu").model
+    assert relative_error(theirs(tokens).logits, ours(tokens).logits) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from support.numerics import relative_error
 from support.training import flat, make_params, train
 
 MATRICES = [(70, 65), (64, 129)]
+CENTERED = {"centered": True, "momentum": 0.5, "alpha": 0.8}
 NEW = {
     "4 bits": partial(optim.AdamW4bit, lr=0.01, stochastic_rounding=True),
     "muon": partial(optim.Muon8bit, lr=0.01, stochastic_rounding=True),
@@ -42,6 +43,10 @@ def test_a_run_resumes_bit_for_bit(layer_device, name):
         (torch.optim.AdamW, optim.AdamW4bit, 1),
         (optim.AdamW4bit, optim.AdamW8bit, 2),
         (optim.AdamW4bit, torch.optim.AdamW, 8),
+        (torch.optim.RMSprop, optim.RMSprop4bit, 0.5),
+        (optim.RMSprop4bit, torch.optim.RMSprop, 4),
+        (partial(torch.optim.RMSprop, **CENTERED), partial(optim.RMSprop8bit, **CENTERED), 3),
+        (partial(optim.RMSprop8bit, **CENTERED), partial(torch.optim.RMSprop, **CENTERED), 12),
         (torch.optim.Muon, optim.Muon8bit, 1),
         (optim.Muon8bit, torch.optim.Muon, 4),
     ],
@@ -52,7 +57,7 @@ def test_another_optimizer_takes_over(layer_device, source, target, bytes_a_weig
     if target is torch.optim.Muon:
         saved = optimizer.to_torch_state_dicts()[0]
     else:
-        is_for_torch = target is torch.optim.AdamW
+        is_for_torch = getattr(target, "func", target).__module__.startswith("torch")
         saved = optim.to_torch_state_dict(optimizer) if is_for_torch else optimizer.state_dict()
     heir = after(target, optimizer, saved)
     afresh = target([torch.nn.Parameter(x.detach().clone()) for x in params], lr=0.01)

@@ -161,12 +161,12 @@ def test_state_for_pytorch_has_the_layout_of_its_parameter():
     assert_continue_alike(ours, taking_over(torch.optim.AdamW, ours, saved), 1e-5)
 
 
-def test_only_adam_and_sgd_have_a_pytorch_form():
+def test_only_some_rules_have_a_pytorch_form():
     source = torch.optim.AdamW(make_params())
     train(source, 1)
     with pytest.raises(ValueError, match="PyTorch's exp_avg, which lion cannot take over"):
         taking_over(optim.Lion8bit, source)
-    with pytest.raises(TypeError, match="Lion8bit is not one of nybble's Adam or SGD"):
+    with pytest.raises(TypeError, match="Lion8bit is not one of nybble's Adam, SGD"):
         optim.to_torch_state_dict(optim.Lion8bit(make_params()))
 
 

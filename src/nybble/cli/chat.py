@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from nybble.cli import arguments as shared
 from nybble.cli import generate
 from nybble.errors import ModelError
-from nybble.generation.answers import stream
+from nybble.generation.answers import PromptTooLong, stream
 from nybble.generation.cache import Cache
 
 
@@ -27,6 +28,17 @@ def _turns() -> Iterator[str]:
                 yield line
 
 
+def _answer(answer_to: Callable[..., Any], messages: list[dict[str, str]]) -> Any:
+    """Drop the oldest turns, until the rest leave room for an answer."""
+    first = messages[0]["role"] == "system"
+    while len(messages) > first + 1:
+        with contextlib.suppress(PromptTooLong):
+            return answer_to(messages)
+        shared.notify("the chat has outgrown the model's context, so its oldest turn is forgotten")
+        del messages[first : first + 2]
+    return answer_to(messages)
+
+
 def run(arguments: argparse.Namespace) -> int:
     options = generate.sampling(arguments) | {"max_new_tokens": arguments.max_new_tokens}
     model, tokenizer, _ = generate.load_model(arguments)
@@ -36,7 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     for turn in _turns():
         messages.append({"role": "user", "content": turn})
-        pieces, answer = stream(model, tokenizer, messages, **options), ""
+        pieces, answer = (
+            _answer(functools.partial(stream, model, tokenizer, **options), messages),
+            "",
+        )
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
             for piece in pieces:
                 answer += piece.text

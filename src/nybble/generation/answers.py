@@ -1,8 +1,11 @@
 """Answering prompts: text in, text out."""
 
+import collections
 import contextlib
 import functools
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 
 from nybble.errors import ModelError
 from nybble.generation.cache import Cache, CacheTooLarge
+from nybble.generation.obstacles import unwrapped
 from nybble.generation.pieces import Answer, Piece, Reader
 from nybble.models.annotations import Model, Tokenizer
 from nybble.models.calibrate.texts import check_vocabulary, context_of
@@ -17,6 +21,12 @@ from nybble.models.hub.sources import explained
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole conversation
 LEFT_TO_TRANSFORMERS = "generating with transformers' own layers"
+# A stream that its caller has left may still be writing to its cache.
+_turns: weakref.WeakKeyDictionary[Cache, threading.Lock] = weakref.WeakKeyDictionary()
+
+
+class PromptTooLong(ModelError):
+    """The model's context leaves no room for an answer."""
 
 
 def generate(
@@ -62,8 +72,9 @@ def stream(
         cache: keeps what the model has read for the next call.
         on_notice: is told why, if the work takes a slower way. By default that is a warning.
     """
-    if hasattr(model, "active_peft_config") and not model.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
-        model = model.get_base_model()  # type: ignore[operator]
+    model = unwrapped(model)
+    if not isinstance(cache, Cache | None):
+        raise TypeError(f"cache must be a nybble.Cache, got {type(cache).__name__}")
     options = sampling_options(temperature, top_k, top_p, min_p, repetition_penalty)
     if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be a positive integer, got {max_new_tokens!r}")
@@ -75,13 +86,20 @@ def stream(
     rows = [_encoded(tokenizer, prompt) for prompt in batch]
     if not rows:
         raise ValueError("there is no prompt")
-    options |= _inputs(model, rows, max_new_tokens)
+    batches = _batches(model, rows, max_new_tokens)
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or ())
     reader = Reader([Answer(tokenizer, ends, stops) for _ in rows])
-    return reader.pieces(
-        lambda: _run(model, reader, options, seed, cache, on_notice or warnings.warn)
-    )
+    draws = None if seed is None else torch.Generator(model.device).manual_seed(seed)
+
+    def work() -> None:
+        with _turns.setdefault(cache, threading.Lock()) if cache else contextlib.nullcontext():
+            for numbers, inputs in batches:
+                if not reader.is_closed:
+                    reader.begin(numbers)
+                    _run(model, reader, options | inputs, draws, cache, on_notice or warnings.warn)
+
+    return reader.pieces(work)
 
 
 def sampling_options(
@@ -129,6 +147,8 @@ def own_generate(model: Model) -> Callable[..., Any]:
 
 
 def _is_one(prompts: Any) -> bool:
+    if isinstance(prompts, Mapping):
+        raise TypeError("a prompt must be a text or a list of messages, but is a single message")
     return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
 
 
@@ -141,27 +161,40 @@ def _encoded(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         return encoded["input_ids"]
 
 
-def _inputs(model: Model, rows: list[list[int]], new_tokens: int) -> dict[str, Any]:
-    """Return the prompts, padded on the left, and how many tokens may follow."""
-    length = max(map(len, rows))
-    context = context_of(model) or length + new_tokens
+def _batches(
+    model: Model, rows: list[list[int]], new_tokens: int
+) -> list[tuple[list[int], dict[str, Any]]]:
+    """Return the numbers and the inputs of each batch. Its answers all end with the context."""
+    longest, by_room = max(map(len, rows)), collections.defaultdict(list)
+    context = context_of(model) or longest + new_tokens
     if not all(rows):
         raise ModelError("a prompt gives no tokens; is it empty, or the tokenizer missing?")
-    if length >= context:
-        raise ModelError(f"the prompt has {length} tokens, but the model's context is {context}")
+    if longest >= context:
+        raise PromptTooLong(
+            f"the prompt has {longest} tokens, but the model's context is {context}"
+        )
+    for number, row in enumerate(rows):
+        by_room[min(new_tokens, context - len(row))].append(number)
+    return [
+        (numbers, _padded(model, [rows[x] for x in numbers]) | {"max_new_tokens": room})
+        for room, numbers in by_room.items()
+    ]
+
+
+def _padded(model: Model, rows: list[list[int]]) -> dict[str, Any]:
+    length = max(map(len, rows))
     # A repetition penalty also counts the padding, so that is a token which the row has anyway.
     ids = torch.tensor([row[:1] * (length - len(row)) + row for row in rows])
     mask = torch.arange(length) >= length - torch.tensor([*map(len, rows)])[:, None]
     check_vocabulary(ids, model)
-    tensors = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
-    return tensors | {"max_new_tokens": min(new_tokens, context - length)}
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
 
 
 def _run(
     model: Model,
     reader: Reader,
     options: dict[str, Any],
-    seed: int | None,
+    draws: torch.Generator | None,
     cache: Cache | None,
     on_notice: Callable[[str], None],
 ) -> None:
@@ -172,11 +205,11 @@ def _run(
     options |= {"streamer": reader, "stopping_criteria": StoppingCriteriaList([reader.is_done])}
     options |= {"stop_strings": None, "num_beams": 1, "num_return_sequences": 1}
     generate = own_generate(model)
-    with seeded(seed, model.device):
-        try:
-            TokenLoop(cache, on_notice).generate(model, generate, **options)
-        except Unserved as error:
-            if isinstance(error.__cause__, CacheTooLarge):
-                raise error.__cause__ from None
-            on_notice(f"{LEFT_TO_TRANSFORMERS}: {error}")
+    try:
+        TokenLoop(cache, on_notice, draws).generate(model, generate, **options)
+    except Unserved as error:
+        if isinstance(error.__cause__, CacheTooLarge):
+            raise error.__cause__ from None
+        on_notice(f"{LEFT_TO_TRANSFORMERS}: {error}")
+        with seeded(None if draws is None else draws.initial_seed(), model.device):
             generate(**options)

@@ -101,6 +101,8 @@ class Decoder:
         """The model's own module knows each kind of rope scaling."""
         places = torch.arange(self._cache.memory.shape[4], device=self._model.device)
         like, kind = places.new_empty(0, dtype=torch.float32), [layer_type] if layer_type else []
+        # A short call first, which undoes what an earlier long one has done to dynamic rope.
+        self._body.rotary_emb(like, places[None, :1], *kind)
         cosines, sines = self._body.rotary_emb(like, places[None], *kind)
         pairs = cosines.shape[-1] // (2 if self._family.repeats_angles else 1)
         return torch.stack([cosines[0], sines[0]], dim=1)[..., :pairs].contiguous()

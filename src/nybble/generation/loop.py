@@ -11,7 +11,7 @@ from transformers import BatchEncoding, TextStreamer
 from nybble.errors import ModelError
 from nybble.generation.answers import LEFT_TO_TRANSFORMERS, seeded
 from nybble.generation.cache import Cache, CacheTooLarge
-from nybble.generation.obstacles import reason_for_no_gain
+from nybble.generation.obstacles import reason_for_no_gain, unwrapped
 from nybble.generation.static_decoding import (
     WITHOUT_STATIC_CACHE,
     StaticDecoder,
@@ -80,9 +80,7 @@ def generate(
         cache: for the decoder, which then runs on any device.
         seed, sampling: options of transformers' `generate`. Without any, decoding is greedy.
     """
-    # An adapter's layers are in place within its base; a learned prompt needs peft's wrapper.
-    if (adapter := getattr(model, "active_peft_config", None)) and not adapter.is_prompt_learning:
-        model = model.get_base_model()  # type: ignore[operator]
+    model = unwrapped(model)
     if compile and static is False:
         raise ValueError("only the static step can be compiled")
     with explained("encode the prompt"):

@@ -1,12 +1,14 @@
 """Why a model must be left to transformers: what the decoder would compute differently, or miss."""
 
+from typing import Any
+
 import torch
 
-from nybble.internals.pytorch import has_hooks
 from nybble.models.annotations import Model
 from nybble.models.families import family_of
 from nybble.ops.decoder import ACTIVATIONS
 from nybble.ops.selection import backend_for
+from nybble.training.patches import is_altered
 
 # On the others the work between the products runs on PyTorch's operators, more slowly than in
 # transformers.
@@ -20,6 +22,18 @@ def reason_for_no_gain(model: Model) -> str | None:
     return f"the decoder is no faster on the {backend} backend"
 
 
+def _is_in_place(adapted: object) -> bool:
+    """Whether it is a peft model whose adapter works without it. A learned prompt does not."""
+    if (adapter := getattr(adapted, "active_peft_config", None)) is None:
+        return False
+    return not (adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None))
+
+
+def unwrapped(model: Any) -> Model:
+    """Return the model without peft's wrapper, unless its adapter needs that."""
+    return model.get_base_model() if _is_in_place(model) else model
+
+
 def obstacle_to_decoder(model: Model) -> str | None:
     if (family := family_of(model)) is None:
         return f"the decoder does not know {type(model).__name__}"
@@ -31,6 +45,10 @@ def obstacle_to_decoder(model: Model) -> str | None:
         return "the model attends in both directions"
     if family.sees_images and model.config.image_token_id >= body.config.vocab_size:
         return "the model's token for images has no embedding"
+    # peft's wrapper puts its own there.
+    preparer = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    if preparer is not model and not _is_in_place(preparer):
+        return "an adapter, or the program, changes the inputs of each step"
     if model.training:
         return "the model is in training mode; call eval() first"
     devices = {parameter.device for parameter in model.parameters()}
@@ -41,7 +59,7 @@ def obstacle_to_decoder(model: Model) -> str | None:
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
     for module in (model, model.model, body, body.norm, body.rotary_emb, *body.layers.modules()):
-        if has_hooks(module):
+        if is_altered(module):
             return f"a {type(module).__name__} has a hook, or a `forward` of its own"
     norms = [body.norm]
     for block in body.layers:

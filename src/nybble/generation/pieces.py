@@ -56,8 +56,12 @@ class Reader:
     """A streamer for transformers' `generate`, with a stop rule, that another thread reads."""
 
     def __init__(self, answers: list[Answer]) -> None:
-        self._answers, self._has_prompts, self._is_closed = answers, False, False
+        self._all, self.is_closed = answers, False
         self._queue: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+
+    def begin(self, rows: list[int]) -> None:
+        """The next call of `generate` answers these prompts."""
+        self._answers, self._has_prompts = {row: self._all[row] for row in rows}, False
 
     def put(self, tokens: Tensor) -> None:
         if self._has_prompts:
@@ -68,12 +72,12 @@ class Reader:
         self._add([None] * len(self._answers))
 
     def _add(self, tokens: list[int | None]) -> None:
-        for row, (answer, token) in enumerate(zip(self._answers, tokens, strict=True)):
+        for (row, answer), token in zip(self._answers.items(), tokens, strict=True):
             if text := answer.add(token):
                 self._queue.put(Piece(row, text))
 
     def is_done(self, *_: object, **__: object) -> bool:
-        return self._is_closed or all(answer.is_done for answer in self._answers)
+        return self.is_closed or all(answer.is_done for answer in self._answers.values())
 
     def pieces(self, work: Callable[[], None]) -> Generator[Piece, None, None]:
         with ThreadPoolExecutor(1) as worker:
@@ -82,5 +86,5 @@ class Reader:
             try:
                 yield from iter(self._queue.get, None)
             finally:
-                self._is_closed = True
+                self.is_closed = True
             result.result()

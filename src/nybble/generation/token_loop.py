@@ -36,8 +36,13 @@ class Unserved(ModelError):
 class TokenLoop:
     """One call of `generate`."""
 
-    def __init__(self, cache: Cache | None, on_notice: Callable[[str], None]) -> None:
-        self._cache, self._on_notice = cache or Cache(), on_notice
+    def __init__(
+        self,
+        cache: Cache | None,
+        on_notice: Callable[[str], None],
+        draws: torch.Generator | None = None,
+    ) -> None:
+        self._cache, self._on_notice, self._draws = cache or Cache(), on_notice, draws
         self.setup_seconds = 0.0  # of compiling the step and capturing it
 
     def generate(self, model: Model, generate: Callable[..., Any], **arguments: Any) -> Tensor:
@@ -53,6 +58,8 @@ class TokenLoop:
         # transformers hands a loop of ours neither the streamer nor the tokenizer.
         self._streamer, tokenizer = arguments.pop("streamer", None), arguments.get("tokenizer")
         configs = arguments.get("generation_config"), model.generation_config
+        if arguments.get("token_healing", any(x and x.token_healing for x in configs)):
+            raise Unserved("the decoder does not do token healing")
         strings = [config.stop_strings for config in configs if config and config.stop_strings]
         if tokenizer and (stops := arguments.get("stop_strings", next(iter(strings), None))):
             given = arguments.get("stopping_criteria") or ()
@@ -92,7 +99,7 @@ class TokenLoop:
         if self._streamer is not None:
             self._streamer.put(input_ids.cpu())
 
-        ids = torch.nn.functional.pad(input_ids.to(decoder.tokens.device), (0, end - start))
+        ids = torch.nn.functional.pad(input_ids.to(decoder.tokens), (0, end - start))
         is_done, padding = (
             ids.new_zeros(rows, dtype=torch.bool),
             _padding(config, stopping_criteria),
@@ -105,7 +112,7 @@ class TokenLoop:
         )
         for at in range(start, end):
             scores = logits_processor(ids[:, :at], logits.clone()) if logits_processor else logits
-            tokens = _drawn(scores) if config.do_sample else scores.argmax(dim=-1)
+            tokens = _drawn(scores, self._draws) if config.do_sample else scores.argmax(dim=-1)
             tokens = (
                 tokens if padding is None or rows == 1 else tokens.masked_fill(is_done, padding)
             )
@@ -167,5 +174,5 @@ def _padding(config: GenerationConfig, stopping_criteria: Any) -> int | None:
     return int(ends[0].flatten()[0]) if config.pad_token_id is None else config.pad_token_id
 
 
-def _drawn(scores: Tensor) -> Tensor:
-    return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1)
+def _drawn(scores: Tensor, draws: torch.Generator | None) -> Tensor:
+    return torch.multinomial(scores.softmax(dim=-1), num_samples=1, generator=draws).squeeze(1)

@@ -24,10 +24,12 @@ _UNMIXED = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
 def to_torch_state_dict(optimizer: RuleOptimizer) -> dict[str, Any]:
-    """Return a `state_dict`, in float32, for `torch.optim.AdamW`, `Adam`, `SGD` or `Muon`."""
+    """Return a `state_dict`, in float32, for `torch.optim.AdamW`, `Adam`, `SGD` or `RMSprop`."""
     rule = RULES.get(getattr(optimizer, "optimizer_name", ""))  # a wrapper may forward the name
     if rule is None or not rule.torch_keys:
-        raise TypeError(f"{type(optimizer).__name__} is not one of nybble's Adam or SGD optimizers")
+        raise TypeError(
+            f"{type(optimizer).__name__} is not one of nybble's Adam, SGD or RMSprop optimizers"
+        )
     if not all(group.get("use_muon", True) for group in optimizer.param_groups):
         raise ValueError("PyTorch needs two optimizers for this one: use its to_torch_state_dicts")
     optimizer.wait_for_paged_state()

@@ -1,6 +1,7 @@
 """Checkpoints that GPTQModel, llm-compressor and torchao made (see support/other_tools.py)."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,6 +92,8 @@ def _spoiled(tensor):
         ("gptq-4-v2", f"{LAYER}.qzeros", None, "lacks"),
         ("gptq-4-v2", f"{LAYER}.qweight", torch.Tensor.float, "must be torch.int32"),
         ("gptq-4-reordered", f"{LAYER}.g_idx", lambda x: x * 9, "does not give each group 32"),
+        ("gptq-4-reordered", f"{LAYER}.g_idx", None, "lacks"),
+        ("ct-int4-reordered", f"{LAYER}.weight_g_idx", None, "lacks"),
         ("awq", f"{LAYER}.qzeros", _cut, "has shape"),
         ("ct-int4", f"{LAYER}.weight_packed", _cut, "has shape"),
         ("ct-int4", f"{LAYER}.weight_scale", torch.t, "has shape"),
@@ -121,6 +124,7 @@ def test_a_tensor_that_does_not_fit_is_named(name, key, change, cause, tmp_path)
         ("gptq-4-v2", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ("gptq-4-v2", {"dynamic": {".*o_proj": {"bits": 2}}}, "o_proj.qweight: its bits is 2"),
         ("gptq-4-v2", {"quant_method": "hqq"}, "by 'hqq', whose format nybble does not read"),
+        ("gptq-4-v2", {"dynamic": [1]}, "quantization_config is malformed"),
         ("awq", {"version": "GEMV"}, "its version is 'gemv'"),
         ("ct-int4", {"format": "marlin-24"}, "its format is 'marlin-24'"),
         ("ct-int4", {"config_groups": [1]}, "quantization_config is malformed"),
@@ -134,6 +138,15 @@ def test_a_tensor_that_does_not_fit_is_named(name, key, change, cause, tmp_path)
 def test_a_variant_that_is_not_read_is_named(name, settings, cause, tmp_path):
     with pytest.raises(ModelError, match=cause):
         loaded(copy_of(name, tmp_path, **settings))
+
+
+def test_codes_without_their_settings(tmp_path):
+    path = Path(copy_of("gptq-4-v2", tmp_path), "config.json")
+    config = json.loads(path.read_text())
+    del config["quantization_config"]
+    path.write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=r"its config\.json does not say how"):
+        loaded(path.parent)
 
 
 def test_a_short_file_and_a_model_of_another_size(tmp_path):

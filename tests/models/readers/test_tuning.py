@@ -98,6 +98,11 @@ assert floats.model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
 with warnings.catch_warnings(record=True) as caught:
     assert type(load(folder, gguf_file=other).lm_head) is torch.nn.Linear
 assert "leaves this model to transformers: token_embd.weight is Q2_K" in str(caught[0].message)
+
+import pytest
+from nybble.errors import ModelError
+with pytest.raises(ModelError, match="holds a mixtral model.*nybble.load_model"):
+    load(folder, gguf_file="experts.gguf")
 """
 
 
@@ -105,6 +110,7 @@ def test_from_pretrained_reads_them_under_nybble_run(tmp_path):
     """In a process of its own, since there is no way to opt out again."""
     folders = [checkpoint(name, tmp_path) for name in ("awq", "mxfp4", "gguf")][:2]
     write_gguf(tmp_path / "other.gguf", ["Q2_K"])
+    write_gguf(tmp_path / "experts.gguf", ["Q4_0"], experts=2)
     environment = nybble.acceleration.accelerating(nybble.compat.environment())
     command = [sys.executable, "-c", _PROGRAM, *folders, tmp_path, "other.gguf"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

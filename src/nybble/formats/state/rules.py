@@ -193,6 +193,7 @@ class RMSprop(Rule):
     slots = Slot(1, is_square=True), Slot(2, optional=True), Slot(3, optional=True)
     options = ("centered",)
     beta_names = "alpha", "momentum"
+    torch_keys = "square_avg", "momentum_buffer", "grad_avg"
 
     def uses(self, settings: Settings) -> tuple[bool, ...]:
         return True, settings.betas[1] != 0, settings.centered

@@ -82,6 +82,8 @@ class InGroups(WeightFormat):
                 check_order(tensor)
             elif tensor.dim() != 2 or len(tensor) != len(codes):
                 raise ValueError(f"{name} must have {len(codes)} rows, not {tuple(tensor.shape)}")
+            elif name == "divisors" and not tensor.is_meta and (tensor == 0).any():
+                raise ValueError("divisors must not be zero")
         return weight
 
 

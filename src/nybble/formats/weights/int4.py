@@ -3,9 +3,12 @@
 The codes are uint8 [rows, ceil(columns / 2)], with the even column in the low nibble. The scales
 are float32 [rows, groups], and the zero points uint8 [rows, groups]. A row's last group may be
 short. Every group's range takes in zero, so that a weight of zero stays exactly zero.
+
+The symmetric form stores no zero points: all are 8.
 """
 
 import dataclasses
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,14 +34,14 @@ class Int4(InGroups):
 
     name = "int4"
     bits, is_float, zero_point = 4, False, 0
-    tensor_names = "codes", "scales", "zero_points"
+    tensor_names: ClassVar[tuple[str, ...]] = "codes", "scales", "zero_points"
     entry_prefix = ""
-    entry_names = "int4", "scales", "zero_points"
+    entry_names: ClassVar[tuple[str, ...]] = "int4", "scales", "zero_points"
 
     def __post_init__(self) -> None:
         if not isinstance(self.group_size, int) or self.group_size not in GROUP_SIZES:
             raise ValueError(
-                f"int4 takes a blocksize of 32, 64 or 128, got {brief(self.group_size)}"
+                f"{self.name} takes a blocksize of 32, 64 or 128, got {brief(self.group_size)}"
             )
 
     @classmethod
@@ -53,6 +56,16 @@ class Int4(InGroups):
 
     def grid(self, matrix: Tensor) -> Grid:
         return _Grid(self, matrix)
+
+
+@dataclasses.dataclass(frozen=True)
+class SymmetricInt4(Int4):
+    """It has more error, but some readers of compressed-tensors take no zero points."""
+
+    name, zero_point = "int4_symmetric", 8
+    tensor_names = "codes", "scales"
+    entry_prefix = "int4_symmetric_"
+    entry_names = "int4_symmetric", "int4_symmetric_scales"
 
 
 class _Grid(Grid):
@@ -78,8 +91,7 @@ class _Grid(Grid):
         for rows in self.pieces():
             groups = self.as_blocks(matrix[rows].float())
             low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
-            full = high / _LARGEST_CODE - low / _LARGEST_CODE  # the difference could overflow
-            zeros = (-low / as_divisor(full)).round_().clamp_(0, _LARGEST_CODE)[..., None]
+            full, zeros = self._covering(low, high)
             steps, errors = groups / as_divisor(full)[..., None], []
             for shrink in shrinks:
                 rounded = (steps / shrink).round_().clamp_(-zeros, _LARGEST_CODE - zeros)
@@ -87,6 +99,14 @@ class _Grid(Grid):
             best = full * full.new_tensor(shrinks)[torch.stack(errors).argmin(0)]
             self.scales[rows] = rounded_up(best, self.dtype)
             self._zero_points[rows] = zeros[..., 0]
+
+    def _covering(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scales and the zero points whose levels reach both ends of each group."""
+        if zero := self._format.zero_point:
+            full = torch.maximum(high / (_LARGEST_CODE - zero), low.abs() / zero)
+            return full, torch.full_like(full, zero)[..., None]
+        full = high / _LARGEST_CODE - low / _LARGEST_CODE  # the difference could overflow
+        return full, (-low / as_divisor(full)).round_().clamp_(0, _LARGEST_CODE)[..., None]
 
     def as_blocks(self, rows: Tensor) -> Tensor:
         return pad(rows, (0, -rows.shape[1] % self.blocksize)).unflatten(1, (-1, self.blocksize))
@@ -102,4 +122,5 @@ class _Grid(Grid):
 
     def pack(self, ranks: Tensor) -> PackedWeight:
         tensors = pack_bits(ranks, 4), self.scales, self._zero_points.byte()
-        return PackedWeight(self._format, self.shape, self.dtype, tensors)
+        stored = tensors[: len(self._format.tensor_names)]
+        return PackedWeight(self._format, self.shape, self.dtype, stored)

@@ -1,4 +1,4 @@
-"""Saving int4 and fp8 models as compressed-tensors, which vLLM, SGLang and transformers read."""
+"""Saving int4 and fp8 models as compressed-tensors, the container that vLLM and SGLang serve."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from nybble.formats.groups import Groups, pack_bits
 from nybble.formats.weight import PackedWeight
-from nybble.formats.weights import FP8, Int4
+from nybble.formats.weights import FP8, Int4, SymmetricInt4
 from nybble.internals.transformers import names_of_split_experts, stored_names, use_stored_names
 from nybble.models.annotations import Model
 from nybble.models.experts.stack import stacks_of
@@ -39,7 +39,7 @@ class Export:
 
 def prepare_export(model: Model, report: QuantizationReport | None) -> Export:
     """If the model can be written as compressed-tensors, change its config to say so."""
-    if report is None or report.quant not in (Int4.name, FP8.name):
+    if report is None or report.quant not in (Int4.name, SymmetricInt4.name, FP8.name):
         return Export()
     tensors, formats = model.state_dict(), set()
     try:
@@ -105,13 +105,12 @@ def _entries(weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
         return {"weight": codes.view(torch.float8_e4m3fn), "weight_scale": scales}
     if groups.columns % groups.group_size:
         raise _Unfit(f"rows of {groups.columns}, which groups of {groups.group_size} do not fill")
-    zeros = pack_bits(pad(groups.zero_points.T, (0, -groups.rows % 8)), 4)
-    return {
-        "weight_packed": codes.view(torch.int32),
-        "weight_scale": scales,
-        "weight_zero_point": zeros.view(-1).view(torch.int32).view(len(zeros), -1).T.contiguous(),
-        "weight_shape": torch.tensor(weight.shape),
-    }
+    entries = {"weight_packed": codes.view(torch.int32), "weight_scale": scales}
+    if groups.zero_points is not None:
+        zeros = pack_bits(pad(groups.zero_points.T, (0, -groups.rows % 8)), 4)
+        words = zeros.view(-1).view(torch.int32).view(len(zeros), -1)
+        entries["weight_zero_point"] = words.T.contiguous()
+    return entries | {"weight_shape": torch.tensor(weight.shape)}
 
 
 def _settings(format: Any, ignored: list[str]) -> dict[str, Any]:
@@ -119,7 +118,7 @@ def _settings(format: Any, ignored: list[str]) -> dict[str, Any]:
     weights = {
         "num_bits": format.bits,
         "type": "float" if format.is_float else "int",
-        "symmetric": format.is_float,
+        "symmetric": "zero_points" not in format.tensor_names,
         "strategy": "group" if format.group_size else "channel",
         "group_size": format.group_size or None,
         "dynamic": False,

@@ -22,6 +22,7 @@ from nybble.internals.transformers import (
 from nybble.models.annotations import Model
 from nybble.models.hub import stored_config
 from nybble.models.hub.sources import shape_mismatch
+from nybble.models.quantize.dequantize import dequantize_model
 from nybble.models.quantize.methods import by_absmax
 from nybble.models.quantize.model import describe_quantized
 from nybble.models.quantize.recipe import Recipe
@@ -191,7 +192,14 @@ class _WithExperts(HfQuantizer):
         # The model keeps its quantizer, and a class that was made up cannot be pickled.
         self.__class__ = type(self).__bases__[1]
         del self.packer
+        vars(self)["_dequantize"] = functools.partial(_dequantize_with_experts, self)
         return self._process_model_after_weight_loading(model, **kwargs)
+
+
+def _dequantize_with_experts(quantizer: Any, model: Model, dtype: torch.dtype) -> Model:
+    model = type(quantizer)._dequantize(quantizer, model, dtype=dtype)
+    dequantize_model(model, dtype)
+    return model
 
 
 @functools.cache

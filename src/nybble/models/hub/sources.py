@@ -215,6 +215,11 @@ class Source:
                     )
         for key in sorted(absent & mismatched.keys()):
             raise ModelError(shape_mismatch(key, *mismatched[key]))
+        if absent and any(key.endswith(".qweight") for key in unused):
+            raise ModelError(
+                f"{self.name} is quantized, but its config.json does not say how; add the settings "
+                'from quantize_config.json to it as "quantization_config", with a "quant_method"'
+            )
         if absent:
             names = some_of(sorted(absent))
             raise ModelError(f"the checkpoint of {self.name} lacks {len(absent)} weights: {names}")

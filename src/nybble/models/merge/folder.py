@@ -20,6 +20,7 @@ from nybble.models.hub.sources import Source, explained
 from nybble.models.merge.addition import check_mergeable
 from nybble.models.merge.lora import merge_in_place
 from nybble.models.merge.report import MergeReport
+from nybble.models.quantize.journal import Journal
 from nybble.models.quantize.recipe import Recipe
 
 
@@ -59,6 +60,10 @@ def merge_to_folder(
     with staged_folder(out, force, inputs) as folder:
         (scratch := folder.with_name("base")).mkdir()
         (model, tokenizer, _), base_note = load_adapted(stored, source, recipe, place, scratch)
+        files = [*source.weight_files(), *sorted(stored.folder.glob("adapter_*"))]
+        journal = options["journal"] = Journal.for_output(
+            out, files, base_note, source.config().to_json_string()
+        )
         with explained(f"merge {adapter} into {source.name}"):
             merged, report = merge_in_place(
                 cast(AdaptedModel, model), tokenizer=tokenizer, defers=HAS_LAZY_TENSORS, **options
@@ -68,6 +73,7 @@ def merge_to_folder(
             export = prepare_export(whole, report.quantization)
             save_model(whole, tokenizer, folder, source, Source(adapter), tensors=export.tensors)
             write_record(folder)
+    journal.close()
     if report.quantization is not None:
         report = dataclasses.replace(report, quantization=export.amended(report.quantization))
-    return dataclasses.replace(report, notes=(base_note, *report.notes))
+    return dataclasses.replace(report, notes=(base_note, *report.notes, *journal.notes))

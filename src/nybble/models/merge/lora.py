@@ -12,6 +12,7 @@ from nybble.models.merge.measure import BUILT_IN, Measure, measuring_batch
 from nybble.models.merge.report import MergeReport
 from nybble.models.merge.requantization import Requantization
 from nybble.models.merge.snapshot import Snapshot
+from nybble.models.quantize.journal import Journal
 from nybble.ops.checks import check_float
 
 # Rounding takes a small change to a weight back, so a calibrated merge tries again with the
@@ -69,6 +70,7 @@ def merge_in_place(
     before: Snapshot | None = None,
     field: str | None = None,
     defers: bool = False,
+    journal: Journal | None = None,
     **options: Any,
 ) -> MergedModel:
     """`merge_lora` for a model that is not needed if this fails, which saves memory.
@@ -91,7 +93,7 @@ def merge_in_place(
     gain, gains, last = 1.0, dict[str, float](), (0.0, 0.0)
     for attempts_left in reversed(range(attempts)):
         merged, sketches = add_adapters(model, dtype, gains, defers)
-        quantization = requantize(merged)
+        quantization = requantize(merged, (journal or Journal()).part(gain, dtype))
         survival = measure(merged, sketches, dtype, working)
         share = 1.0 if survival.share is None else survival.share
         is_kept = share >= _LEAST_SHARE and (share <= _MOST_SHARE or not gains)

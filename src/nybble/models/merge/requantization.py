@@ -15,6 +15,7 @@ from nybble.models.calibrate.batches import (
 from nybble.models.calibrate.texts import WINDOW
 from nybble.models.hub.streaming import quantize_deferred
 from nybble.models.merge.survival import MEASURED_TOKENS
+from nybble.models.quantize.journal import Journal
 from nybble.models.quantize.model import quantize_model
 from nybble.models.quantize.plan import plan_for
 from nybble.models.quantize.recipe import Recipe
@@ -66,7 +67,11 @@ class Requantization:
         self._plan = dataclasses.replace(self._plan, batch=rest)
         return self.batch.map(lambda x: x[is_held][: MEASURED_TOKENS // WINDOW])
 
-    def __call__(self, model: nn.Module) -> QuantizationReport | None:
-        if self._plan is None:
+    def __call__(self, model: nn.Module, journal: Journal) -> QuantizationReport | None:
+        if (plan := self._plan) is None:
             return None
-        return quantize_deferred(model, self._skip, self._plan, self._progress)
+        if plan.batch is not None:  # only calibrated runs are long enough for a journal
+            plan = dataclasses.replace(
+                plan, journal=journal.part(plan.recipe, plan.batch.first.tolist(), self._skip)
+            )
+        return quantize_deferred(model, self._skip, plan, self._progress)

@@ -40,10 +40,27 @@ class Budget:
         return self._fixed + sum(x[at] for x, at in zip(self._sizes, widths, strict=True))
 
     def spend(self, costs: Sequence[float]) -> tuple[list[list[Target]], str]:
-        """Return the groups with their formats, and a note on them.
+        """Return the groups with their formats, and a note on them."""
 
-        The next bit always goes where it saves the most for each byte.
-        """
+        def error(widths: list[int]) -> float:
+            return sum(cost * WIDTHS[at].error for cost, at in zip(costs, widths, strict=True))
+
+        count = len(self._groups)
+        widths = self._raised([0] * count, costs)
+        if self._total(widths) < _NEAR_ENOUGH * self._limit:
+            # What is left does not pay for a large weight's next bit. Others may give theirs up.
+            lacking = [group for group in range(count) if widths[group] + 1 < len(WIDTHS)]
+            starts = [[(widths[x] + 1) * (x == group) for x in range(count)] for group in lacking]
+            others = [self._raised(x, costs) for x in starts if self._total(x) <= self._limit]
+            widths = min([widths, *others], key=error)
+        chosen = [
+            [target._replace(quant=WIDTHS[at].name) for target in group]
+            for group, at in zip(self._groups, widths, strict=True)
+        ]
+        return chosen, self._note(widths)
+
+    def _raised(self, widths: list[int], costs: Sequence[float]) -> list[int]:
+        """The next bit always goes where it saves the most for each byte."""
 
         def offer(group: int) -> tuple[float, int, int]:
             now, sizes = widths[group], self._sizes[group]
@@ -51,19 +68,15 @@ class Budget:
             saving = costs[group] * (WIDTHS[now].error - WIDTHS[now + 1].error)
             return -saving / max(price, 1), price, group
 
-        widths = [0] * len(self._groups)
-        left, offers = self._limit - self._total(widths), sorted(map(offer, range(len(widths))))
+        left = self._limit - self._total(widths)
+        offers = sorted(offer(group) for group, at in enumerate(widths) if at + 1 < len(WIDTHS))
         while offers:
             _, price, group = heapq.heappop(offers)
             if price <= left:
                 widths[group], left = widths[group] + 1, left - price
                 if widths[group] + 1 < len(WIDTHS):
                     heapq.heappush(offers, offer(group))
-        chosen = [
-            [target._replace(quant=WIDTHS[at].name) for target in group]
-            for group, at in zip(self._groups, widths, strict=True)
-        ]
-        return chosen, self._note(widths)
+        return widths
 
     def _note(self, widths: list[int]) -> str:
         total, counts = self._total(widths), sorted(collections.Counter(widths).items())
@@ -71,6 +84,8 @@ class Budget:
         note = f"{8 * total / self._count:.2f} bits a weight in all: {shares}"
         if total >= _NEAR_ENOUGH * self._limit:
             return note
+        if min(widths) + 1 < len(WIDTHS):
+            return f"{note}; to fill more of {format_bytes(self._limit)} would add to the error"
         return f"{note}; no wider format fills more of {format_bytes(self._limit)}"
 
 

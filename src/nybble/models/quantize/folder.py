@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from nybble.errors import ModelError
 from nybble.models.calibrate.batches import CALIBRATION_TOKENS, Samples
@@ -21,7 +20,6 @@ from nybble.models.quantize.plan import Plan, plan_for
 from nybble.models.quantize.recipe import Recipe
 from nybble.models.quantize.report import QuantizationReport
 from nybble.models.quantize.selection import select_weights
-from nybble.version import __version__
 
 
 def quantize_to_folder(
@@ -68,9 +66,7 @@ def quantize_to_folder(
             report = export.amended(report)
             write_record(folder, source.name, quant=report.quant, method=report.method)
     plan.journal.close()
-    if plan.journal.reused:
-        note = f"went on from an interrupted run, which had finished {plan.journal.reused} steps"
-        report = dataclasses.replace(report, notes=(*report.notes, note))
+    report = dataclasses.replace(report, notes=(*report.notes, *plan.journal.notes))
     if getattr(config, MERGED_MARK, False):
         note = "rounding may have undone the merged fine-tune; `nybble merge --quant` measures that"
         return dataclasses.replace(report, notes=(*report.notes, note))
@@ -83,6 +79,5 @@ def _with_journal(
     """Only calibrated runs are long enough for one."""
     if plan.batch is None:
         return plan
-    files = [(x, x.stat().st_size, x.stat().st_mtime_ns) for x in source.weight_files()]
-    run = __version__, files, plan.recipe, plan.batch.first.tolist(), *settings
-    return dataclasses.replace(plan, journal=Journal.for_output(Path(out).resolve(), *run))
+    run = plan.recipe, plan.batch.first.tolist(), *settings
+    return dataclasses.replace(plan, journal=Journal.for_output(out, source.weight_files(), *run))

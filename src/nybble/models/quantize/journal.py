@@ -5,13 +5,14 @@ import hashlib
 import os
 import pickle
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from nybble.formats.weight import PackedWeight, WeightFormat
+from nybble.version import __version__
 
 Result = TypeVar("Result")
 
@@ -19,32 +20,46 @@ Result = TypeVar("Result")
 class Journal:
     """Without a folder it keeps nothing. It is only a help, so a full disk does not stop a run."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder, self.reused = folder, 0
+    def __init__(self, folder: Path | None = None, part: str = "") -> None:
+        self._folder, self._part, self._reused = folder, part, list[str]()
 
     @classmethod
-    def for_output(cls, out: Path, *settings: object) -> "Journal":
-        """Return the journal of the run with these settings. That of any other one is dropped."""
+    def for_output(
+        cls, out: str | os.PathLike[str], inputs: Iterable[Path], *settings: object
+    ) -> "Journal":
+        """Return the journal of the run with these files and settings, and drop any other's."""
         from huggingface_hub import cached_assets_path
 
+        files = [(x, x.stat().st_size, x.stat().st_mtime_ns) for x in inputs]
         try:
-            parent = cached_assets_path("nybble", "unfinished") / _digest(out)
-            folder = parent / _digest(settings)
+            parent = cached_assets_path("nybble", "unfinished") / _digest(Path(out).resolve())
+            folder = parent / _digest((__version__, files, settings))
             if not folder.exists():
                 shutil.rmtree(parent, ignore_errors=True)
         except OSError:
             return cls()
         return cls(folder)
 
+    def part(self, *settings: object) -> "Journal":
+        """For one of several passes in a run, whose steps have the same names."""
+        part = Journal(self._folder, _digest((self._part, settings)))
+        part._reused = self._reused
+        return part
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        note = f"went on from an interrupted run, which had finished {len(self._reused)} steps"
+        return (note,) if self._reused else ()
+
     def read(self, name: str) -> Any:
         """Return None for a step that is not finished, or whose file a crash has damaged."""
         if self._folder is None:
             return None
         try:
-            found = torch.load(self._folder / _digest(name), "cpu", weights_only=True)
+            found = torch.load(self._folder / _digest((self._part, name)), "cpu", weights_only=True)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
             return None
-        self.reused += 1
+        self._reused.append(name)
         return found
 
     def write(self, name: str, result: object) -> None:
@@ -52,7 +67,7 @@ class Journal:
             with contextlib.suppress(OSError, RuntimeError):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 torch.save(result, partial := self._folder / "partial")
-                os.replace(partial, self._folder / _digest(name))
+                os.replace(partial, self._folder / _digest((self._part, name)))
 
     def step(self, name: str, make: Callable[[], Result]) -> Result:
         if (result := self.read(name)) is None:

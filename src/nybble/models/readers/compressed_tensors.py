@@ -27,6 +27,7 @@ class _Scheme(NamedTuple):
     is_float: bool
     block: tuple[int, int]  # the rows and columns that share a scale; 0 is all
     is_symmetric: bool
+    is_mixed: bool  # by activation order, so that a group is not a run of columns
 
 
 def check(settings: Settings) -> None:
@@ -53,6 +54,7 @@ def _scheme(weights: Settings) -> _Scheme:
         stored.setting(weights, "type", ("int", "float"), "int") == "float",
         fp8.block_of(weights.get("block_structure")) if strategy == "block" else block,
         weights.get("symmetric", True),
+        str(weights.get("actorder")).lower() in ("group", "dynamic", "true"),
     )
 
 
@@ -85,7 +87,7 @@ def _weight(tensors: Tensors, key: str, scheme: _Scheme) -> PackedWeight:
         fields = _integers(tensors, key, scheme.bits)
         scales = scales_for(fields.shape, FLOAT_DTYPES)
         zeros = _zero_points(tensors, f"{key}_zero_point", fields.shape, scheme)
-        order = stored.take_order(tensors, f"{key}_g_idx", fields.shape[1], size)
+        order = stored.take_order(tensors, f"{key}_g_idx", fields.shape[1], size, scheme.is_mixed)
         return stored.integer_weight(fields, scheme.bits, size, scales, zeros, order)
     if f"{key}_g_idx" in tensors or not scheme.is_symmetric:
         raise ValueError(f"{key} has floats with zero points or groups out of order")

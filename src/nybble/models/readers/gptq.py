@@ -18,6 +18,7 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 def check(settings: Settings) -> None:
     _variant(settings)
+    _settings_of("", settings)
 
 
 def _variant(settings: Settings) -> tuple[int, int, bool]:
@@ -42,7 +43,7 @@ def _settings_of(layer: str, settings: Settings) -> Settings:
 def read(settings: Settings, tensors: Tensors) -> Weights:
     for layer in stored.stems(tensors, ".qweight"):
         try:
-            bits, size, is_less_one = _variant(_settings_of(layer, settings))
+            bits, size, is_less_one = _variant(own := _settings_of(layer, settings))
         except ValueError as error:
             raise ValueError(f"{layer}.qweight: {error}") from error
         words = take(tensors, f"{layer}.qweight", torch.int32, None, None)
@@ -53,6 +54,7 @@ def read(settings: Settings, tensors: Tensors) -> Weights:
         zeros = take(tensors, f"{layer}.qzeros", torch.int32, groups, zero_words)
         # The ones were taken from whole words, so a zero point of 0 has borrowed from the next.
         zeros = stored.fields_of(zeros + _ONES[bits] * is_less_one, bits)[:, :rows]
-        order = stored.take_order(tensors, f"{layer}.g_idx", columns, size)
+        is_mixed = bool(own.get("desc_act")) and not own.get("static_groups")
+        order = stored.take_order(tensors, f"{layer}.g_idx", columns, size, is_mixed)
         factors = stored.finite(key, scales).T, zeros.T
         yield f"{layer}.weight", stored.integer_weight(fields, bits, size, *factors, order)

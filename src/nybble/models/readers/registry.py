@@ -137,7 +137,11 @@ class _GgufReader(_Reader):
         except ValueError as error:
             _warn(error)
             return self._give_way(gguf_file)
-        settings.pop("model_type")
+        if (kind := settings.pop("model_type")) != self._config.model_type:
+            raise ModelError(
+                f"{gguf_file} holds a {kind} model, which transformers takes for "
+                f"{self._config.model_type}; open it with nybble.load_model"
+            )
         own = type(self._config)(**settings)
         for name in (*settings, "layer_types"):
             if hasattr(own, name):

@@ -100,9 +100,11 @@ def integer_weight(
     )
 
 
-def take_order(tensors: Tensors, key: str, columns: int, group_size: int) -> Tensor | None:
+def take_order(
+    tensors: Tensors, key: str, columns: int, group_size: int, is_mixed: bool
+) -> Tensor | None:
     """Turn each column's group, which activation order mixes, into an order that sorts them."""
-    if key not in tensors:
+    if key not in tensors and not (is_mixed and group_size):
         return None
     groups = take(tensors, key, (torch.int32, torch.int64), columns)
     plain = torch.arange(columns) // (group_size or columns)

@@ -1,4 +1,4 @@
-"""The state of `torch.optim`'s Adam, AdamW, SGD and Muon, in both directions."""
+"""The state of `torch.optim`'s Adam, AdamW, SGD, RMSprop and Muon, in both directions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from nybble.formats.state.codecs import codec_of
-from nybble.formats.state.rules import RULES, Rule
+from nybble.formats.state.rules import RULES, Momentum, Rule
 from nybble.functional.state_codes import decode_nibbles, decode_state
 from nybble.optim.engine.sharding import local_part, sharding_of
 from nybble.optim.engine.state import State
 
-_ALL_KEYS = {"square_avg", "sum", *(key for rule in RULES.values() for key in rule.torch_keys)}
+_ALL_KEYS = {"sum", *(key for rule in RULES.values() for key in rule.torch_keys)}
 
 
 def from_torch(saved: State, rule: Rule) -> State | None:
@@ -25,6 +25,8 @@ def from_torch(saved: State, rule: Rule) -> State | None:
     for slot, key in zip(rule.slots, keys, strict=True):
         if saved.get(key) is not None:
             state[slot.values_key] = saved[key]
+    if "grad_avg" in found:  # PyTorch keeps the mean square, and nybble the variance
+        state["state1"] = (state["state1"] - state["state3"].square()).clamp_(min=0)
     # SGD counts no steps. All that matters is whether it has taken one.
     return {"step": int("state1" in state), **state}
 
@@ -39,9 +41,9 @@ def to_torch(
             if state := by_param.get(param):
                 states[position] = _decoded(state, param, rule)
         dropped: tuple[str, ...] = (
-            ("betas", "eps") if rule.beta_names else ("alpha", "t_alpha", "t_beta3")
+            ("betas",) if rule.beta_names else ("alpha", "t_alpha", "t_beta3")
         )
-        dropped = ("betas",) if rule.orthogonalizes else dropped
+        dropped += ("eps",) * isinstance(rule, Momentum)
         groups.append(
             {key: group[key] for key in group if key not in dropped} | {"params": indices}
         )
@@ -51,7 +53,7 @@ def to_torch(
 def _decoded(state: State, param: torch.Tensor, rule: Rule) -> State:
     codec, sharding = codec_of(state), sharding_of(param)
     step = torch.tensor(float(state["step"]), device="cpu")
-    decoded = {"step": step} if rule.can_correct_bias else {}
+    decoded = {"step": step} if any(slot.is_square for slot in rule.slots) else {}
     for slot, key in zip(rule.slots, rule.torch_keys, strict=True):
         if (values := state.get(slot.values_key)) is None:
             continue
@@ -70,4 +72,6 @@ def _decoded(state: State, param: torch.Tensor, rule: Rule) -> State:
         elif not param.is_contiguous():  # PyTorch's fused kernels assume the parameter's layout
             values = torch.empty_like(param, dtype=values.dtype, device=values.device).copy_(values)
         decoded[key] = values
+    if "grad_avg" in decoded:
+        decoded["square_avg"] += decoded["grad_avg"].square()
     return decoded
