@@ -4,13 +4,6 @@
 
 #include "sycl/optimizer_operands.h"
 
-#ifndef ROOTS
-#define ROOTS QuickRoots
-#endif
-#ifndef ARESIDENT
-#define ARESIDENT 640
-#endif
-
 namespace nybble {
 
 constexpr int32_t kAdamSlots = 0b11;
@@ -19,7 +12,9 @@ constexpr int32_t kAdamSlots = 0b11;
 // These are off by two units in the last place at most. SYCL's `native` functions promise nothing.
 struct QuickRoots {
     static float sqrt(float square) { return __nvvm_sqrt_approx_ftz_f(square); }
-    static float divide(float dividend, float divisor) { return __nvvm_div_approx_ftz_f(dividend, divisor); }
+    static float divide(float dividend, float divisor) {
+        return __nvvm_div_approx_ftz_f(dividend, divisor);
+    }
 };
 #else
 using QuickRoots = ExactRoots;
@@ -40,7 +35,7 @@ template <class T> void step_adam8bit(const Queue& queue, const StepArguments& a
         Floats held[kRuns > 1 ? kGroupSize : 1][kRuns][2];
         float entries[2][256];
     };
-    launch_sub_groups<ARESIDENT>(queue, arguments.table.chunks, [=](Worker worker) {
+    launch_sub_groups<640>(queue, arguments.table.chunks, [=](Worker worker) {
         Memory& memory = worker.local<Memory>();
         const StateDecoder decoder(worker);
         for (int code = worker.local_index(); code < 256; code += kGroupSize) {
@@ -51,14 +46,16 @@ template <class T> void step_adam8bit(const Queue& queue, const StepArguments& a
         if (worker.global_sub_group() >= arguments.table.chunks) return;
 
         NybbleUpdate update = arguments.update;
-        update.slots = kAdamSlots, update.storage = NYBBLE_STATE_BLOCKWISE, update.skip_zeros = false;
+        update.slots = kAdamSlots, update.storage = NYBBLE_STATE_BLOCKWISE,
+        update.skip_zeros = false;
         const ChunkPlace chunk(arguments, worker.global_sub_group(), update);
         if (chunk.is_skipped) return;
         const int count = int(chunk.end - chunk.begin), own = worker.lane() * kEach;
         const auto from_begin = [&](auto type, int row, int divisor = 1) {
             return chunk.entry.address<decltype(type)>(row) + uint64_t(chunk.begin) / divisor;
         };
-        T *const params = from_begin(T{}, NYBBLE_PARAMS), *const grads = from_begin(T{}, NYBBLE_GRADS);
+        T *const params = from_begin(T{}, NYBBLE_PARAMS), *const grads =
+                                                              from_begin(T{}, NYBBLE_GRADS);
         uint8_t* codes[2];
         float* scales[2];
         unroll<2>([&](int slot) {
@@ -95,14 +92,18 @@ template <class T> void step_adam8bit(const Queue& queue, const StepArguments& a
                             const int code = now.codes[slot][i / 4] >> i % 4 * 8 & 255;
                             slots[slot] = memory.entries[slot][code] * now.scales[slot];
                         });
-                        param[i] = advance<NYBBLE_ADAM, ROOTS>(update, param[i], grad[i], slots).param;
+                        param[i] =
+                            advance<NYBBLE_ADAM, QuickRoots>(update, param[i], grad[i], slots)
+                                .param;
                         unroll<2>([&](int slot) {
                             advanced[slot][i] = access.holds(at + i, count) ? slots[slot] : 0;
                         });
                     });
                     if (std::is_same_v<T, BFloat16> && update.stochastic) {
                         const uint32_t counter = chunk.stream + uint32_t(chunk.begin) + at;
-                        unroll<kEach>([&](int i) { param[i] = round_at_random(param[i], hash_of(counter + i)); });
+                        unroll<kEach>([&](int i) {
+                            param[i] = round_at_random(param[i], hash_of(counter + i));
+                        });
                     }
                     access.store(params, at, narrow<T>(param), count);
                     unroll<2>([&](int slot) {
@@ -118,7 +119,8 @@ template <class T> void step_adam8bit(const Queue& queue, const StepArguments& a
 #pragma nounroll
                     for (int run = 0; run < kRuns; ++run) {
                         access.store(codes[slot], block + run * kSweep + own,
-                                     encode_state(held[run][slot], NYBBLE_ADAM, slot, reciprocal), count);
+                                     encode_state(held[run][slot], NYBBLE_ADAM, slot, reciprocal),
+                                     count);
                     }
                 });
             }
@@ -127,12 +129,14 @@ template <class T> void step_adam8bit(const Queue& queue, const StepArguments& a
 }
 
 // Returns false if the step is of another kind.
-template <class Target = Shape> bool try_adam8bit(const Queue& queue, const StepArguments& arguments) {
+template <class Target = Shape>
+bool try_adam8bit(const Queue& queue, const StepArguments& arguments) {
     if constexpr (!Target::kLanesAreWords) {
         const NybbleUpdate& update = arguments.update;
         if (update.rule == NYBBLE_ADAM && update.slots == kAdamSlots && !update.skip_zeros &&
             update.storage == NYBBLE_STATE_BLOCKWISE && update.param_dtype == update.grad_dtype) {
-            with_dtype(update.param_dtype, [&](auto type) { step_adam8bit<decltype(type)>(queue, arguments); });
+            with_dtype(update.param_dtype,
+                       [&](auto type) { step_adam8bit<decltype(type)>(queue, arguments); });
             return true;
         }
     }

@@ -18,7 +18,8 @@ void quantize_bytes(const Queue& queue, const T* values, int64_t count, const fl
                 if (i < kCodeSize - 1) ranks.thresholds[i] = encoder.sorted.threshold(i);
             }
         };
-        const int64_t done = quantize_whole_tiles<8>(queue, values, count, blocksize, codes, absmax, fill);
+        const int64_t done =
+            quantize_whole_tiles<8>(queue, values, count, blocksize, codes, absmax, fill);
         values += done, count -= done, codes += done, absmax += done / blocksize;
     }
     const int block_shift = log2_of(blocksize);

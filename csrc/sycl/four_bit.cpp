@@ -17,7 +17,8 @@ void quantize_nibbles(const Queue& queue, const T* values, int64_t count, const 
                 if (i < 15) ranks.thresholds[i] = table.thresholds[i];
             });
         };
-        const int64_t done = quantize_whole_tiles<4>(queue, values, count, blocksize, packed, absmax, fill);
+        const int64_t done =
+            quantize_whole_tiles<4>(queue, values, count, blocksize, packed, absmax, fill);
         values += done, count -= done, packed += done / 2, absmax += done / blocksize;
     }
     Pack<float, 16> all_thresholds{};

@@ -45,7 +45,8 @@ struct BlockedNibbles {
             return (int64_t{row} * columns + column + int64_t{i} * columns) >> scales.block_shift;
         };
         if (!scales.nested())
-            return unroll<N>([&](int i) { stored[i].bits = bit_cast<uint32_t>(scales.plain(block(i))); });
+            return unroll<N>(
+                [&](int i) { stored[i].bits = bit_cast<uint32_t>(scales.plain(block(i))); });
         unroll<N>([&](int i) {
             stored[i] = {static_cast<const uint8_t*>(scales.absmax)[block(i)],
                          scales.nested_absmax[block(i) >> scales.group_shift]};
@@ -56,7 +57,8 @@ struct BlockedNibbles {
         if (!scales.nested())
             return unroll<N>([&](int i) { factors[i] = {bit_cast<float>(stored[i].bits)}; });
         unroll<N>([&](int i) {
-            factors[i] = {scales.nested_code[stored[i].bits] * stored[i].outer + *scales.nested_offset};
+            factors[i] = {scales.nested_code[stored[i].bits] * stored[i].outer +
+                          *scales.nested_offset};
         });
     }
 };

@@ -7,25 +7,6 @@
 #include "sycl/four_bit_product.h"
 #include "sycl/patch.h"
 
-#ifndef RUN8
-#define RUN8 32
-#endif
-#ifndef RUN16
-#define RUN16 16
-#endif
-#ifndef RUN32
-#define RUN32 16
-#endif
-#ifndef RUN64
-#define RUN64 8
-#endif
-#ifndef TEAM
-#define TEAM 8
-#endif
-#ifndef RESIDENT
-#define RESIDENT 512
-#endif
-
 namespace nybble::on_units {
 
 // The lanes that share outputs, and how many they share. Those lanes are called a line.
@@ -48,8 +29,11 @@ public:
         worker.barrier();
     }
 
-    uint32_t operator()(uint32_t word, int byte, const Factors& first, const Factors& second) const {
-        const auto level = [&](int i) { return table_[word >> Weights::shift_of(2 * byte + i) & 15]; };
+    uint32_t operator()(uint32_t word, int byte, const Factors& first,
+                        const Factors& second) const {
+        const auto level = [&](int i) {
+            return table_[word >> Weights::shift_of(2 * byte + i) & 15];
+        };
         return bit_cast<uint32_t>(narrow_pair<T>(first(level(0)), second(level(1))));
     }
 
@@ -74,7 +58,8 @@ public:
         worker.barrier();
     }
 
-    uint32_t operator()(uint32_t word, int byte, const Factors& first, const Factors& second) const {
+    uint32_t operator()(uint32_t word, int byte, const Factors& first,
+                        const Factors& second) const {
         const auto scales = bit_cast<uint32_t>(narrow_pair<T>(first.scale, second.scale));
         return multiply_pairs<T>(look_up(word, byte, sizeof(Quad[8]), first_), scales);
     }
@@ -111,7 +96,8 @@ public:
                 staging_.x.store(row, word, of_x(row));
             });
         }
-        unroll<kOwn>([&](int i) { staging_.weights.store(i * kLines + line, word, of_weights(i)); });
+        unroll<kOwn>(
+            [&](int i) { staging_.weights.store(i * kLines + line, word, of_weights(i)); });
         sycl::group_barrier(lanes_);
         patch_.template multiply<4 * kParts>(staging_.x, staging_.weights, bands);
         sycl::group_barrier(lanes_);
@@ -135,16 +121,18 @@ template <class T, int kBatch, bool kTranspose> class NvidiaSums {
 public:
     static constexpr int kWidth = 32, kRows = kBatch, kBand = 8;
     // The input's gradient has few outputs and many inputs, as a rule.
-    static constexpr int kSubGroups = kRows > 16 ? 8 : kTranspose ? TEAM : 16;
-    static constexpr int kResident = kRows > 16 ? 256 : kTranspose ? RESIDENT : 512;
+    static constexpr int kSubGroups = kRows > 16 || kTranspose ? 8 : 16;
+    static constexpr int kResident = kRows > 16 ? 256 : 512;
 
-    static constexpr int kLongestRun = kRows == 8 ? RUN8 : kRows == 16 ? RUN16 : kRows == 32 ? RUN32 : RUN64;
+    // Longer runs of weights load faster, but those of x then load more slowly and need registers.
+    static constexpr int kLongestRun = kRows == 8 ? 32 : kRows < 64 ? 16 : 8;
 
     struct Staging {};
 
     NvidiaSums(sycl::sub_group lanes, Staging&) : lane_(int(lanes.get_local_linear_id())) {}
 
-    template <class OfWeights, class OfX> void add(const OfWeights& of_weights, const OfX& of_x, int) {
+    template <class OfWeights, class OfX>
+    void add(const OfWeights& of_weights, const OfX& of_x, int) {
         Piece x[kRows / kBand];
         unroll<kRows / kBand>([&](int band) { x[band] = of_x(band * kBand + lane_ / kParts); });
         unroll<kOwn / 2>([&](int tile) {
@@ -162,7 +150,8 @@ public:
         float* own = rows + lane_ % kParts * 2 * stride + lane_ / kParts;
         unroll<kRows / kBand>([&](int band) {
             if (band * kBand != top) return;
-            unroll<2 * kOwn>([&](int i) { own[i % 2 * stride + i / 2 * 8] = sums_[band][i / 4][i % 4]; });
+            unroll<2 * kOwn>(
+                [&](int i) { own[i % 2 * stride + i / 2 * 8] = sums_[band][i / 4][i % 4]; });
         });
     }
 

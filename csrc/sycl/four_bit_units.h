@@ -9,19 +9,13 @@
 
 #include "sycl/four_bit_sums.h"
 
-#ifndef AHEAD
-#define AHEAD 0
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-
 namespace nybble::on_units {
 
 // What a lane has of a step: kWords words of codes from each of eight stored rows. Those rows are
 // its outputs if the weight is transposed, and else its inputs.
 template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
-    static constexpr int kRun = kTranspose ? std::min(Weights::kRun, kLongestRun) : kPiece, kWords = kRun / kPiece;
+    static constexpr int kRun = kTranspose ? std::min(Weights::kRun, kLongestRun) : kPiece,
+                         kWords = kRun / kPiece;
 
     Pack<uint32_t, kWords> words[kOwn];
     typename Weights::Stored stored[kOwn];
@@ -32,7 +26,16 @@ template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
                ((int64_t{row} * columns + column) >> 3);
     }
 
-    void fetch(const Weights& weights, int output, int input, int columns) {
+    // The lanes that read one cache line each ask for it in another of their rows.
+    static void prefetch(const Weights& weights, int output, int input, int columns, int lane) {
+        const uint32_t* first = address(weights, output, input, columns);
+        unroll<kOwn / kParts>([&](int i) {
+            const int own = (kTranspose ? lane : lane / kParts) % kParts + i * kParts;
+            prefetch_line(first + own * (columns >> 3));
+        });
+    }
+
+    LaneCodes(const Weights& weights, int output, int input, int columns) {
         const uint32_t* first = address(weights, output, input, columns);
         unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
         weights.fetch(kTranspose ? output : input, kTranspose ? input : output, columns, stored);
@@ -88,38 +91,31 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
             return start + offset < inputs ? start + offset : 0;
         };
         const auto prefetch_step = [&](int start) {
-            if (start >= inputs) return;
-            const uint32_t* first = Codes::address(product.weights, output, input_at(start & -kStep) - (kTranspose ? offset : 0) * (start + offset < inputs), columns);
-            if constexpr (kTranspose) {
-                unroll<2>([&](int i) { prefetch_line(first + (worker.lane() % kParts * 2 + i) * (columns >> 3)); });
-            } else {
-                unroll<(kOwn + kLines - 1) / kLines>([&](int i) { prefetch_line(first + (i * kLines + line) % kOwn * (columns >> 3)); });
-            }
+            if (start < inputs)
+                Codes::prefetch(product.weights, output, input_at(start), columns, worker.lane());
         };
-        Codes codes;
-        if (AHEAD) codes.fetch(product.weights, output, input_at(member * kStep), columns);
-        unroll<PREFETCH + 1>([&](int i) { if (i >= AHEAD && i < PREFETCH + AHEAD) prefetch_step((member + i * kTeam) * kStep); });
+        prefetch_step(member * kStep);
         const Decoder decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
 #pragma nounroll
         for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
             const bool is_inside = start + offset < inputs;
-            if (!AHEAD) codes.fetch(product.weights, output, input_at(start), columns);
-            const Codes now = codes;
-            if (AHEAD && start + kTeam * kStep < inputs) codes.fetch(product.weights, output, input_at(start + kTeam * kStep), columns);
-            if (PREFETCH) prefetch_step(start + (PREFETCH + AHEAD) * kTeam * kStep);
+            const Codes codes(product.weights, output, input_at(start), columns);
+            prefetch_step(start + kTeam * kStep);
             typename Weights::Factors factors[kOwn];
-            product.weights.factors_of(now.stored, factors);
+            product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
                 if (!is_inside) factors[i] = {};
             });
             const T* own_x = x + int64_t{first_row} * inputs + start + offset;
             unroll<Codes::kWords>([&](int piece) {
                 const auto of_x = [&](int row) {
-                    const auto* words = reinterpret_cast<const uint32_t*>(own_x + int64_t{row} * inputs);
+                    const auto* words =
+                        reinterpret_cast<const uint32_t*>(own_x + int64_t{row} * inputs);
                     return is_inside && row < rows ? Whole::load<4>(words, 4 * piece) : Piece{};
                 };
-                sums.add([&](int i) { return now.decoded(decode, factors, i, piece); }, of_x, rows);
+                sums.add([&](int i) { return codes.decoded(decode, factors, i, piece); }, of_x,
+                         rows);
             });
         }
 
@@ -133,7 +129,8 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
                 const int m = cell / kOutputs, n = cell % kOutputs, i = n % kOwn;
                 const int wanted = first_output + n - i, found = std::min(wanted, outputs - kOwn);
                 float sum = 0;
-                unroll<kTeam>([&](int each) { sum += memory.sums[each][m][i * kLines + n / kOwn]; });
+                unroll<kTeam>(
+                    [&](int each) { sum += memory.sums[each][m][i * kLines + n / kOwn]; });
                 if (top + m < rows && found + i >= wanted)
                     product.store(first_row + top + m, found + i, sum);
             }
@@ -149,11 +146,14 @@ void multiply_on(const Queue& queue, const T* x, const ProductOf<Weights>& produ
     } else {
         const auto with_rows = [&](auto rows) {
             if (product.sizes.batch > rows && rows < 64) return false;
-            multiply<NvidiaSums<T, rows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x, product);
+            multiply<NvidiaSums<T, rows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x,
+                                                                                  product);
             return true;
         };
-        with_rows(std::integral_constant<int, 8>{}) || with_rows(std::integral_constant<int, 16>{}) ||
-            with_rows(std::integral_constant<int, 32>{}) || with_rows(std::integral_constant<int, 64>{});
+        with_rows(std::integral_constant<int, 8>{}) ||
+            with_rows(std::integral_constant<int, 16>{}) ||
+            with_rows(std::integral_constant<int, 32>{}) ||
+            with_rows(std::integral_constant<int, 64>{});
     }
 }
 

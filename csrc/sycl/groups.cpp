@@ -96,8 +96,10 @@ GroupedNibbles describe(const NybbleGroups& layout, const uint8_t* codes, const 
             table};
 }
 
-trellis::Codes describe_trellis(const NybbleGroups& layout, const uint8_t* codes, const void* scales, const float* divisors) {
-    return {reinterpret_cast<const uint32_t*>(codes), static_cast<const uint8_t*>(scales), divisors, layout.bits, int(ceil_div(layout.columns, trellis::kBlock))};
+trellis::Codes describe_trellis(const NybbleGroups& layout, const uint8_t* codes,
+                                const void* scales, const float* divisors) {
+    return {reinterpret_cast<const uint32_t*>(codes), static_cast<const uint8_t*>(scales), divisors,
+            layout.bits, int(ceil_div(layout.columns, trellis::kBlock))};
 }
 
 constexpr int kWordCodes = 8;
@@ -205,7 +207,8 @@ int nybble_dequantize_groups(int64_t context, const NybbleGroups* layout, const 
     using namespace nybble;
     return on_queue(context, [&](const Queue& queue) {
         if (layout->is_trellis)
-            return trellis::dequantize(queue, describe_trellis(*layout, codes, scales, divisors), layout->rows, int(layout->columns), {out, dtype});
+            return trellis::dequantize(queue, describe_trellis(*layout, codes, scales, divisors),
+                                       layout->rows, int(layout->columns), {out, dtype});
         const auto weights = describe(*layout, codes, scales, zero_points, offsets, outer_scales,
                                       outer_offsets, divisors);
         dequantize_groups(queue, weights, layout->rows, int(layout->columns), {out, dtype});
@@ -220,9 +223,15 @@ int nybble_matmul_groups(int64_t context, const NybbleGroups* layout, const uint
     using namespace nybble;
     if (layout->is_trellis) {
         return on_queue(context, [&](const Queue& queue) {
-            if (!transpose) throw std::invalid_argument("trellis codes must be decoded for this product");
-            const ProductOf<trellis::Codes> product{{batch, layout->columns, layout->rows}, describe_trellis(*layout, codes, scales, divisors), {bias, bias_dtype}, {out, dtype}};
-            with_batch_tile(batch, [&](auto rows) { trellis::multiply<rows>(queue, {x, dtype}, product); });
+            if (!transpose)
+                throw std::invalid_argument("trellis codes must be decoded for this product");
+            const ProductOf<trellis::Codes> product{
+                {batch, layout->columns, layout->rows},
+                describe_trellis(*layout, codes, scales, divisors),
+                {bias, bias_dtype},
+                {out, dtype}};
+            with_batch_tile(
+                batch, [&](auto rows) { trellis::multiply<rows>(queue, {x, dtype}, product); });
         });
     }
     return on_queue(context, dtype, [&](const Queue& queue, auto type) {

@@ -2,9 +2,6 @@
 #include "sycl/int8.h"
 #include "sycl/patch.h"
 
-#ifndef ACROSS
-#define ACROSS 4
-#endif
 namespace nybble {
 namespace {
 
@@ -63,7 +60,8 @@ public:
 
     void fetch_whole(int64_t start) {
         unroll<kPieces>([&](int i) {
-            pieces_[i] = Whole::load<4>(reinterpret_cast<const uint32_t*>(sources_[i] + start), word_);
+            pieces_[i] =
+                Whole::load<4>(reinterpret_cast<const uint32_t*>(sources_[i] + start), word_);
         });
     }
 
@@ -92,7 +90,7 @@ private:
 };
 
 // There are two sets of panels: the next is fetched while the current one is multiplied.
-template <class Units, int kDown = 4, int kAcross = Units::kLoadsPieces ? ACROSS : 2>
+template <class Units, int kDown = 4, int kAcross = Units::kLoadsPieces ? 4 : 2>
 void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
     constexpr int kTileColumns = std::min(64 * kAcross, 128), kM = Units::kM, kN = Units::kN;
@@ -140,7 +138,8 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
 #pragma nounroll
         for (int64_t start = 0; start < inputs; start += kDepth, current ^= 1) {
             fetch(start + kDepth);
-            patch.template multiply<kPanelWords>(memory.panels[current].a, memory.panels[current].b);
+            patch.template multiply<kPanelWords>(memory.panels[current].a,
+                                                 memory.panels[current].b);
             deliver(memory.panels[current ^ 1]);
         }
 

@@ -57,9 +57,11 @@ template <class F> struct JointMatrices : F {
     }
 
     template <class Fragment, class Panel>
-    static void load(sycl::sub_group lanes, Fragment& fragment, const Panel& panel, int line, int word) {
+    static void load(sycl::sub_group lanes, Fragment& fragment, const Panel& panel, int line,
+                     int word) {
         const auto* first = reinterpret_cast<const Operand*>(panel.words + panel.place(line, word));
-        matrix::joint_matrix_load(lanes, fragment, in_local_memory(first), Panel::kStride * F::kInWord);
+        matrix::joint_matrix_load(lanes, fragment, in_local_memory(first),
+                                  Panel::kStride * F::kInWord);
     }
 
     static void add_product(sycl::sub_group lanes, Sums& sums, const A& a, const B& b) {
@@ -89,9 +91,7 @@ template <class F> struct TwinMatrices : F {
         const uint32_t* words;
         int stride;
 
-        uint32_t word(int line, int index) const {
-            return words[line * stride + index];
-        }
+        uint32_t word(int line, int index) const { return words[line * stride + index]; }
     };
     using B = A;
     using Sums = Pack<Sum, kEach>;

@@ -37,8 +37,9 @@ template <class T, class Sum>
 void add_product(Pack<Sum, 4>& sums, const Pack<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
 #define NYBBLE_MMA(kind, sum)                                                                      \
     NYBBLE_PTX("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "          \
-               "{%0, %1, %2, %3};" : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])        \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+               "{%0, %1, %2, %3};" : sum(sums[0]),                                                 \
+               sum(sums[1]), sum(sums[2]), sum(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]),         \
+               "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (std::is_same_v<T, int8_t>) {
         NYBBLE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
     } else if constexpr (std::is_same_v<T, Half>) {
@@ -55,7 +56,8 @@ template <class F> struct NvidiaInt8Matrices : F {
     static_assert(F::kM == 16 && F::kN == 16 && F::kK == 32);
     static constexpr bool kIsTwin = false, kLoadsPieces = true;
 
-    // Four pieces of eight lines and 16 inputs. a has them down and then along, and b the other way.
+    // Four pieces of eight lines and 16 inputs. a has them down and then along, and b the other
+    // way.
     struct A : Pack<uint32_t, 4> {};
     struct B : Pack<uint32_t, 4> {};
     // For each half of the columns, two neighbours in row lane / 4, and the two 8 rows below.
@@ -64,10 +66,13 @@ template <class F> struct NvidiaInt8Matrices : F {
     static void clear(sycl::sub_group, Sums& sums) { sums = {}; }
 
     template <class Fragment, class Panel>
-    static void load(sycl::sub_group lanes, Fragment& parts, const Panel& panel, int line, int word) {
+    static void load(sycl::sub_group lanes, Fragment& parts, const Panel& panel, int line,
+                     int word) {
         const unsigned lane = lanes.get_local_linear_id(), low = lane / 8 % 2, high = lane / 16;
-        const auto [down, along] = std::is_same_v<Fragment, A> ? std::pair(low, high) : std::pair(high, low);
-        const int place = line * Panel::kStride + panel.place(lane % 8 + 8 * down, word + 4 * along);
+        const auto [down, along] =
+            std::is_same_v<Fragment, A> ? std::pair(low, high) : std::pair(high, low);
+        const int place =
+            line * Panel::kStride + panel.place(lane % 8 + 8 * down, word + 4 * along);
         [[maybe_unused]] const uint32_t piece = local_address(panel.words) + 4 * place;
         NYBBLE_PTX(
             "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(parts[0]),
@@ -75,7 +80,9 @@ template <class F> struct NvidiaInt8Matrices : F {
     }
 
     static void add_product(sycl::sub_group, Sums& sums, const A& a, const B& b) {
-        unroll<2>([&](int half) { nybble::add_product<int8_t>(sums[half], a, b[2 * half], b[2 * half + 1]); });
+        unroll<2>([&](int half) {
+            nybble::add_product<int8_t>(sums[half], a, b[2 * half], b[2 * half + 1]);
+        });
     }
 
     static void store(sycl::sub_group lanes, Sums& sums, int32_t* rows, int stride) {

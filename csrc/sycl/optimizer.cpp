@@ -89,12 +89,14 @@ public:
 private:
     bool is_packed() const { return update_.storage == NYBBLE_STATE_FOUR_BIT; }
 
-    template <class T> T* state(int slot) const { return chunk_.entry.address<T>(NYBBLE_STATES + slot); }
+    template <class T> T* state(int slot) const {
+        return chunk_.entry.address<T>(NYBBLE_STATES + slot);
+    }
 
     float& scale_of(int64_t block, int slot) const {
         const bool blockwise = update_.storage != NYBBLE_STATE_PER_TENSOR;
         return chunk_.entry.address<float>(NYBBLE_STATE_SCALES +
-                                     slot)[blockwise ? block / kStateBlocksize : 0];
+                                           slot)[blockwise ? block / kStateBlocksize : 0];
     }
 
     template <class Body> void for_each_slot(const Body& body) const {
@@ -143,8 +145,9 @@ private:
 
     void store_param(const RunPlace& place, Values values) const {
         if (update_.stochastic) {
-            unroll<kValues>(
-                [&](int i) { values[i] = round_at_random(values[i], place.hash(chunk_.stream, i)); });
+            unroll<kValues>([&](int i) {
+                values[i] = round_at_random(values[i], place.hash(chunk_.stream, i));
+            });
         }
         place.store(chunk_.entry, NYBBLE_PARAMS, update_.param_dtype, values);
     }

@@ -11,10 +11,7 @@
 
 namespace nybble {
 
-#ifndef CHUNK
-#define CHUNK 2
-#endif
-constexpr int kOptimizerChunk = CHUNK * Shape::kStretch;
+constexpr int kOptimizerChunk = 2 * Shape::kStretch;
 
 // A lane's run is shorter than in other streams, because it has up to seven numbers for each value.
 constexpr int kValues = std::min(kRun, 4), kSweep = kLanes * kValues;
@@ -210,14 +207,17 @@ private:
     LaneTable<float> slopes_, drops_;
 };
 
-template <bool kSigned, bool kSquare, int N> Pack<uint8_t, N> encode_run(const Pack<float, N>& values, float reciprocal) {
+template <bool kSigned, bool kSquare, int N>
+Pack<uint8_t, N> encode_run(const Pack<float, N>& values, float reciprocal) {
     Pack<uint8_t, N> codes;
     unroll<N>(
         [&](int i) { codes[i] = uint8_t(dynamic_code<kSigned, kSquare>(values[i] * reciprocal)); });
     return codes;
 }
 
-template <int N> Pack<uint8_t, N> encode_state(const Pack<float, N>& values, NybbleRule rule, int slot, float reciprocal) {
+template <int N>
+Pack<uint8_t, N> encode_state(const Pack<float, N>& values, NybbleRule rule, int slot,
+                              float reciprocal) {
     if (!is_signed(rule, slot)) return encode_run<false, true>(values, reciprocal);
     if (is_square(rule, slot)) return encode_run<true, true>(values, reciprocal);
     return encode_run<true, false>(values, reciprocal);

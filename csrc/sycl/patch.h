@@ -51,7 +51,9 @@ template <int kRows, int kWords> struct alignas(128) ShuffledPanel {
 
     uint32_t words[kRows * kWords];
 
-    static int place(unsigned row, unsigned word) { return row * kWords + (word ^ row / 2 % 4 * 4); }
+    static int place(unsigned row, unsigned word) {
+        return row * kWords + (word ^ row / 2 % 4 * 4);
+    }
 
     void store(int row, int word, const Pack<uint32_t, 4>& four) {
         Whole::store(words, place(row, word), four);
@@ -59,8 +61,10 @@ template <int kRows, int kWords> struct alignas(128) ShuffledPanel {
 };
 
 template <class Units, int kRows, int kWords>
-using PanelOfA = std::conditional_t<Units::kPacked, Panel<kRows, kWords, Units::kWords>,
-                 std::conditional_t<Units::kLoadsPieces, ShuffledPanel<kRows, kWords>, Panel<kRows, kWords, kWords, 4>>>;
+using PanelOfA =
+    std::conditional_t<Units::kPacked, Panel<kRows, kWords, Units::kWords>,
+                       std::conditional_t<Units::kLoadsPieces, ShuffledPanel<kRows, kWords>,
+                                          Panel<kRows, kWords, kWords, 4>>>;
 template <class Units, int kColumns, int kWords>
 using PanelOfB = std::conditional_t<Units::kPacked, PackedPanel<kColumns, kWords, Units::kN>,
                                     PanelOfA<Units, kColumns, kWords>>;
@@ -80,7 +84,8 @@ public:
         for (int turn = 0; turn < kTurns; ++turn) {
             const int word = turn * Units::kWords;
             typename Units::B b[kAcross];
-            unroll<kAcross>([&](int n) { Units::load(lanes_, b[n], of_b, column_ + n * Units::kN, word); });
+            unroll<kAcross>(
+                [&](int n) { Units::load(lanes_, b[n], of_b, column_ + n * Units::kN, word); });
             unroll<kDown>([&](int m) {
                 if (m >= down) return;
                 typename Units::A a;

@@ -66,7 +66,8 @@ inline float with_sign(float value, int column) {
 
 // Calls body(worker, row, column, exists) for each four columns of each block. Lanes past the end
 // get a place that exists, since they take part in `hadamard`.
-template <class Body> void for_each_four(const Queue& queue, int64_t rows, int blocks, const Body& body) {
+template <class Body>
+void for_each_four(const Queue& queue, int64_t rows, int blocks, const Body& body) {
     constexpr int kFours = kBlock / 4, kEach = Shape::kStretch / 4;
     const int64_t pieces = ceil_div(blocks * kFours, kEach);
     launch_sub_groups<1024>(queue, rows * pieces, [=](Worker worker) {
@@ -81,32 +82,38 @@ template <class Body> void for_each_four(const Queue& queue, int64_t rows, int b
     });
 }
 
-inline void dequantize(const Queue& queue, const Codes& codes, int64_t rows, int columns, WritableFloats out) {
-    for_each_four(queue, rows, codes.blocks, [=](const Worker& worker, int64_t row, int column, bool exists) {
-        const Ranks ranks = codes.ranks(row, column / 32);
-        const float scale = codes.scale(row, column / kBlock);
-        Four values;
-        unroll<4>([&](int i) { values[i] = ranks.level(column % 32 + i); });
-        values = hadamard(worker, values);
-        unroll<4>([&](int i) {
-            // Adding zero turns -0 into 0.
-            if (exists && column + i < columns)
-                out.set(row * columns + column + i, (with_sign(values[i], column + i) + 0.0f) * scale);
-        });
-    });
+inline void dequantize(const Queue& queue, const Codes& codes, int64_t rows, int columns,
+                       WritableFloats out) {
+    for_each_four(queue, rows, codes.blocks,
+                  [=](const Worker& worker, int64_t row, int column, bool exists) {
+                      const Ranks ranks = codes.ranks(row, column / 32);
+                      const float scale = codes.scale(row, column / kBlock);
+                      Four values;
+                      unroll<4>([&](int i) { values[i] = ranks.level(column % 32 + i); });
+                      values = hadamard(worker, values);
+                      unroll<4>([&](int i) {
+                          // Adding zero turns -0 into 0.
+                          if (exists && column + i < columns)
+                              out.set(row * columns + column + i,
+                                      (with_sign(values[i], column + i) + 0.0f) * scale);
+                      });
+                  });
 }
 
 template <int kBatch> void multiply(const Queue& queue, Floats x, const ProductOf<Codes>& product) {
     const int inputs = int(product.sizes.inputs), width = product.weights.blocks * kBlock;
     float* rotated = std::get<0>(temporaries<float>({product.sizes.batch * width}));
-    for_each_four(queue, product.sizes.batch, product.weights.blocks, [=](const Worker& worker, int64_t row, int column, bool exists) {
-        Four values;
-        unroll<4>([&](int i) {
-            values[i] = column + i < inputs ? with_sign(x[row * inputs + column + i], column + i) : 0;
-        });
-        values = hadamard(worker, values);
-        if (exists) Whole::store(rotated, row * width + column, values);
-    });
+    for_each_four(queue, product.sizes.batch, product.weights.blocks,
+                  [=](const Worker& worker, int64_t row, int column, bool exists) {
+                      Four values;
+                      unroll<4>([&](int i) {
+                          values[i] = column + i < inputs
+                                          ? with_sign(x[row * inputs + column + i], column + i)
+                                          : 0;
+                      });
+                      values = hadamard(worker, values);
+                      if (exists) Whole::store(rotated, row * width + column, values);
+                  });
 
     const auto make_step = [=](const Worker& worker) {
         return [&, lane = worker.lane()](NarrowTile<float, kBatch>& tile, int start) {
@@ -120,8 +127,11 @@ template <int kBatch> void multiply(const Queue& queue, Floats x, const ProductO
                     Four weights;
                     unroll<4>([&](int i) { weights[i] = ranks.level(column + i) * scale; });
                     unroll<kBatch>([&](int b) {
-                        const Four values = Whole::load<4>(rotated + tile.x_rows[b], first + column);
-                        unroll<4>([&](int i) { tile.sums[r][b] = sycl::fma(weights[i], values[i], tile.sums[r][b]); });
+                        const Four values =
+                            Whole::load<4>(rotated + tile.x_rows[b], first + column);
+                        unroll<4>([&](int i) {
+                            tile.sums[r][b] = sycl::fma(weights[i], values[i], tile.sums[r][b]);
+                        });
                     });
                 }
             });

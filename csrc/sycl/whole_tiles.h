@@ -7,13 +7,6 @@
 #include "math/codebook.h"
 #include "sycl/blocks.h"
 
-#ifndef QGROUPS
-#define QGROUPS Shape::kBusySubGroups * kLanes / kItems
-#endif
-#ifndef QRESIDENT
-#define QRESIDENT 1024
-#endif
-
 namespace nybble {
 
 // A value above exactly `rank` thresholds is nearest to codes[rank].
@@ -34,7 +27,8 @@ template <int kSize> struct Ranks {
 // entry has the lower bits of the last float before a threshold, the code after it, and the code
 // before. A cell with several thresholds is crowded, and its values are searched for.
 template <int kBinades> struct alignas(16) Cells {
-    static constexpr int kFirst = (127 - kBinades) << 7, kEachSign = (kBinades << 7) + 2, kCount = 2 * kEachSign;
+    static constexpr int kFirst = (127 - kBinades) << 7, kEachSign = (kBinades << 7) + 2,
+                         kCount = 2 * kEachSign;
     static constexpr uint32_t kCrowded = ~0u;
 
     uint32_t entries[kCount];
@@ -42,7 +36,8 @@ template <int kBinades> struct alignas(16) Cells {
     // `value` must not be larger than 1, but for rounding. A NaN gets some entry.
     uint32_t entry_of(float value) const {
         const float size = sycl::fmax(sycl::fabs(value), bit_cast<float>(kFirst << 16));
-        const int place = int(bit_cast<uint32_t>(size) >> 16) + int(bit_cast<uint32_t>(value) >> 31) * kEachSign;
+        const int place =
+            int(bit_cast<uint32_t>(size) >> 16) + int(bit_cast<uint32_t>(value) >> 31) * kEachSign;
         return (entries + place)[-kFirst];
     }
 
@@ -59,7 +54,8 @@ template <int kBinades> struct alignas(16) Cells {
         if (first == last) return 0xffff0000 | ranks.codes[first];
         if (!cell || std::abs(first - last) > 1) return kCrowded;
         // A tie goes to the lower value, which below zero has the larger magnitude.
-        const uint32_t before = bit_cast<uint32_t>(ranks.thresholds[std::min(first, last)]) - is_negative;
+        const uint32_t before =
+            bit_cast<uint32_t>(ranks.thresholds[std::min(first, last)]) - is_negative;
         return before << 16 | ranks.codes[last] << 8 | ranks.codes[first];
     }
 };
@@ -72,7 +68,8 @@ int64_t quantize_whole_tiles(const Queue& queue, const T* values, int64_t count,
     constexpr int kItems = 256, kTile = 4096, kSteps = kTile / (kItems * kRun), kSize = 1 << kBits;
     // These reach below the smallest thresholds of FP4, and of the dynamic maps.
     using Table = Cells<kBits == 4 ? 10 : 24>;
-    const int64_t tiles = count / kTile, groups = std::min<int64_t>(tiles, QGROUPS);
+    const int64_t tiles = count / kTile,
+                  groups = std::min<int64_t>(tiles, Shape::kBusySubGroups * kLanes / kItems);
     if (!tiles || !is_aligned<kRun>(values) || !is_aligned<kRun>(codes)) return 0;
 
     struct Tables {
@@ -90,7 +87,7 @@ int64_t quantize_whole_tiles(const Queue& queue, const T* values, int64_t count,
     });
 
     const int block_shift = log2_of(blocksize);
-    launch<kItems, kLanes, QRESIDENT>(queue, groups, [=](WorkerOf<kItems, kLanes> worker) {
+    launch<kItems, kLanes, 1024>(queue, groups, [=](WorkerOf<kItems, kLanes> worker) {
         constexpr int kSpan = kSteps * kStep;  // of a sub-group
         struct Memory {
             Table cells;
@@ -131,15 +128,18 @@ int64_t quantize_whole_tiles(const Queue& queue, const T* values, int64_t count,
                 largest[0] = largest[1] = all;
             } else {
                 unroll<kSteps>([&](int step) {
-                    largest[step] = bit_cast<int32_t>(absmax_of_block(worker, largest[step], blocksize));
+                    largest[step] =
+                        bit_cast<int32_t>(absmax_of_block(worker, largest[step], blocksize));
                 });
             }
 
             unroll<kSteps>([&](int step) {
                 const int64_t at = tile * kTile + own + step * kStep;
-                if (((own + step * kStep) & (blocksize - 1)) == 0) absmax[at >> block_shift] = bit_cast<float>(largest[step]);
+                if (((own + step * kStep) & (blocksize - 1)) == 0)
+                    absmax[at >> block_shift] = bit_cast<float>(largest[step]);
                 const Normalizer normalize(bit_cast<float>(largest[step]));
-                // Each code is shifted in from the top. The even one of two nibbles is the high one.
+                // Each code is shifted in from the top. The even one of two nibbles is the high
+                // one.
                 constexpr int kWords = kRun * kBits / 32, kSwap = kBits == 4;
                 Pack<uint32_t, kWords> found{};
                 const auto append = [](uint32_t& word, uint32_t code) {
@@ -152,7 +152,8 @@ int64_t quantize_whole_tiles(const Queue& queue, const T* values, int64_t count,
                     append(found[i * kBits / 32], Table::code_of(value, entry));
                     worst = sycl::max(worst, entry);
                 });
-                if (worst == Table::kCrowded || largest[step] >= kInfinityBits || normalize.boost != 1) {
+                if (worst == Table::kCrowded || largest[step] >= kInfinityBits ||
+                    normalize.boost != 1) {
                     unroll<kWords>([&](int word) {
 #pragma nounroll
                         for (int i = 32 / kBits * word; i < 32 / kBits * (word + 1); ++i) {

@@ -157,7 +157,6 @@ def compile_tile(
     definitions = {
         "BITS": 4,
         "HIGH_BITS": 0,
-        "PREFETCHES": int(__import__("os").environ.get("PREFETCHES", 1)),
         "IN_PLANES": 0,
         "NESTED": 0,
         "PARTS": 1,

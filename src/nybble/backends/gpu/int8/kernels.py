@@ -43,19 +43,7 @@ def _load_inliers(
     return tl.where(is_outlier, 0.0, values)
 
 
-@triton.jit
-def _prefetch_starts(weight: tl.tensor, N: tl.tensor, K: tl.tensor, BYTES: tl.constexpr) -> None:
-    """All programs together ask for the first `BYTES` of each row, and do not wait for them."""
-    LINES: tl.constexpr = BYTES // 128
-    for first in range(tl.program_id(0) * 256, N * LINES, tl.num_programs(0) * 256):
-        line = tl.minimum(first + tl.arange(0, 256), N * LINES - 1)
-        places = weight + (line // LINES).to(tl.int64) * K + line % LINES * 128
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [places], tl.int32, False, 1
-        )
-
-
-@triton.jit(do_not_specialize=["stamp", "M"])
+@triton.jit(do_not_specialize=["stamp"])
 def quantize_rows(
     values: tl.tensor,
     codes: tl.tensor,
@@ -64,18 +52,10 @@ def quantize_rows(
     K: tl.tensor,
     threshold: tl.tensor,
     stamp: tl.tensor,
-    weight: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    AHEAD: tl.constexpr,
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program a row. Writes `stamp` to the `marks` of columns with outliers."""
-    if AHEAD > 0:
-        _prefetch_starts(weight, N, K, AHEAD)
-        if tl.program_id(0) >= M:
-            return
     let_next_kernel_start(OVERLAP)
     wait_for_previous_kernel(OVERLAP)
     start = tl.program_id(0).to(tl.int64) * K

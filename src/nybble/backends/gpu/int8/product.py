@@ -22,7 +22,6 @@ from nybble.formats.scales import block_count
 from nybble.internals.pytorch import integer_product
 from nybble.internals.triton import gluon_descriptor, gluon_kernels
 
-AHEAD = 0
 _MAX_MATRICES = 65535  # the grid's limit
 _MIN_PADDED = 256  # shorter rows are read as they are
 _STREAMED = f"{__package__}.streamed"
@@ -45,12 +44,7 @@ def _chunk(columns: int, most: int) -> int:
 
 
 def _quantize(
-    plan: Plan,
-    values: Operand,
-    threshold: float,
-    outs: tuple[Any, Operand, Any],
-    stamp: int,
-    weight: Any = None,
+    plan: Plan, values: Operand, threshold: float, outs: tuple[Any, Operand, Any], stamp: int
 ) -> Step:
     """`outs` are the codes, each row's absmax, and the marks of the outlier columns or None."""
     columns, rows = values.shape[-1], outs[1].numel()
@@ -58,18 +52,8 @@ def _quantize(
     return launch(
         plan,
         kernels.quantize_rows,
-        max(rows, 128) if AHEAD and weight else rows,
-        *(
-            values,
-            *outs,
-            columns,
-            float(threshold),
-            stamp,
-            weight,
-            rows,
-            weight.shape[0] if weight else 0,
-        ),
-        AHEAD=AHEAD if weight else 0,
+        rows,
+        *(values, *outs, columns, float(threshold), stamp),
         CHUNK=chunk,
         num_warps=min(chunk // 512, 16),
         enable_fp_fusion=False,
@@ -153,9 +137,7 @@ def tiled_linear(
     codes = plan.scratch((round_up(batch, tile.batch), columns), torch.int8)
     absmax = plan.scratch((batch,), torch.float32)
     marks = split_sum.unstamped(plan, columns) if threshold > 0 else None
-    plan.prologue.append(
-        _quantize(plan, x, threshold, (codes, absmax, marks), split_sum.STAMP, weight)
-    )
+    plan.prologue.append(_quantize(plan, x, threshold, (codes, absmax, marks), split_sum.STAMP))
     outliers = _gather(plan, tile, x, codes, absmax, marks, weight) if marks else _NO_OUTLIERS
     scaling = absmax, row_scales, bias
     _multiply(plan, tile, splits, (1, batch), codes, weight, out, scaling, outliers)

@@ -43,7 +43,9 @@ struct BlockOfGroups {
     uint2 scales, zero_points, offsets;
     u16 outer_scale, outer_offset;
 
-    __device__ float scale(int at) const { return value_of(SCALES, scales, at) * outer(outer_scale); }
+    __device__ float scale(int at) const {
+        return value_of(SCALES, scales, at) * outer(outer_scale);
+    }
 
     __device__ float offset(int at) const {
         return value_of(OFFSETS, offsets, at) * outer(outer_offset);
@@ -67,7 +69,6 @@ public:
             for (u32 at = 0; at < COLUMNS / size * bytes; at += 128)
                 asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
         };
-        if (!PREFETCHES) return;
         lines(part.scales, GROUP, bytes_of(SCALES));
         if (HAS_ZERO_POINTS) lines(part.zero_points, GROUP, 1);
         if (OFFSETS) lines(part.offsets, GROUP, bytes_of(OFFSETS));

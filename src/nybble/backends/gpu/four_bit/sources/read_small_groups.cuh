@@ -61,7 +61,8 @@ public:
             u32& both = codes.high[at / 4][at % 4];
             if (HIGH_BITS == 2) {
                 const u32 first = from + own / 2 * 4;
-                both = permute(load_shared<u32>(first), load_shared<u32>(first + 8), own % 2 ? 0x7362 : 0x5140);
+                both = permute(load_shared<u32>(first), load_shared<u32>(first + 8),
+                               own % 2 ? 0x7362 : 0x5140);
             } else {
                 const uint2 words = load_shared<uint2>(from);
                 both = permute(words.x, words.y, 0x4040 + 0x1111 * own);
@@ -99,7 +100,8 @@ public:
                     const u32 factors = __shfl_sync(~0u, scales.pairs[row][word], block, 4);
                     return decoded(nibbles, codes.high[row][block], 8 * word, factors);
                 };
-                const uint4 upper = of_row(0, word ? low.z : low.x), lower = of_row(1, word ? low.w : low.y);
+                const uint4 upper = of_row(0, word ? low.z : low.x),
+                            lower = of_row(1, word ? low.w : low.y);
 #pragma unroll
                 for (int part = 0; part < BATCH_TILES; ++part) {
                     const uint4 x = held[(2 * block + word) % kPieces][part];
@@ -107,7 +109,8 @@ public:
                     multiply({upper.z, lower.z, upper.w, lower.w}, x, 1, sums[part]);
                 }
             }
-            if (SINGLE && threadIdx.x % 4 == block) totals[0].x += own[0].x, totals[0].z += own[0].z;
+            if (SINGLE && threadIdx.x % 4 == block)
+                totals[0].x += own[0].x, totals[0].z += own[0].z;
         }
         end_basic_block(int(part_.rows) == tile - 32);
     }
@@ -117,17 +120,24 @@ private:
     static constexpr int kFirstWhole = ELEMENT[0] == 'b' ? 128 : 1024;
 
     // Levels are divided by kMiddle, so that a scale has the size of a weight, and fits float16.
-    __device__ static float shift_for(float zero) { return (kFirstWhole + zero) * (-1.0f / kMiddle); }
+    __device__ static float shift_for(float zero) {
+        return (kFirstWhole + zero) * (-1.0f / kMiddle);
+    }
 
     __device__ static uint4 decoded(u32 nibbles, u32 high, int first_high, u32 factors) {
         const u32 other = permute(factors, 0, 0x3232);
-        const u32 scale = permute(factors, 0, GROUP == 16 && threadIdx.x % 4 >= 2 ? 0x3232 : 0x1010);
-        const u32 shift = HAS_ZERO_POINTS ? other : twice(shift_for(ZERO_POINT + (OFFSETS ? kMiddle : 0)));
+        const u32 scale =
+            permute(factors, 0, GROUP == 16 && threadIdx.x % 4 >= 2 ? 0x3232 : 0x1010);
+        const u32 shift =
+            HAS_ZERO_POINTS ? other : twice(shift_for(ZERO_POINT + (OFFSETS ? kMiddle : 0)));
         const auto pair = [&](int at) {
-            u32 both = with_bits(ELEMENT[0] == 'b' ? 0x43004300 : 0x64006400, nibbles, 4 * at, 0, 0xF000F);
+            u32 both =
+                with_bits(ELEMENT[0] == 'b' ? 0x43004300 : 0x64006400, nibbles, 4 * at, 0, 0xF000F);
             if (HIGH_BITS)
-                both = with_bits(both, high, first_high + HIGH_BITS * at, 4, 0x10001 * (kMiddle / 8 - 1));
-            return multiply_add(multiply_add(both, twice(1.0f / kMiddle), shift), scale, OFFSETS ? other : 0);
+                both = with_bits(both, high, first_high + HIGH_BITS * at, 4,
+                                 0x10001 * (kMiddle / 8 - 1));
+            return multiply_add(multiply_add(both, twice(1.0f / kMiddle), shift), scale,
+                                OFFSETS ? other : 0);
         };
         return {pair(0), pair(1), pair(2), pair(3)};
     }

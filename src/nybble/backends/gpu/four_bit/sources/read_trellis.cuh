@@ -3,7 +3,8 @@
 // It rotates the inputs instead of the weights, once for all tiles of a slice. A lane then has 16
 // neighbouring columns of each block, and takes their bits from each plane. Transposing those gives
 // ranks: in nibbles, which the table decodes in pairs, or beyond 4 bits in bytes, whose levels are
-// computed. The ranks of 4 bits fit a nibble without their sign. The scales come through the ring, as nested ones do.
+// computed. The ranks of 4 bits fit a nibble without their sign. The scales come through the ring,
+// as nested ones do.
 //
 // The host defines SIGNS.
 
@@ -197,7 +198,8 @@ private:
             const u32 levels = look_up<u32>(words[pair / 2], 2 * block + pair % 2, 128, pairs_);
             if (!kHasSignApart) return levels;
             // The table has the levels below zero. A rank's top bit turns the sign.
-            const u32 tops = permute(words[kWords - 1], words[kWords - 1] >> kGap, block ? 0x7632 : 0x5410);
+            const u32 tops =
+                permute(words[kWords - 1], words[kWords - 1] >> kGap, block ? 0x7632 : 0x5410);
             return levels ^ (tops << 15 - first_of(pair) & 0x80008000);
         }
         // In the floats from `kWhole` on, the last bit counts one.
