@@ -125,7 +125,7 @@ public:
     static constexpr int kResident = kRows > 16 ? 256 : 512;
 
     // Longer runs of weights load faster, but those of x then load more slowly and need registers.
-    static constexpr int kLongestRun = kRows == 8 ? 32 : kRows < 64 ? 16 : 8;
+    static constexpr int kLongestRun = kRows == 8 ? 32 : 16;
 
     struct Staging {};
 

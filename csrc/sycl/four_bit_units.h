@@ -20,25 +20,12 @@ template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
     Pack<uint32_t, kWords> words[kOwn];
     typename Weights::Stored stored[kOwn];
 
-    static const uint32_t* address(const Weights& weights, int output, int input, int columns) {
-        const int row = kTranspose ? output : input, column = kTranspose ? input : output;
-        return reinterpret_cast<const uint32_t*>(weights.packed) +
-               ((int64_t{row} * columns + column) >> 3);
-    }
-
-    // The lanes that read one cache line each ask for it in another of their rows.
-    static void prefetch(const Weights& weights, int output, int input, int columns, int lane) {
-        const uint32_t* first = address(weights, output, input, columns);
-        unroll<kOwn / kParts>([&](int i) {
-            const int own = (kTranspose ? lane : lane / kParts) % kParts + i * kParts;
-            prefetch_line(first + own * (columns >> 3));
-        });
-    }
-
     LaneCodes(const Weights& weights, int output, int input, int columns) {
-        const uint32_t* first = address(weights, output, input, columns);
+        const int row = kTranspose ? output : input, column = kTranspose ? input : output;
+        const auto* first = reinterpret_cast<const uint32_t*>(weights.packed) +
+                            ((int64_t{row} * columns + column) >> 3);
         unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
-        weights.fetch(kTranspose ? output : input, kTranspose ? input : output, columns, stored);
+        weights.fetch(row, column, columns, stored);
     }
 
     // Returns the values of one output for the lane's inputs from 8 * `piece` on.
@@ -87,21 +74,12 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         // Lanes at the end move back, and those past the end of the inputs start again.
         const int output = std::min(first_output + line * kOwn, outputs - kOwn);
         const int offset = worker.lane() % kParts * Codes::kRun;
-        const auto input_at = [&](int start) {
-            return start + offset < inputs ? start + offset : 0;
-        };
-        const auto prefetch_step = [&](int start) {
-            if (start < inputs)
-                Codes::prefetch(product.weights, output, input_at(start), columns, worker.lane());
-        };
-        prefetch_step(member * kStep);
         const Decoder decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
 #pragma nounroll
         for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
             const bool is_inside = start + offset < inputs;
-            const Codes codes(product.weights, output, input_at(start), columns);
-            prefetch_step(start + kTeam * kStep);
+            const Codes codes(product.weights, output, is_inside ? start + offset : 0, columns);
             typename Weights::Factors factors[kOwn];
             product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
@@ -139,21 +117,23 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
     launch<kItems, Sums::kWidth, Sums::kResident>(queue, down * ceil_div(outputs, kOutputs), body);
 }
 
+// Takes the fewest rows of sums that hold the batch, from kRows on.
+template <int kRows, bool kTranspose, class T>
+void multiply_in_registers(const Queue& queue, const T* x,
+                           const ProductOf<BlockedNibbles>& product) {
+    if constexpr (kRows < 64) {
+        if (product.sizes.batch > kRows)
+            return multiply_in_registers<2 * kRows, kTranspose>(queue, x, product);
+    }
+    multiply<NvidiaSums<T, kRows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x, product);
+}
+
 template <class Units, bool kTranspose, class T, class Weights>
 void multiply_on(const Queue& queue, const T* x, const ProductOf<Weights>& product) {
     if constexpr (Units::kIsTwin || Units::kPacked || !std::is_same_v<Weights, BlockedNibbles>) {
         multiply<StagedSums<Units>, ExactDecoder<T, Weights>, kTranspose>(queue, x, product);
     } else {
-        const auto with_rows = [&](auto rows) {
-            if (product.sizes.batch > rows && rows < 64) return false;
-            multiply<NvidiaSums<T, rows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x,
-                                                                                  product);
-            return true;
-        };
-        with_rows(std::integral_constant<int, 8>{}) ||
-            with_rows(std::integral_constant<int, 16>{}) ||
-            with_rows(std::integral_constant<int, 32>{}) ||
-            with_rows(std::integral_constant<int, 64>{});
+        multiply_in_registers<kTranspose ? 8 : 16, kTranspose>(queue, x, product);
     }
 }
 

@@ -89,7 +89,7 @@ private:
     Piece pieces_[kPieces];
 };
 
-// There are two sets of panels: the next is fetched while the current one is multiplied.
+// While one set of panels is multiplied, the next is written, and a third is on its way.
 template <class Units, int kDown = 4, int kAcross = Units::kLoadsPieces ? 4 : 2>
 void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
@@ -108,6 +108,7 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
     const int64_t batch = sizes.batch, inputs = sizes.inputs, outputs = sizes.outputs;
     const int64_t down = ceil_div(batch, kTileRows), across = ceil_div(outputs, kTileColumns);
     const bool aligned = (inputs | stride) % 16 == 0 && is_aligned<16>(a) && is_aligned<16>(b);
+    const bool is_out_aligned = outputs % 4 == 0 && is_aligned<4>(out);
 
     const auto body = [=](WorkerOf<kTileItems, Units::kWidth> worker) {
         Memory& memory = worker.template local<Memory>();
@@ -131,29 +132,34 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
         };
         const auto deliver = [&](Panels& panels) {
             of_a.deliver(panels.a), of_b.deliver(panels.b);
-            worker.barrier();
         };
-        fetch(0), deliver(memory.panels[0]);
+        fetch(0), deliver(memory.panels[0]), fetch(kDepth);
+        worker.barrier();
         int current = 0;
 #pragma nounroll
         for (int64_t start = 0; start < inputs; start += kDepth, current ^= 1) {
-            fetch(start + kDepth);
+            deliver(memory.panels[current ^ 1]);
+            fetch(start + 2 * kDepth);
             patch.template multiply<kPanelWords>(memory.panels[current].a,
                                                  memory.panels[current].b);
-            deliver(memory.panels[current ^ 1]);
+            worker.barrier();
         }
 
         const int64_t top = first_row + row, left = first_column + column;
+        const int rows = int(std::min<int64_t>(batch - top, kDown * kM));
+        const int columns = int(std::min<int64_t>(outputs - left, kAcross * kN));
         int32_t* corner = out + (matrix * batch + top) * outputs + left;
         int32_t* staging = memory.staging[worker.local_sub_group()];
         unroll<kDown * kAcross>([&](int i) {
             patch.store(i / kAcross, i % kAcross, staging, kN);
             sycl::group_barrier(worker.sub_group());
-#pragma unroll(Units::kIsTwin ? 1 : kM * kN / Units::kWidth)
-            for (int first = 0; first < kM * kN; first += Units::kWidth) {
-                const int at = first + worker.lane();
+#pragma nounroll
+            for (int at = 4 * worker.lane(); at < kM * kN; at += 4 * Units::kWidth) {
                 const int m = i / kAcross * kM + at / kN, n = i % kAcross * kN + at % kN;
-                if (m < batch - top && n < outputs - left) corner[m * outputs + n] = staging[at];
+                if (m >= rows || n >= columns) continue;
+                with_access(is_out_aligned, [&](auto access) {
+                    access.store(corner + m * outputs, n, Whole::load<4>(staging, at), columns);
+                });
             }
             sycl::group_barrier(worker.sub_group());
         });

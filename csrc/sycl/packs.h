@@ -74,15 +74,6 @@ struct Partial {
     static bool holds(int64_t at, int64_t count) { return at < count; }
 };
 
-// Asks for the cache line at `data`. NVIDIA's L1 caches are too small to keep it until it is read.
-inline void prefetch_line(const uint32_t* data) {
-#if defined(__SYCL_DEVICE_ONLY__) && defined(__NVPTX__)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-#else
-    sycl::global_ptr<const uint32_t>(data).prefetch(1);
-#endif
-}
-
 // Calls body(Whole{}) or body(Partial{}).
 template <class Body> void with_access(bool whole, const Body& body) {
     if (whole)
