@@ -11,7 +11,7 @@ from nybble.formats.weights import NF4
 from support.between import assert_rounded
 from support.formats import DISTINCT
 from support.numerics import FLOATS, assert_same_bits, on_reference, relative_error
-from support.products import assert_product
+from support.products import assert_product, needs_nvidia
 
 
 def stack_of(format, shape, device):
@@ -173,6 +173,7 @@ def test_bad_arguments(change, message):
 
 
 @pytest.mark.gpu
+@needs_nvidia  # SYCL loops over the experts
 @pytest.mark.parametrize("tokens", [1, 200])
 @pytest.mark.parametrize("name", DISTINCT)
 def test_a_graph_follows_new_choices(name, tokens):

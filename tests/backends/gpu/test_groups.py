@@ -7,7 +7,9 @@ from nybble import ops
 
 from support.grouped import VARIANTS, random_weight
 from support.numerics import FLOATS, assert_same_bits
-from support.products import assert_product
+from support.products import CAPABILITY, assert_product
+
+needs_fast_dot = pytest.mark.needs(CAPABILITY != 75)  # Turing dequantizes instead
 
 
 def check_experts(variant, shape, tokens, dtype, transpose, device):
@@ -40,6 +42,7 @@ def test_experts(triton_device, variant, columns, tokens, transpose):
     check_experts(variant, (4, 40, columns), tokens, torch.float32, transpose, triton_device)
 
 
+@needs_fast_dot
 def test_long_rows_are_split_among_programs(triton_device):
     weight, values = random_weight("q4_1", 5, 2080, triton_device)
     x = torch.randn(2, 2080).to(triton_device)
@@ -47,10 +50,11 @@ def test_long_rows_are_split_among_programs(triton_device):
     assert_product(ops.linear(x, weight, None, True), x, values)
 
 
+@needs_fast_dot
 @pytest.mark.parametrize(("variant", "columns"), [("q6_k", 512), ("nvfp4", 160), ("offsets", 96)])
 def test_groups_of_16_are_fused(triton_device, variant, columns, monkeypatch):
     monkeypatch.setitem(VARIANTS, "offsets", (4, 16, torch.float16, "offsets"))
-    weight, values = random_weight(variant, 21, columns, triton_device)
+    weight, values = random_weight(variant, 13, columns, triton_device)  # too few rows for CUDA
     x = torch.randn(3, columns).to(triton_device, torch.float16)
     assert "narrow_groups" in str(ops.linear.plan(x, weight, None, True))
     assert_product(ops.linear(x, weight, None, True), x, values)
@@ -63,7 +67,7 @@ def test_16_bits_at_a_real_size(variant, dtype):
     """The interpreter does not decode to bfloat16, and shows no race."""
     weight, values = random_weight(variant, 1000, 4352, "cuda")
     assert_same_bits(ops.dequantize(weight, dtype), values.to(dtype))
-    for batch in (1, 19):
+    for batch in (1, 19, 50):
         x, bias = ((torch.randn(size) / 8).to("cuda", dtype) for size in ((batch, 4352), 1000))
         assert_product(out := ops.linear(x, weight, bias, True), x, values, bias)
         assert all(torch.equal(ops.linear(x, weight, bias, True), out) for _ in range(20))

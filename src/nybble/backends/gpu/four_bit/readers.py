@@ -75,7 +75,7 @@ def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
     if not can_scale_sums:
         return None
     macros |= {"BITS": groups.bits, "IS_FLOAT": groups.is_float}
-    tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0, 7
+    tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0, 8
     oldest = 89 if groups.is_float and groups.bits == 8 else 0
     return Reader(("group_scales.cuh", "read_groups.cuh"), macros, E2M1, tensors, tallest, oldest)
 

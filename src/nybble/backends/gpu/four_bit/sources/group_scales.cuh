@@ -62,20 +62,6 @@ class GroupScales {
 public:
     BlockOfGroups rows[2] = {};  // the lane's upper and lower one
 
-    __device__ static void prefetch_row(const Part& part, size_t first_weight) {
-        const auto lines = [&](const void* all, u32 size, u32 bytes) {
-            const u8* row = static_cast<const u8*>(all) + first_weight / size * bytes;
-#pragma unroll 1
-            for (u32 at = 0; at < COLUMNS / size * bytes; at += 128)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
-        };
-        lines(part.scales, GROUP, bytes_of(SCALES));
-        if (HAS_ZERO_POINTS) lines(part.zero_points, GROUP, 1);
-        if (OFFSETS) lines(part.offsets, GROUP, bytes_of(OFFSETS));
-        if (HAS_OUTER) lines(part.outer_scales, kSlice, 2);
-        if (HAS_OUTER && OFFSETS) lines(part.outer_offsets, kSlice, 2);
-    }
-
     __device__ GroupScales(const Part& part, u32 first_row, u32 slice)
         : part_(part), row_(first_row + threadIdx.x % 32 / 4),
           column_(slice * kSlice + threadIdx.x % 4 * 64) {

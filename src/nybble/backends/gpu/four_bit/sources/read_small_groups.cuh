@@ -20,9 +20,7 @@ public:
         u32 pairs[2][2];
     };
 
-    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32) {
-        GroupScales::prefetch_row(part, first_weight);
-    }
+    __device__ static void prefetch_scales(const Part&, size_t, u32) {}
 
     __device__ static void fill(Tables&, const u32 (&)[2][4]) {}
 
