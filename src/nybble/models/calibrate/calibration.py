@@ -77,7 +77,15 @@ class Calibration:
             with contextlib.suppress(_Finished):
                 batch.map(widened).through(self._model)
         self._last = None
-        return self._quantized
+        return {x.name: self._packed(x) for x in self._layers if x.name in self._quantized}
+
+    def _packed(self, target: Target) -> PackedWeight:
+        device = self._weights.device_of(target)
+        return self._quantized[target.name].map(lambda tensor: tensor.to(device))
+
+    def _keep(self, name: str, weight: PackedWeight) -> None:
+        """On a GPU, small results between the large activations would break up its free memory."""
+        self._quantized[name] = weight.map(Tensor.cpu)
 
     def _prepare(self, stack: contextlib.ExitStack) -> None:
         """Make the changes that the pass needs, each with its undoing on `stack`."""
@@ -121,7 +129,8 @@ class Calibration:
         is_paired = self._recipe.feeds_back and self._is_paired(hidden_states, hidden_states)
         block = ExpertCalibration(targets, self._plan, self._weights)
         out = block.run(*routed, halves=1 + is_paired)
-        self._quantized |= block.results()
+        for name, weight in block.results().items():
+            self._keep(name, weight)
         self.rare_experts += block.rare
         for target in targets:
             self._on_quantized(target)
@@ -130,6 +139,8 @@ class Calibration:
         return out
 
     def _linear(self, target: Target, x: Tensor) -> Tensor:
+        if x.is_cuda:  # or the next small tensor would hold on to the whole of a freed large one
+            torch.cuda.empty_cache()
         values = self._weights.values_of(target)
         weight, inputs = values.float(), x.float().reshape(-1, x.shape[-1])
         is_paired = self._recipe.feeds_back and len(weight) > 0 and self._is_paired(x, inputs)
@@ -155,15 +166,13 @@ class Calibration:
                 return methods.by_gptq(values, target, self._recipe, statistics, wanted, outputs)
 
             name, format = target.name, self._recipe.format(target.quant)
-            self._quantized[name] = self._plan.journal.weight(
-                name, format, values.device, quantized
-            )
+            self._keep(name, self._plan.journal.weight(name, format, values.device, quantized))
             self._on_quantized(target)
         if out is None or len(self._quantized) == len(self._layers):
             raise _Finished
 
         if is_paired:
-            out[len(exact) :] = ops.linear(drifted, self._quantized[target.name], None, True)
+            out[len(exact) :] = ops.linear(drifted, self._packed(target), None, True)
         if target.module.bias is not None:
             out += target.module.bias
         return out.view(*x.shape[:-1], len(weight))
