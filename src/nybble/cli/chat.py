@@ -48,10 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     for turn in _turns():
         messages.append({"role": "user", "content": turn})
-        pieces, answer = (
-            _answer(functools.partial(stream, model, tokenizer, **options), messages),
-            "",
-        )
+        answer_to = functools.partial(stream, model, tokenizer, **options)
+        pieces, answer = _answer(answer_to, messages), ""
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
             for piece in pieces:
                 answer += piece.text

@@ -24,7 +24,7 @@ _UNMIXED = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
 def to_torch_state_dict(optimizer: RuleOptimizer) -> dict[str, Any]:
-    """Return a `state_dict`, in float32, for `torch.optim.AdamW`, `Adam`, `SGD` or `RMSprop`."""
+    """Return a `state_dict`, in float32, for PyTorch's Adam, AdamW, SGD, RMSprop or Muon."""
     rule = RULES.get(getattr(optimizer, "optimizer_name", ""))  # a wrapper may forward the name
     if rule is None or not rule.torch_keys:
         raise TypeError(
