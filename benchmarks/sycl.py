@@ -5,7 +5,7 @@ PyTorch's work is the unquantized product, `torch._int_mm`, fused AdamW, or a co
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 import nybble
 from nybble.formats.weights import NF4
+from nybble.ops.selection import BACKEND_NAMES
 
 import harness
 
@@ -92,7 +93,7 @@ class Work(NamedTuple):
     name: str
     calls_of: Callable[[Any], Calls]  # a library
     pytorchs: Callable[[], Calls]
-    fits_a_graph: bool = True
+    eager: Collection[str] = ()  # the contenders that no graph can hold
 
 
 def works(weight: Tensor, tensors: int) -> Iterator[Work]:
@@ -108,10 +109,11 @@ def works(weight: Tensor, tensors: int) -> Iterator[Work]:
         yield Work(f"NF4 input gradient, batch {batch}", ours, dense)
     for name, kind, bytes_a_code in (("NF4", "nf4", 0.5 + 4 / 64), ("8-bit", "blockwise", 1)):
         copy = partial(copy_calls, weight, bytes_a_code)
-        yield Work(f"quantize {name}", partial(quantize_calls, weight, kind), copy, False)
+        yield Work(f"quantize {name}", partial(quantize_calls, weight, kind), copy, ["bnb"])
         yield Work(f"dequantize {name}", partial(dequantize_calls, weight, kind), copy)
     steps, fused = partial(step_calls, weight, tensors), partial(torch.optim.AdamW, fused=True)
-    yield Work("AdamW8bit step", lambda x: steps(x.optim.AdamW8bit), partial(steps, fused), False)
+    ours, everyone = (lambda x: steps(x.optim.AdamW8bit)), [*BACKEND_NAMES, "PyTorch", "bnb"]
+    yield Work("AdamW8bit step", ours, partial(steps, fused), everyone)
 
 
 def int8_contenders(size: int, device: torch.device, backends: list[str]) -> dict[str, Calls]:
@@ -137,8 +139,8 @@ def main() -> None:
     backends = ["sycl", *others]
     shape, dtype, tensors, int8_size = CPU_WORK if on_cpu else GPU_WORK
 
-    def report(work: str, contenders: dict[str, Calls], in_graph: bool) -> None:
-        times = harness.measure(contenders, device, eager=() if in_graph else contenders)
+    def report(work: str, contenders: dict[str, Calls], eager: Collection[str] = ()) -> None:
+        times = harness.measure(contenders, device, eager)
         ratios = {f"x {name}": times[name] / times["sycl"] for name in times if name != "sycl"}
         results.add({"work": work}, times, ratios)
 
@@ -147,9 +149,9 @@ def main() -> None:
             ours = functools.partial(work.calls_of, nybble)
             contenders = {name: on_backend(name, ours) for name in backends}
             contenders |= {"PyTorch": work.pytorchs(), "bnb": bnb and work.calls_of(bnb)}
-            report(work.name, {name: x for name, x in contenders.items() if x}, work.fits_a_graph)
+            report(work.name, {name: x for name, x in contenders.items() if x}, work.eager)
     if options.only in (name := f"int8 product, {int8_size} cubed"):
-        report(name, int8_contenders(int8_size, device, backends), True)
+        report(name, int8_contenders(int8_size, device, backends))
     results.save(options.json)
 
 

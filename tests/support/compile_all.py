@@ -254,7 +254,7 @@ def cuda_faults(target):
     if not target.is_hopper:
         name, widest = batches.NAME, batches.most_inputs(target) // 8
         macros = {"BATCH_TILES": widest, "SPLITS": 1, "COLUMNS": 4096, "BLOCK_SHIFT": 6}
-    if spilled := stack_bytes(cuda.compile_kernel(name, target, dtype, macros)):
+    if spilled := stack_bytes(cuda.compile_kernel(name, target, dtype, macros, "hopper.cuh")):
         yield f"CUDA {name}: spills {spilled}"
 
 

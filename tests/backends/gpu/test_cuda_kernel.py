@@ -44,7 +44,7 @@ HOPPER = Target(90, 132)
 
 
 def test_it_compiles_to_machine_code_or_for_a_stand_in_to_ptx():
-    tile, macros = cuda.Tile(1, 1), {"reader": ("read_blocks.cuh",), "COLUMNS": 256, "NESTED": 0}
+    tile, macros = cuda.Tile(1, 1), {"reader": ("blocks",), "COLUMNS": 256, "NESTED": 0}
     assert cuda.compile_tile(HOPPER, tile, torch.float16, **macros).startswith(b"\x7fELF")
     turing = Target(75, 132, is_stand_in=True)
     assert b".target sm_75" in cuda.compile_tile(turing, tile, torch.float16, **macros)

@@ -21,8 +21,8 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
-_SLICE = 256
-_TABLE_BYTES, _SLOT_BYTES, _ALL_SLOTS = 34 << 10, 2304, 32
+SLICE = 256
+_TABLE_BYTES, _SLOT_BYTES, _ALL_SLOTS = 35 << 10, 2304, 32
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ACTIVATIONS = None, "silu", "gelu_pytorch_tanh"
 _PREFETCHED_BYTES = 4 << 20  # more would hold up the kernel that is still running
@@ -111,13 +111,13 @@ def choose_tile(
     tallest: Sequence[int] = readers.TALLEST,
 ) -> Tile | None:
     """Return the quickest tile for weights of so many rows, or None if it has none for them."""
-    fits = min(heights) >= 16 and 0 < columns <= MAX_COLUMNS and columns % _SLICE == 0
+    fits = min(heights) >= 16 and 0 < columns <= MAX_COLUMNS and columns % SLICE == 0
     if not fits or sum(heights) * columns > MAX_WEIGHTS:
         return None
     # One tile serves all batches up to a power of two, so that few are compiled.
     batch = 1 if batch == 1 else max(1 << (batch - 1).bit_length(), 8)
     heights = heights[: 1 if is_gated else None]
-    slices = columns // _SLICE * (1 + is_gated)
+    slices = columns // SLICE * (1 + is_gated)
 
     def cost(tile: Tile) -> tuple[int, int]:
         """Nanoseconds first. Then, more warps hide more latency, if each has a slice."""
@@ -154,20 +154,22 @@ def compile_tile(
     target: Target, tile: Tile, dtype: torch.dtype, reader: tuple[str, ...], **macros: int
 ) -> bytes:
     """`macros` are COLUMNS, the `reader`'s, and any of PARTS, NORM, ACTIVATION and CHOSEN."""
-    definitions = {
-        "BITS": 4,
-        "HIGH_BITS": 0,
-        "IN_PLANES": 0,
-        "NESTED": 0,
-        "PARTS": 1,
-        "NORM": 0,
-        "ACTIVATION": 0,
-        "CHOSEN": 0,
-    } | macros
-    definitions |= zip(("ROW_TILES", "BATCH_TILES", "SINGLE", "WARPS"), tile, strict=True)
-    definitions |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
-    headers = "copier.cuh", "slices.cuh", *reader
-    return compile_kernel("four_bit_matmul", target, dtype, definitions, *headers)
+    macros = {"PARTS": 1, "NORM": 0, "ACTIVATION": 0, "CHOSEN": 0} | macros
+    macros |= zip(("ROW_TILES", "BATCH_TILES", "SINGLE", "WARPS"), tile, strict=True)
+    macros |= {"TEAM": tile.warps >> bool(macros["ACTIVATION"]), "FEEDS_INPUTS": not tile.is_single}
+    macros |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
+    return compile_sliced("four_bit_matmul", target, dtype, macros, reader)
+
+
+def compile_sliced(
+    name: str, target: Target, dtype: torch.dtype, macros: dict[str, int], reader: Sequence[str]
+) -> bytes:
+    """Compile a kernel that builds on `slices.cuh`."""
+    unset = "HIGH_BITS", "IN_PLANES", "NESTED", "SINGLE", "ACTIVATION", "FEEDS_INPUTS"
+    defaults = {"BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
+    own = (f"readers/{header}.cuh" for header in ("common", *reader))
+    headers = "hopper.cuh", "copier.cuh", "slices.cuh", *own, "feeder.cuh"
+    return compile_kernel(name, target, dtype, defaults | macros, *headers)
 
 
 def compile_kernel(
@@ -188,6 +190,11 @@ def _kernel(
 ) -> cuda.Kernel:
     code = compile_tile(target := target_of(device), tile, dtype, reader, **macros)
     return cuda.Kernel(device, code, "four_bit_matmul", 32 * tile.warps, tile.shared_bytes(target))
+
+
+def columns_within(size: int, column_bits: int, columns: int) -> int:
+    """Return how many columns, in whole slices, take about `size` bytes."""
+    return min(round_up(8 * size // column_bits + 1, SLICE), columns)
 
 
 def matmul(plan: Plan, tile: Tile, x: Operand, weight: Any, bias: Any, out: Operand) -> None:
@@ -213,9 +220,7 @@ def project(
 
     # The kernel's struct `Arguments`: pointers as operands, and the rest as bytes.
     sizes = batch, out.shape[-1], weights[0].shape[0], batch // x.shape[:-1].numel()
-    prefetched = min(
-        round_up(8 * _PREFETCHED_BYTES // (sum(heights) * macros["BITS"]) + 1, _SLICE), columns
-    )
+    prefetched = columns_within(_PREFETCHED_BYTES, sum(heights) * macros["BITS"], columns)
     low, high = planes_of(reader.levels, x.dtype)
     numbers = struct.pack("5I2f8I4x", *sizes, prefetched, extras.eps, extras.factor, *low, *high)
     fields: list[Any] = [x, out, extras.norm, extras.residual, choices, numbers]

@@ -43,7 +43,7 @@ def pays(target: Target, batch: int, outputs: int) -> bool:
 
 @functools.cache
 def _kernels(device: torch.device, dtype: torch.dtype, **macros: int) -> tuple[Kernel, Kernel]:
-    code = cuda.compile_kernel(NAME, target_of(device), dtype, macros)
+    code = cuda.compile_kernel(NAME, target_of(device), dtype, macros, "hopper.cuh")
     rounding = Kernel(device, code, "round_inputs", _THREADS, 0)
     return rounding, Kernel(device, code, NAME, _THREADS, _SHARED_BYTES)
 

@@ -1,4 +1,4 @@
-"""Which weights `four_bit_matmul.cu` can read, and what its readers must know of them."""
+"""Which weights the CUDA kernels can read, and what their readers must know of them."""
 
 import itertools
 import struct
@@ -19,6 +19,8 @@ TALLEST = 8, 8, 2, 8
 _GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets", "high_bits"
 _DTYPES = None, torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
 _KINDS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Kind` in `group_scales.cuh`
+_SCALING_SUMS = "group_scales", "group_levels", "groups"
+_SCALING_WEIGHTS = "group_scales", "group_levels", "scaled_groups"
 
 
 class Reader(NamedTuple):
@@ -40,15 +42,22 @@ def reader_of(weight: PackedWeight, is_single: bool = False) -> Reader | None:
     return _of_blocks(weight) if kernel == "matmul_4bit" else None
 
 
+def decoder_of(weight: PackedWeight) -> Reader | None:
+    """Return a reader that has a `decode_block`."""
+    reader = reader_of(weight)
+    if reader is None or reader.headers != _SCALING_SUMS:
+        return reader
+    can_scale = _can_scale_weights(Groups.of(weight))
+    return reader._replace(headers=_SCALING_WEIGHTS) if can_scale else None
+
+
 def _of_blocks(weight: PackedWeight) -> Reader | None:
     scales = Scales.of(weight)
     if scales.blocksize != 64 or scales.absmax.data_ptr() % 16:
         return None
     shift = struct.pack("I4x", max(scales.nested_blocksize.bit_length() - 1, 0))
     macros: dict[str, int] = {"BITS": 4, "NESTED": scales.nested_absmax is not None}
-    return Reader(
-        ("read_blocks.cuh",), macros, TABLES[weight.format.name], (*scales.tensors(), shift)
-    )
+    return Reader(("blocks",), macros, TABLES[weight.format.name], (*scales.tensors(), shift))
 
 
 def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
@@ -66,25 +75,27 @@ def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
         return None
     macros: dict[str, Any] = {"GROUP": size, "SCALES": kinds[0], "OFFSETS": kinds[1]}
     macros |= {"ZERO_POINT": groups.zero_point, "HAS_ZERO_POINTS": groups.zero_points is not None}
-    macros |= {"HAS_OUTER": groups.outer_scales is not None}
+    macros |= {"HAS_OUTER": groups.outer_scales is not None, "IS_FLOAT": groups.is_float}
+    macros |= {"BITS": 8 if groups.bits == 8 else 4, "HIGH_BITS": groups.bits % 4}
     can_scale_sums = groups.bits in (4, 8) and (size == 32 or size % 64 == 0)
-    if _can_scale_weights(groups) and not (can_scale_sums and is_single):
-        macros |= {"BITS": 4, "HIGH_BITS": groups.bits - 4}
+    is_small = size in (16, 32) and groups.bits < 8 and not groups.is_float
+    if is_small and _can_scale_weights(groups) and not (can_scale_sums and is_single):
         tallest = 8, 8, 0, 7 if groups.bits < 6 else 4
-        return Reader(("group_scales.cuh", "read_small_groups.cuh"), macros, E2M1, tensors, tallest)
+        return Reader(_SCALING_WEIGHTS, macros, E2M1, tensors, tallest)
     if not can_scale_sums:
         return None
-    macros |= {"BITS": groups.bits, "IS_FLOAT": groups.is_float}
     tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0, 8
     oldest = 89 if groups.is_float and groups.bits == 8 else 0
-    return Reader(("group_scales.cuh", "read_groups.cuh"), macros, E2M1, tensors, tallest, oldest)
+    return Reader(_SCALING_SUMS, macros, E2M1, tensors, tallest, oldest)
 
 
 def _can_scale_weights(groups: Groups) -> bool:
     """A lane has one word for the factors of 32 columns, and loads 8 bytes of scales at most."""
     extras = sum(item is not None for item in (groups.zero_points, groups.offsets))
-    fits = {16: not extras and groups.scales.dtype.itemsize < 4, 32: extras < 2}
-    return groups.bits < 8 and not groups.is_float and fits.get(groups.group_size, False)
+    if groups.group_size == 16:
+        return not extras and groups.scales.dtype.itemsize < 4
+    is_whole = groups.bits < 8 and not groups.is_float
+    return extras < 2 and (is_whole or groups.offsets is None)
 
 
 def _of_nvfp4(groups: Groups) -> Reader | None:
@@ -96,9 +107,7 @@ def _of_nvfp4(groups: Groups) -> Reader | None:
         or groups.scales.data_ptr() % 16
     ):
         return None
-    return Reader(
-        ("read_nvfp4.cuh",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0, 8)
-    )
+    return Reader(("nvfp4",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0, 8))
 
 
 def _of_trellis(groups: Groups) -> Reader | None:
@@ -108,9 +117,7 @@ def _of_trellis(groups: Groups) -> Reader | None:
     ranks = torch.arange(16, device="cpu")
     # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()
-    return Reader(
-        ("read_trellis.cuh",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0, 8)
-    )
+    return Reader(("trellis",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0, 8))
 
 
 def part_fields(weights: Sequence[PackedWeight], biases: Sequence[Operand | None]) -> Iterator[Any]:

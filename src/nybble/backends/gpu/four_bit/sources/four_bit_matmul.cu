@@ -3,7 +3,7 @@
 // A block owns ROW_TILES * 16 rows of W and BATCH_TILES * 8 of x, and deals slices of K out to its
 // warps. Each warp streams its slices through a ring in shared memory, with no barrier: first x,
 // which it then holds in registers, and then each tile of W. A `Reader` of the weight's format
-// turns the codes into the tensor cores' left operands, and scales the sums in float32. The warps'
+// turns the codes into the tensor cores' left operands, and scales those or the sums. The warps'
 // totals are added in a fixed order.
 //
 // One launch serves PARTS weights that have the same input, and deals its blocks out to them. With
@@ -18,7 +18,7 @@
 // With CHOSEN, the one part is a stack of experts. The batch then counts pairs of a token and its
 // choice, and a block takes one pair.
 //
-// The host also defines COLUMNS, ROW_TILES, BATCH_TILES, WARPS, SLOTS and SHARED_BYTES.
+// The host also defines COLUMNS, ROW_TILES, BATCH_TILES, WARPS, TEAM, SLOTS and SHARED_BYTES.
 
 struct Arguments {
     const u16* x;
@@ -54,73 +54,6 @@ __device__ void apply_norm(uint4& inputs, uint4 weights, float4& squares) {
     scale(inputs.z, weights.z), scale(inputs.w, weights.w);
 #endif
 }
-
-// Fills a warp's slots. 16-byte pieces are permuted within a row so that reads meet no conflict.
-class Feeder : public Copier {
-public:
-    __device__ Feeder(const Arguments& a, const Part& part, Reader& reader, u32 first_row,
-                      u32 first_input, u32 inputs, u32 slice, u32 lane)
-        : reader_(reader),
-          x_(a.x + size_t(first_input + lane / 16) * COLUMNS + slice * kSlice + lane % 16 * 8),
-          packed_(part.packed + size_t(first_row + lane / 8) * kRowBytes + slice * kSliceBytes +
-                  (IN_PLANES ? lane % 8 / 2 * kPlaneBytes + lane % 2 * 16 : lane % 8 * 16)),
-          inputs_left_(inputs - lane / 16), lane_(lane), slice_(slice) {}
-
-    __device__ u32 first_column() const { return slice_ * kSlice; }
-
-    __device__ bool has_slice(int turns = 0) const {
-        return turns * kTeam < kSlices && slice_ < kSlices - turns * kTeam;
-    }
-
-    __device__ void next_slice() {
-        slice_ += kTeam, x_ += kTeam * kSlice, packed_ += kTeam * kSliceBytes;
-        // Without this, each offset from them gets a register.
-        asm("" : "+l"(x_), "+l"(packed_));
-        reader_.next_slice();
-    }
-
-    // `item` counts from the first of the current slice, and may lie in a later one.
-    __device__ void request(u32 slot, int item) {
-        const int turns = item / kItems, within = item % kItems, column = turns * kTeam * kSlice;
-        begin_slot();
-        if (within < kInputItems) {
-            request_inputs(slot, within / 2 * 8, column + within % 2 * 128, has_slice(turns));
-        } else {
-            const int tile = (within - kInputItems) / kTileItems,
-                      half = (within - kInputItems) % kTileItems;
-            request_weights(slot, 16 * tile, turns, half, has_slice(turns));
-        }
-        end_slot();
-    }
-
-private:
-    __device__ void request_inputs(u32 slot, int first, int column, bool wanted) {
-#pragma unroll
-        for (int row = 0; row < 8; row += 2) {
-            copy_16(row / 2, slot + (lane_ ^ lane_ / 16 * 4) * 16 + row * 256,
-                    x_ + (first + row) * COLUMNS + column, wanted && first + row < inputs_left_);
-        }
-    }
-
-    __device__ void request_weights(u32 slot, int first, int turns, int half, bool wanted) {
-        const u32 weights = first * COLUMNS + turns * kTeam * kSlice;
-        if (HIGH_BITS && half) return reader_.request(*this, slot, weights, wanted);
-        const bool has_piece = !IN_PLANES || 4 * half + lane_ % 8 / 2 < BITS;
-        const u32 further = turns * kTeam * kSliceBytes + half * kItemBytes;
-#pragma unroll
-        for (int row = 0; row < 16; row += 4) {
-            copy_16(row / 4, slot + (lane_ ^ lane_ / 8 ^ row % 8) * 16 + row * 128,
-                    packed_ + (first + row) * kRowBytes + further, wanted && has_piece);
-        }
-        if (!HIGH_BITS) reader_.request(*this, slot, weights, wanted && !half);
-    }
-
-    Reader& reader_;
-    const u16* x_;
-    const u8* packed_;
-    int inputs_left_;
-    u32 lane_, slice_;
-};
 
 __device__ float activated(float x) {
     // (1 + tanh(z)) / 2 is sigmoid(2 z), and the first constant is 2 sqrt(2 / pi).
@@ -176,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const u32 above = is_known ? u32(choice) * own.rows : 0;  // the rows of other experts
     const u32 first_x = CHOSEN ? first_input / a.share : first_input;
     Reader reader(a.parts + which, team, above + first_row, warp % kTeam, shared.input.tables);
-    Feeder feeder(a, own, reader, above + first_row, first_x, inputs, warp % kTeam, lane);
+    const u16* x = a.x + size_t(first_x) * COLUMNS;
+    Feeder feeder(own, reader, above + first_row, warp % kTeam, x, inputs);
     uint4 coming[2] = {}, factors[kPieces] = {};
     const auto request_single = [&](int turns) {
 #pragma unroll
@@ -184,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             const u32 column =
                 feeder.first_column() + turns * kTeam * kSlice + quad / 2 * 64 + 32 * piece;
             if (!feeder.has_slice(turns)) continue;
-            coming[piece] = own_piece<true>(a.x + size_t(first_x) * COLUMNS + column);
+            coming[piece] = own_piece<true>(x + column);
             if (NORM) factors[piece] = own_piece<true>(a.norm + column);
         }
     };
@@ -195,6 +129,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         feeder.request(ring + ahead % SLOTS * kSlotBytes, ahead);
     }
     reader.finish(shared.input.tables);
+    float* row_factors = shared.input.tables.row_factors[team];
+    if (const u32 row = threadIdx.x % (32 * kTeam); Reader::kHasRowFactors && row < kRows)
+        row_factors[row] = Reader::factor_of(own, above + first_row + row);
     __syncthreads();
 
     float4 squares = {};
@@ -202,12 +139,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     u32 slot = ring;
 #pragma unroll 1
     for (; feeder.has_slice(); feeder.next_slice()) {
-        const auto refill = [&](int item) {
-            __syncwarp();
-            feeder.request(slot, item + kAhead);
-            slot = slot + kSlotBytes == ring + kRingBytes ? ring : slot + kSlotBytes;
-        };
-
         Inputs held;
 #pragma unroll
         for (int piece = 0; piece < kPieces; ++piece) {
@@ -225,29 +156,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                 held[(item % 2 * 4 + part) % kPieces][item / 2] =
                     own_piece<false>(__cvta_shared_to_generic(from));
             }
-            refill(item);
+            feeder.refill(ring, slot, item);
         }
 #pragma unroll
         for (int piece = 0; NORM && piece < kPieces; ++piece)
             apply_norm(held[piece][0], factors[piece], squares);
         request_single(1);
+        Reader::arrange(held);
         reader.begin_slice(held);
 
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
             Reader::Codes words;
-            Reader::Scales scales;
-#pragma unroll
-            for (int half = 0; half < kTileItems; ++half) {
-                feeder.await_oldest_slot();
-                Reader::read_codes(slot, half, words);
-                if (half == 0) scales = reader.scales_in(slot, tile, feeder.has_slice(1));
-                refill(kInputItems + tile * kTileItems + half);
-            }
+            const Reader::Scales scales = feeder.take_tile(ring, slot, tile, words);
             reader.add_tile(words, scales, held, totals[tile], tile);
         }
     }
 
+#pragma unroll
+    for (int tile = 0; Reader::kHasRowFactors && tile < ROW_TILES; ++tile)
+        scale_rows(totals[tile], row_factors[16 * tile + quad], row_factors[16 * tile + quad + 8]);
     __syncthreads();
     if (NORM && lane % 4 == quad / 2)
         shared.sums[warp][quad][kRows] = quad % 2 ? squares.y : squares.x;

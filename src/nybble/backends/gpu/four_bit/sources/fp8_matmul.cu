@@ -86,13 +86,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
 }
 
-__device__ void await(const unsigned long long& barrier, u32 turn) {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
-                 "@!p bra again;}" ::"r"(shared_address(&barrier)),
-                 "r"(turn % 2)
-                 : "memory");
-}
-
 // Fetches this block's share of a step of x, into the shared memory of the whole cluster.
 __device__ void request_inputs(Shared& shared, const uint4* tile, u32 step) {
     constexpr u32 kShare = kStageBytes / kCluster;
@@ -129,17 +122,11 @@ __device__ void synchronize_cluster() {
 
 // Starts the products of half a step, and waits for those before. `inputs` is a shared address.
 __device__ void start_products(float4 (&sums)[32], uint4 (&weights)[4], u32 inputs) {
-    // If operands were worked out after the fence, the assembler would wait for each product.
-#pragma unroll
-    for (uint4& four : weights)
-        asm volatile("" : "+r"(four.x), "+r"(four.y), "+r"(four.z), "+r"(four.w));
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    fence_operands(weights);
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-        // In units of 16 bytes: the address, the distance to the next piece, and to the next 8
-        // inputs.
         const unsigned long long right =
-            ((inputs & 0x3FFFF) + 2 * at * kPieceBytes) / 16 | kPieceBytes / 16 << 16 | 8ull << 32;
+            described(matrix_at(inputs + 2 * at * kPieceBytes, kPieceBytes));
         asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" TEN() TEN(1) TEN(2)
                          TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10)
                              TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, "
@@ -286,7 +273,7 @@ extern "C" __global__ void __cluster_dims__(kCluster) __launch_bounds__(kThreads
 #pragma unroll 1
     for (u32 step = 0; step < kSteps; ++step) {
         const u32 inputs = shared_address(shared.inputs[step % kStages]);
-        await(shared.filled[step % kStages], step / kStages);
+        await_phase(shared_address(shared.filled + step % kStages), step / kStages);
         start_products(sums, weights[0], inputs);
         end_basic_block(step == a.outputs + kSteps);  // or decoding holds up those products
         decode(upper, lower, 1, weights[1]);
@@ -294,7 +281,8 @@ extern "C" __global__ void __cluster_dims__(kCluster) __launch_bounds__(kThreads
         upper.begin(step + 1), lower.begin(step + 1);
         decode(upper, lower, 0, weights[0]);
         if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < kSteps) {
-            await(shared.emptied[(step - 1) % kStages], (step - 1) / kStages);
+            await_phase(shared_address(shared.emptied + (step - 1) % kStages),
+                        (step - 1) / kStages);
             request_inputs(shared, tile, step - 1 + kStages);
         }
         __syncwarp();

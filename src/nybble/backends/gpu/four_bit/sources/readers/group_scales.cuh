@@ -97,18 +97,3 @@ private:
     const Part& part_;
     u32 row_, column_;
 };
-
-// Whole numbers are decoded in pairs, of a word's nibble and the same one of its other half.
-__device__ uint4 paired_like_nibbles(uint4 x) {
-    return {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632), permute(x.y, x.w, 0x5410),
-            permute(x.y, x.w, 0x7632)};
-}
-
-// Puts the bits of `word` from `from` on into `others` at `to`, where `mask` says.
-__device__ u32 with_bits(u32 others, u32 word, int from, int to, u32 mask) {
-    u32 both;  // (a & b) | c
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;"
-        : "=r"(both)
-        : "r"(from < to ? word << to - from : word >> from - to), "r"(mask << to), "r"(others));
-    return both;
-}

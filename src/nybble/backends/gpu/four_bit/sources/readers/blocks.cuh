@@ -4,7 +4,26 @@
 
 using Part = PartWith<BlockScales>;
 
-class Reader : public PlainCodes {
+// The scales of a slice's four blocks of 64, for a lane's two rows. For a SINGLE input only the
+// first of each is read, and it is that of the lane's own block.
+struct FourScales {
+    float upper[4], lower[4];
+
+    __device__ void add(float4& total, float4 sums, int block) const {
+        if (SINGLE) {
+            const bool is_own = threadIdx.x % 4 == block;
+            total.x = is_own ? fmaf(sums.x, upper[0], total.x) : total.x;
+            total.z = is_own ? fmaf(sums.z, lower[0], total.z) : total.z;
+        } else {
+            add_product(total.x, sums.x, upper[block]);
+            add_product(total.y, sums.y, upper[block]);
+            add_product(total.z, sums.z, lower[block]);
+            add_product(total.w, sums.w, lower[block]);
+        }
+    }
+};
+
+class Reader : public PlainReader {
 public:
     using Scales = FourScales;
 
@@ -49,8 +68,6 @@ public:
         }
     }
 
-    __device__ void begin_slice(Inputs&) {}
-
     __device__ void next_slice() {
         block_ += kTeam * 4;
         asm("" : "+r"(block_));  // without this, each offset from it gets a register
@@ -88,6 +105,14 @@ public:
             }
             end_basic_block(int(part_.rows) == 4 * tile + first - 32);
         }
+    }
+
+    __device__ void decode_block(const Codes& words, const Scales& scales, int block,
+                                 uint4 (&weights)[4]) const {
+        const u32 upper = twice(scales.upper[block]), lower = twice(scales.lower[block]);
+#pragma unroll
+        for (int step = 0; step < 4; ++step)
+            weights[step] = scaled(decode(words[block], step, pairs_), upper, lower);
     }
 
 private:

@@ -10,15 +10,16 @@ struct Nvfp4Scales {
 
 using Part = PartWith<Nvfp4Scales>;
 
-class Reader : public PlainCodes {
+class Reader : public PlainReader {
 public:
     // For the upper and the lower row. A lane keeps the scale of each of its eight words.
     struct Scales {
         u32 bytes[2][2];
-        float inverses[2];
     };
 
-    __device__ static void prefetch_scales(const Part&, size_t, u32) {}
+    static constexpr bool kHasRowFactors = true;
+
+    __device__ static float factor_of(const Part& part, u32 row) { return 1 / part.divisors[row]; }
 
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         fill_pairs(tables, planes, true);
@@ -36,12 +37,6 @@ public:
         if (slice < kSlices) load_tile(0, slice);
     }
 
-    __device__ void finish(Tables&) const {}
-
-    __device__ void request(Copier&, u32, u32, bool) const {}
-
-    __device__ void begin_slice(Inputs&) {}
-
     __device__ void next_slice() { slice_ += kTeam; }
 
     __device__ Scales scales_in(u32, int tile, bool has_next_slice) {
@@ -51,7 +46,6 @@ public:
         for (int half = 0; half < 2; ++half) {
             scales.bytes[half][0] = permute(stored_[half].x, stored_[half].y, own);
             scales.bytes[half][1] = permute(stored_[half].z, stored_[half].w, own);
-            scales.inverses[half] = __fdividef(1, divisors_[half]);
         }
         if (tile + 1 < ROW_TILES) {
             load_tile(tile + 1, slice_);
@@ -61,31 +55,21 @@ public:
         return scales;
     }
 
-    __device__ void add_tile(const Codes& words, const Scales& scales, const Inputs& held,
-                             float4 (&totals)[BATCH_TILES], int tile) const {
-        const float upper = scales.inverses[0], lower = scales.inverses[1];
-        const FourScales inverses = {{upper, upper, upper, upper}, {lower, lower, lower, lower}};
+    __device__ void decode_block(const Codes& words, const Scales& scales, int block,
+                                 uint4 (&weights)[4]) const {
 #pragma unroll
-        for (int block = 0; block < 4; ++block) {
-            float4 sums[BATCH_TILES] = {};
-#pragma unroll
-            for (int step = 0; step < 4; ++step) {
-                const int piece = 2 * block + step / 2;
-                const auto scaled = [&](u32 levels, int half) {
-                    const u32 bytes = scales.bytes[half][piece / 4];
-                    return multiply_add(levels, look_up<u32>(bytes, piece % 4, 4, scales_), 0);
-                };
-                const uint4 levels = decode(words[block], step, pairs_);
-                const uint4 weights = {scaled(levels.x, 0), scaled(levels.y, 1),
-                                       scaled(levels.z, 0), scaled(levels.w, 1)};
-#pragma unroll
-                for (int part = 0; part < BATCH_TILES; ++part)
-                    multiply(weights, held[piece % kPieces][part], step, sums[part]);
-            }
-#pragma unroll
-            for (int part = 0; part < BATCH_TILES; ++part)
-                inverses.add(totals[part], sums[part], block);
+        for (int step = 0; step < 4; ++step) {
+            const int piece = 2 * block + step / 2;
+            const auto scale = [&](int half) {
+                return look_up<u32>(scales.bytes[half][piece / 4], piece % 4, 4, scales_);
+            };
+            weights[step] = scaled(decode(words[block], step, pairs_), scale(0), scale(1));
         }
+    }
+
+    __device__ void add_tile(Codes& words, const Scales& scales, const Inputs& held,
+                             float4 (&totals)[BATCH_TILES], int tile) const {
+        add_decoded(*this, words, scales, held, totals);
         end_basic_block(int(part_.rows) == tile - 32);
     }
 
@@ -95,12 +79,10 @@ private:
         for (int half = 0; half < 2; ++half) {
             const u32 row = row_ + 16 * tile + 8 * half;
             stored_[half] = __ldca(part_.slices + (row * kSlices + slice));
-            divisors_[half] = __ldca(part_.divisors + row);
         }
     }
 
     const Part& part_;
     u32 row_, slice_, pairs_, scales_;
     uint4 stored_[2] = {};
-    float divisors_[2] = {};
 };

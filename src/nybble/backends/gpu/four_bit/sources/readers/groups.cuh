@@ -3,8 +3,6 @@
 // A group's sum is scale * (levels . x) + shift * (the sum of x), where the shift comes from its
 // zero point and its offset. A whole number needs no table: 4 bits in the fraction of a float 16
 // give the level 16 + code, and 8 bits likewise give code - 128.
-//
-// The host defines IS_FLOAT.
 
 constexpr int kSpan = SINGLE || GROUP % 128 ? 64 / kOwn : 128;  // columns that are scaled at once
 constexpr int kSpans = SINGLE ? 1 : kSlice / kSpan;
@@ -13,7 +11,7 @@ constexpr int kLevelOfZero = BITS == 4 ? 16 : -128;
 constexpr bool kHasOwnShifts = HAS_ZERO_POINTS || OFFSETS;
 constexpr bool kHasShifts = !IS_FLOAT && (kHasOwnShifts || kLevelOfZero + ZERO_POINT != 0);
 
-class Reader : public PlainCodes {
+class Reader : public PlainReader {
 public:
     struct Factors {
         float scale, shift;
@@ -23,8 +21,6 @@ public:
         Factors upper[kOwn], lower[kOwn];
     };
 
-    __device__ static void prefetch_scales(const Part&, size_t, u32) {}
-
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         if (IS_FLOAT && BITS == 4) fill_pairs(tables, planes, true);
     }
@@ -33,17 +29,13 @@ public:
         : part_(parts[team]), stored_(part_, first_row, slice),
           pairs_(shared_address(tables.pairs) + threadIdx.x % 32 * 4) {}
 
-    __device__ void finish(Tables&) const {}
-
-    __device__ void request(Copier&, u32, u32, bool) const {}
+    __device__ static void arrange(Inputs& held) { pair_like_codes(held); }
 
     __device__ void begin_slice(Inputs& held) {
+        // The two columns of a block each take one of its groups.
 #pragma unroll
-        for (int at = 0; at < kPieces * BATCH_TILES; ++at) {
-            uint4& x = held[at % kPieces][at / kPieces];
-            if (!IS_FLOAT && BITS == 4) x = paired_like_nibbles(x);
-            // The two columns of a block each take one of its groups.
-            if (SINGLE && kOwn == 2 && threadIdx.x / 4 % 2 != at) x = {};
+        for (int at = 0; SINGLE && kOwn == 2 && at < kPieces; ++at) {
+            if (threadIdx.x / 4 % 2 != at) held[at][0] = {};
         }
         constexpr u32 kOnes = ELEMENT[0] == 'b' ? 0x3F803F80 : 0x3C003C00;
         constexpr int kSteps = 2 * kPieces / kSpans;
@@ -128,25 +120,9 @@ private:
     }
 
     __device__ static uint4 of_bytes(uint4 words, int step) {
-        const auto pair = [](u32 word, int half) {
-            // float16 1024 + code. A constant that the assembler saw would be moved at each use.
-            u32 both = permute(word, 0x64 + threadIdx.y, half ? 0x4342 : 0x4140);
-#if IS_FLOAT && BITS == 8
-            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(u16(word >> 16 * half)));
-#else
-            asm("sub.f16x2 %0, %0, %1;" : "+r"(both) : "r"(0x64806480));
-#endif
-#if !IS_TURING
-            if (ELEMENT[0] == 'b') {
-                asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-                    : "=r"(both)
-                    : "f"(from_half(both >> 16)), "f"(from_half(both)));
-            }
-#endif
-            return both;
-        };
         const u32 upper = step ? words.z : words.x, lower = step ? words.w : words.y;
-        return {pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1)};
+        return {pair_of_bytes(upper, 0), pair_of_bytes(lower, 0), pair_of_bytes(upper, 1),
+                pair_of_bytes(lower, 1)};
     }
 
     __device__ uint4 of_nibbles(uint4 words, int step) const {
