@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp tests/support/emulation/*/*.h src/nybble/backends/gpu/*/sources/*)
+FORMATTED := $(NATIVE) $(wildcard tests/support/*.cpp tests/support/emulation/*/*.h src/nybble/backends/gpu/*/sources/*.cu* src/nybble/backends/gpu/*/sources/*/*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/CMakeLists.txt) $(NATIVE) \
 	$(shell find src -name __init__.py)
 

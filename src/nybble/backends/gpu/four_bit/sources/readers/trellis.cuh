@@ -46,7 +46,8 @@ public:
     __device__ void request(Copier& copier, u32 slot, u32 further, bool wanted) const {
         const u32 lane = threadIdx.x % 32;
         const u32* fours = reinterpret_cast<const u32*>(part_.scales) + slice_;
-        copier.copy_4(4, slot + kScalesAt + lane * 4, fours + further / kSlice, wanted && lane < 16);
+        copier.copy_4(4, slot + kScalesAt + lane * 4, fours + further / kSlice,
+                      wanted && lane < 16);
     }
 
     __device__ static void arrange(Inputs& held) {
@@ -137,7 +138,8 @@ private:
             levels_of(codes, quarter, levels);
 #pragma unroll
             for (int step = 0; step < 4; ++step)
-                multiply(levels[step], single_[quarter % 2 * 2 + step / 2], step, sums[quarter / 2]);
+                multiply(levels[step], single_[quarter % 2 * 2 + step / 2], step,
+                         sums[quarter / 2]);
         }
         add_product(total.x, sums[0].x + sums[1].y, scales.x);
         add_product(total.z, sums[0].z + sums[1].w, scales.y);
@@ -164,7 +166,8 @@ private:
         swap(low.x, high.x), swap(low.y, high.y), swap(low.z, high.z), swap(low.w, high.w);
     }
 
-    // The first of a quarter's 16 columns that is in its pair number `pair`, and the gap to the other.
+    // The first of a quarter's 16 columns that is in its pair number `pair`, and the gap to the
+    // other.
     __device__ static constexpr int first_of(int pair) {
         return kField == 4 ? pair / 2 + pair % 2 * 8 : pair;
     }
