@@ -41,7 +41,7 @@ def _rivals(family: str, target: Target, dtype: torch.dtype, batch: int) -> list
         ]
     near = four_bit.tiles_for(target, dtype).values()
     names = [x.name for x in near if min(batch, 256) <= 2 * x.batch <= 2 * max(batch, 16)]
-    return [four_bit.CUDA, four_bit.BATCHES, *names, four_bit.DEQUANTIZE]
+    return [four_bit.CUDA, four_bit.BATCHES, four_bit.WARPGROUPS, *names, four_bit.DEQUANTIZE]
 
 
 def _microseconds(call: Callable[[], object]) -> float:

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nybble.backends import dequantized
 from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of
-from nybble.backends.gpu.four_bit import batches, cuda
+from nybble.backends.gpu.four_bit import batches, cuda, warpgroups
 from nybble.backends.gpu.four_bit.codec import dequantize_4bit
 from nybble.backends.gpu.four_bit.halves import halved_shape
 from nybble.backends.gpu.four_bit.kernels import narrow_matmul, wide_matmul
@@ -23,6 +23,7 @@ from nybble.backends.gpu.four_bit.tiles import (
     DEQUANTIZE,
     MAX_CUDA_BATCH,
     OVERLAPPED,
+    WARPGROUPS,
     Tile,
     preferred,
     splits_for,
@@ -87,6 +88,8 @@ def _decode_while_multiplying(
     if way == CUDA:
         own = cuda.tile_for(target, x, [weight], [bias]) if batch <= MAX_CUDA_BATCH else None
         return own is not None and attempt("CUDA 4-bit", cuda.matmul, plan, own, *operands)
+    if way == WARPGROUPS:
+        return warpgroups.attempted(plan, *operands)
     if way == BATCHES:
         fits = batches.accepts(target, *operands)
         return fits and attempt("CUDA 4-bit", batches.matmul, plan, *operands)

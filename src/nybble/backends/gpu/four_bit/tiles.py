@@ -8,12 +8,14 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from nybble.backends.gpu.four_bit import warpgroups
 from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target
 from nybble.formats.scales import block_count
 
 # The ways that have no `Tile`.
 CUDA, BATCHES, DEQUANTIZE = "CUDA", "CUDA for batches", "dequantize"
+WARPGROUPS = "CUDA for Hopper"
 # The kernel for small batches is the fastest up to this batch, or on Turing up to half of it, and
 # beyond that for products of at most so many multiplications.
 _ANY_WEIGHT_BATCH, _MAX_WORK = 32, 1 << 30
@@ -71,6 +73,8 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
 def preferred(target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int) -> list[str]:
     """Return the names of the ways to try, in order."""
     rounded, names = 1 << (batch - 1).bit_length(), []
+    if warpgroups.pays(target, batch, rows, columns):
+        names.append(WARPGROUPS)
     is_small = batch <= _ANY_WEIGHT_BATCH // (1 if target.has_fast_dot else 2)
     if is_small or rounded * rows * columns <= _MAX_WORK:
         names.append(CUDA)

@@ -11,6 +11,7 @@ from nybble.backends.gpu.four_bit import cuda, readers
 from nybble.backends.gpu.four_bit.batches import add_shares
 from nybble.backends.gpu.four_bit.nibbles import planes_of
 from nybble.backends.gpu.runtime.cuda import Kernel
+from nybble.backends.gpu.runtime.fallback import attempt
 from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan, Step
@@ -40,6 +41,10 @@ class Tile(NamedTuple):
 
 TILES = Tile(16, 3, 4, 4, True), Tile(32, 3, 2, 5, True), Tile(64, 2, 1, 7, True)
 TILES += (Tile(128, 2, 1, 3, False),)
+
+
+def pays(target: Target, batch: int, rows: int, columns: int) -> bool:
+    return target.is_hopper and 16 < batch <= 256
 
 
 def tile_for(
@@ -85,6 +90,12 @@ def _kernels(
     code = compile_tile(target_of(device), tile, dtype, reader, **macros)
     arranging = Kernel(device, code, "arrange_inputs", 32, 0)
     return arranging, Kernel(device, code, NAME, 32 * tile.warps, _SHARED_BYTES)
+
+
+def attempted(plan: Plan, *operands: Any) -> bool:
+    """Plan `matmul`, or return False if it cannot do this product."""
+    tile = tile_for(target_of(plan.device), *operands)
+    return tile is not None and attempt("CUDA 4-bit", matmul, plan, tile, *operands)
 
 
 def matmul(

@@ -11,7 +11,7 @@ import torch
 
 from nybble.backends import dequantized
 from nybble.backends.gpu.experts import product as experts
-from nybble.backends.gpu.four_bit import cuda
+from nybble.backends.gpu.four_bit import cuda, warpgroups
 from nybble.backends.gpu.groups.decoding import has_kernel, layout_of, run_length, tensors_of
 from nybble.backends.gpu.groups.kernels import (
     decode_groups,
@@ -62,20 +62,27 @@ def matmul_groups(
     if not has_kernel(groups := Groups.of(weight)):
         return dequantized.matmul_dequantized(plan, x, weight, bias, transpose, out)
     x, bias, out = in_stored_order(plan, groups, x, bias, transpose, out, _reordering)
-    if transpose and (batch := x.shape[:-1].numel()) <= MAX_CUDA_BATCH:
-        format: Any = weight.format
-        x, stored, target = aligned(plan, x), format.in_stored_order(weight), target_of(plan.device)
-        tile = cuda.tile_for(target, x, [stored], [bias])
-        if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, x, stored, bias, out):
-            return
-        if (
-            batch <= MAX_FUSED_BATCH
-            and target.has_fast_dot
-            and groups.columns % _MIN_FUSED_RUN == 0
-        ):
-            return _fused(plan, x, groups, bias, out)
+    if transpose and _decode_while_multiplying(plan, aligned(plan, x), weight, bias, out):
+        return
     _decode(plan, groups, matrix := plan.temporary(weight.shape, x.dtype))
     dequantized.multiply(plan, x, matrix, bias, transpose, out)
+
+
+def _decode_while_multiplying(
+    plan: Plan, x: Operand, weight: PackedWeight, bias: Operand | None, out: Operand
+) -> bool:
+    format: Any = weight.format
+    target, batch, groups = target_of(plan.device), x.shape[:-1].numel(), Groups.of(weight)
+    operands = x, (stored := format.in_stored_order(weight)), bias, out
+    if warpgroups.pays(target, batch, *weight.shape) and warpgroups.attempted(plan, *operands):
+        return True
+    tile = cuda.tile_for(target, x, [stored], [bias]) if batch <= MAX_CUDA_BATCH else None
+    if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, *operands):
+        return True
+    fits = batch <= MAX_FUSED_BATCH and target.has_fast_dot and groups.columns % _MIN_FUSED_RUN == 0
+    if fits:
+        _fused(plan, x, groups, bias, out)
+    return fits
 
 
 def _reordering(plan: Plan, x: Operand, order: Operand, out: Operand) -> Step:
