@@ -81,9 +81,11 @@ def test_a_step_compiles_once_into_one_graph(layer_device):
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_the_rate_and_counts_the_steps():
     eager, captured = pair("cuda")
-    train(eager, 1), train(captured, 1)
     params, graph = captured.param_groups[0]["params"], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # SYCL must have run on the stream that is captured
+        train(eager, 1), train(captured, 1)
+    with torch.cuda.graph(graph, stream=stream):
         captured.step()
     for number in range(1, 4):
         for optimizer in (eager, captured):

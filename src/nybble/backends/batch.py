@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import struct
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -75,6 +76,8 @@ class Batch:
     has_memory: bool = dataclasses.field(default=False, init=False)
     is_dense: bool = dataclasses.field(default=True, init=False)
     paged: list[Tensor] = dataclasses.field(default_factory=list, init=False)
+    # Where a backend may keep something for the same parameters' next step, outside any graph.
+    kept: dict[str, Any] | None = dataclasses.field(default=None, init=False)
 
     @property
     def slots(self) -> int:

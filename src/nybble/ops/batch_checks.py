@@ -6,6 +6,7 @@ single tensors are looked at only to name a fault.
 
 import sys
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,12 @@ _HIGH_BYTE = LOW_ADDRESS.to_bytes(8, sys.byteorder).index(1)  # which is 0 in ev
 
 
 class Fingerprint:
-    """All that `check_batch` has read of a dense batch without paged state. It holds no tensor."""
+    """All that `check_batch` has read of a dense batch without paged state, but no tensor of it."""
 
     def __init__(self, batch: Batch) -> None:
         self._structure, self._counts = _structure_of(batch), batch.counts
         self._guards = list(map(guards, filter(None, batch.columns)))
+        self.kept: dict[str, Any] = {}  # see `Batch.kept`
 
     def vouches_for(self, batch: Batch) -> bool:
         """Mark `batch` as checked if it differs from the first in nothing but its addresses."""

@@ -111,6 +111,7 @@ class Job:
         return self.batch.is_dense and not (self.batch.paged or self.sharding or is_traced())
 
     def matches(self, fingerprint: Fingerprint) -> bool:
+        self.batch.kept = fingerprint.kept if self.scaling is None else None
         steps = [state["step"] for state in self.states] if self.scaling is None else [0]
         is_in_step = steps.count(steps[0]) == len(steps)
         return is_in_step and self.sharding is None and fingerprint.vouches_for(self.batch)

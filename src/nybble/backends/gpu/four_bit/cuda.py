@@ -22,7 +22,7 @@ from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
 SLICE = 256
-_TABLE_BYTES, _SLOT_BYTES, _ALL_SLOTS = 35 << 10, 2304, 32
+_TABLE_BYTES, _DIVISOR_BYTES, _SLOT_BYTES, _ALL_SLOTS = 34 << 10, 1024, 2304, 32
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ACTIVATIONS = None, "silu", "gelu_pytorch_tanh"
 _PREFETCHED_BYTES = 4 << 20  # more would hold up the kernel that is still running
@@ -38,14 +38,15 @@ class Tile(NamedTuple):
 
     def slots(self, target: Target) -> int:
         """For each warp."""
-        room = (target.shared_bytes - _TABLE_BYTES) // _SLOT_BYTES
+        room = (target.shared_bytes - _TABLE_BYTES - _DIVISOR_BYTES) // _SLOT_BYTES
         # Without a fifth, Hopper starts two of these on one multiprocessor and leaves another idle.
         extra = self.is_single and self.warps == 8 and target.is_hopper
         return min(_ALL_SLOTS, room) // self.warps + extra
 
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
-        return max(_TABLE_BYTES + self.warps * self.slots(target) * _SLOT_BYTES, self.warps * sums)
+        rings = self.warps * self.slots(target) * _SLOT_BYTES
+        return max(_TABLE_BYTES + rings, self.warps * sums) + _DIVISOR_BYTES
 
     def blocks(self, batch: int, rows: int) -> int:
         inputs = 1 if self.is_single else 8 * self.batch_tiles
@@ -165,7 +166,7 @@ def compile_sliced(
     name: str, target: Target, dtype: torch.dtype, macros: dict[str, int], reader: Sequence[str]
 ) -> bytes:
     """Compile a kernel that builds on `slices.cuh`."""
-    unset = "HIGH_BITS", "IN_PLANES", "NESTED", "SINGLE", "ACTIVATION", "FEEDS_INPUTS"
+    unset = "HIGH_BITS", "IN_PLANES", "NESTED", "DIVIDEND", "SINGLE", "ACTIVATION", "FEEDS_INPUTS"
     defaults = {"BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
     own = (f"readers/{header}.cuh" for header in ("common", *reader))
     headers = "hopper.cuh", "copier.cuh", "slices.cuh", *own, "feeder.cuh"

@@ -107,13 +107,15 @@ def _of_nvfp4(groups: Groups) -> Reader | None:
         or groups.scales.data_ptr() % 16
     ):
         return None
-    return Reader(("nvfp4",), {"BITS": 4}, E2M1, (groups.scales, groups.divisors), (8, 8, 0, 8))
+    macros, scales = {"BITS": 4, "DIVIDEND": 1}, (groups.scales, groups.divisors)
+    return Reader(("nvfp4",), macros, E2M1, scales, (8, 8, 0, 8))
 
 
 def _of_trellis(groups: Groups) -> Reader | None:
     if groups.scales.data_ptr() % 4:
         return None
     macros = {"BITS": groups.bits, "IN_PLANES": 1, "NESTED": 1, "SIGNS": trellis.SIGNS}
+    macros["DIVIDEND"] = 8 * 256  # which its `rotate` and its `scale_in` divide by
     ranks = torch.arange(16, device="cpu")
     # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()

@@ -33,13 +33,14 @@ class Tile(NamedTuple):
     splits: int = 1
     warps: int = 16
     prefetched: int = 4 << 20
+    early: int = 0
 
     @property
     def rows(self) -> int:
         return 16 * self.warps // self.shares
 
 
-TILES = Tile(16, 3, 4, 4, True), Tile(32, 3, 2, 5, True), Tile(64, 2, 1, 7, True)
+TILES = Tile(16, 2, 4, 4, True), Tile(32, 2, 4, 3, True), Tile(64, 2, 2, 3, True)
 TILES += (Tile(128, 2, 1, 3, False),)
 
 
@@ -74,6 +75,7 @@ def compile_tile(
 ) -> bytes:
     """`macros` are COLUMNS and the `reader`'s."""
     names = "INPUTS", "SLOTS", "STAGE_BLOCKS", "STAGES", "OVERLAPS", "SHARES"
+    macros["EARLY"] = tile.early
     macros |= zip(names, tile, strict=False)
     macros |= {
         "TEAM": tile.shares * tile.splits,
@@ -109,7 +111,7 @@ def matmul(
     arranged = plan.scratch((inputs, columns), x.dtype)
     sums = out if tile.splits == 1 else plan.scratch((tile.splits, batch, rows), torch.float32)
 
-    prefetched = cuda.columns_within(tile.prefetched, rows * macros["BITS"], columns)
+    prefetched = cuda.columns_within(tile.prefetched, rows * macros["BITS"], columns) * bool(tile.prefetched)
     low, high = planes_of(reader.levels, x.dtype)
     numbers = struct.pack("10I", batch, prefetched, *low, *high)
     fields: Any = x, arranged, sums, numbers, *readers.part_fields([weight], [bias])

@@ -17,6 +17,7 @@ from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Plan, Step
 from nybble.formats.scales import block_count
 from nybble.formats.state.codecs import BLOCKSIZE
+from nybble.internals.pytorch import stream_finder
 
 # Blocks of one program, which is one warp, and its registers; measured on an H100. The interpreter
 # takes as long for a large program as for a small one.
@@ -66,6 +67,16 @@ def _upload(rows: bytes, device: torch.device) -> Tensor:
     return table.to(device, non_blocking=True) if is_gpu else table
 
 
+def _table_of(batch: Batch, ends: bytes, device: torch.device) -> Tensor:
+    """Addresses seldom change from step to step, and an upload takes longer than a launch."""
+    rows = batch.table + ends
+    if batch.kept is None or device.type != "cuda":
+        return _upload(rows, device)
+    if batch.kept.get("source") != (source := (rows, stream_finder(device.index)(device.index))):
+        batch.kept.update(source=source, table=_upload(rows, device))
+    return batch.kept["table"]
+
+
 def optimizer_step(
     plan: Plan, batch: Batch, c: Coefficients, controls: Tensor | None, *measures: Tensor
 ) -> None:
@@ -84,7 +95,7 @@ def optimizer_step(
     def run(args: list[Any], _: list[int]) -> None:
         batch, c, controls, *out = args
         tensors, (programs, ends) = len(batch.params), _programs(batch.counts)
-        table = _upload(batch.table + ends, device)
+        table = _table_of(batch, ends, device)
         partials = out[0].new_empty((programs + 1, MEASURES)) if out else None
         if programs:
             floats = Coefficients._make(map(float, c))

@@ -49,6 +49,10 @@ private:
         u32 to;  // 0 is the table's address, so it can mean that nothing waits
     } older_[5] = {}, newer_[5] = {};
 };
+
+__device__ void copy_for_later(float* to, const float* from) { *to = *from; }
+
+__device__ void await_all_copies() {}
 #else
 constexpr int kAhead = SLOTS;
 
@@ -76,4 +80,10 @@ struct Copier {
         __syncwarp();
     }
 };
+
+__device__ void copy_for_later(float* to, const float* from) {
+    Copier().copy_4(0, shared_address(to), from, true);
+}
+
+__device__ void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif

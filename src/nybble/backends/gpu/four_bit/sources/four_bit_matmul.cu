@@ -33,12 +33,15 @@ struct Arguments {
     Part parts[PARTS];
 };
 
-union Shared {
-    struct {
-        Tables tables;
-        u8 rings[WARPS][kRingBytes];
-    } input;                                // CUDA 12 takes no nameless struct
-    float sums[WARPS][kBatch][kSumStride];  // after the last row comes the sum of x's squares
+struct Shared {
+    union {
+        struct {
+            Tables tables;
+            u8 rings[WARPS][kRingBytes];
+        } input;                                // CUDA 12 takes no nameless struct
+        float sums[WARPS][kBatch][kSumStride];  // after the last row comes the sum of x's squares
+    };
+    float divisors[2][128];
 };
 static_assert(kThreads >= 256, "a thread copies one entry of the nested code");
 static_assert(!NORM || BATCH_TILES == 1, "there are squares for one tile of inputs");
@@ -69,7 +72,7 @@ __device__ float team_sum(const Shared& shared, u32 team, u32 input, u32 place) 
         total += SINGLE ? (sums[0][place] + sums[2][place]) + (sums[4][place] + sums[6][place])
                         : sums[input][place];
     }
-    return total;
+    return DIVIDEND && place < kRows ? total * __fdividef(DIVIDEND, shared.divisors[team][place]) : total;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -129,9 +132,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         feeder.request(ring + ahead % SLOTS * kSlotBytes, ahead);
     }
     reader.finish(shared.input.tables);
-    float* row_factors = shared.input.tables.row_factors[team];
-    if (const u32 row = threadIdx.x % (32 * kTeam); Reader::kHasRowFactors && row < kRows)
-        row_factors[row] = Reader::factor_of(own, above + first_row + row);
+#if DIVIDEND
+    if (const u32 row = threadIdx.x % (32 * kTeam); row < kRows)
+        copy_for_later(shared.divisors[team] + row, own.divisors + above + first_row + row);
+#endif
     __syncthreads();
 
     float4 squares = {};
@@ -173,9 +177,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         }
     }
 
-#pragma unroll
-    for (int tile = 0; Reader::kHasRowFactors && tile < ROW_TILES; ++tile)
-        scale_rows(totals[tile], row_factors[16 * tile + quad], row_factors[16 * tile + quad + 8]);
+    if (DIVIDEND) await_all_copies();
     __syncthreads();
     if (NORM && lane % 4 == quad / 2)
         shared.sums[warp][quad][kRows] = quad % 2 ? squares.y : squares.x;

@@ -22,7 +22,7 @@ using Inputs = uint4[kPieces][BATCH_TILES];
 
 struct Tables {
     uint4 pairs[256][8];  // for each stored byte, with a copy in every bank
-    float nested_code[2][256], row_factors[2][128];
+    float nested_code[2][256];
 };
 
 // A prefetch into L2 cannot go stale, so it may run while the previous kernel still writes.
@@ -45,9 +45,4 @@ template <bool kIsGlobal> __device__ uint4 own_piece(const void* inputs) {
     const uint2 first = kIsGlobal ? __ldcg(fours) : fours[0],
                 second = kIsGlobal ? __ldcg(fours + 4) : fours[4];
     return {first.x, first.y, second.x, second.y};
-}
-
-template <int kCount> __device__ void scale_rows(float4 (&sums)[kCount], float upper, float lower) {
-#pragma unroll
-    for (float4& four : sums) four.x *= upper, four.y *= upper, four.z *= lower, four.w *= lower;
 }

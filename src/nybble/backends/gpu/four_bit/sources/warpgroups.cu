@@ -43,6 +43,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must know the size");
 // A warp takes one slice of eight inputs.
 extern "C" __global__ void __launch_bounds__(32)
     arrange_inputs(const __grid_constant__ Arguments a) {
+    if (EARLY) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); else
     asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
     const u32 slice = blockIdx.x % kSlices, first = blockIdx.x / kSlices * 8;
     const u16* x =
@@ -67,14 +68,17 @@ public:
     __device__ InputRing(Stages& stages, const u32* tile, u32 slice)
         : stages_(stages), tile_(tile), first_slice_(slice) {}
 
-    // One thread calls this, before a barrier.
-    __device__ void start() const {
+    // One thread calls this and then `start`, before a barrier.
+    __device__ void prepare() const {
 #pragma unroll
         for (u32 stage = 0; stage < STAGES; ++stage) {
             asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(stage)) : "memory");
             stages_.readers_done[stage] = 0;
         }
-        asm volatile("fence.proxy.async;" ::: "memory");
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+
+    __device__ void start() const {
 #pragma unroll
         for (u32 stage = 0; stage < STAGES; ++stage) request(stage, stage);
     }
@@ -198,24 +202,34 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const u32 own_row = first_row + place, first_slice = blockIdx.x % kSplits * SHARES + share;
 
     asm volatile("griddepcontrol.launch_dependents;");
-    for (u32 row = first_slice; row < 16 && lane == 0; row += kTeam) {
+    for (u32 row = first_slice; row < 16 && lane == 0 && !EARLY && a.prefetched; row += kTeam) {
         const size_t start = size_t(own_row + row) * COLUMNS;
         prefetch(a.part.packed + start / 8 * BITS, a.prefetched / 8 * BITS);
         Reader::prefetch_scales(a.part, start, a.prefetched);
     }
+    const u32* arranged = a.arranged + size_t(first_input) * (COLUMNS / 2);
+    InputRing inputs(shared.input.stages[share], arranged, first_slice);
+    const bool leads = place == 0 && lane == 0;
+    if (leads) inputs.prepare();
+    if (!EARLY) {
     Reader::fill(shared.input.tables, a.planes);
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (leads) inputs.start();
+    }
 
     Reader reader(&a.part, 0, own_row, first_slice, shared.input.tables);
     Feeder feeder(a.part, reader, own_row, first_slice);
     const u32 ring = shared_address(shared.input.rings[warp]);
 #pragma unroll
     for (int ahead = 0; ahead < SLOTS; ++ahead) feeder.request(ring + ahead * kSlotBytes, ahead);
-    const u32* arranged = a.arranged + size_t(first_input) * (COLUMNS / 2);
-    InputRing inputs(shared.input.stages[share], arranged, first_slice);
-    if (place == 0 && lane == 0) inputs.start();
-    const float upper = Reader::factor_of(a.part, own_row + quad),
-                lower = Reader::factor_of(a.part, own_row + quad + 8);
+    if (EARLY) {
+    Reader::fill(shared.input.tables, a.planes);
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (leads) inputs.start();
+    }
+#if DIVIDEND
+    const float upper = a.part.divisors[own_row + quad], lower = a.part.divisors[own_row + quad + 8];
+#endif
     reader.finish(shared.input.tables);
     __syncthreads();
 
@@ -238,7 +252,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         }
     }
 
-    scale_rows(sums, upper, lower);
+#if DIVIDEND
+    const float2 factors = {__fdividef(DIVIDEND, upper), __fdividef(DIVIDEND, lower)};
+#pragma unroll
+    for (float4& four : sums)
+        four = {four.x * factors.x, four.y * factors.x, four.z * factors.y, four.w * factors.y};
+#endif
     __syncthreads();
 #pragma unroll
     for (int at = 0; at < kSums; ++at) {

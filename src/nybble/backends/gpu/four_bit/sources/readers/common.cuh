@@ -2,6 +2,7 @@
 //
 // Its `add_tile` multiplies a tile by inputs in registers. For `warpgroups.cu` it needs a
 // `decode_block`, which gives the scaled weights of 64 columns as the left operands of four steps.
+// If the host defines a DIVIDEND, the kernel multiplies a row's sums by that over the row's divisor.
 
 // Volatile, or the compiler puts it off until the end, and runs out of registers.
 __device__ void add_product(float& total, float sum, float scale) {
@@ -19,10 +20,6 @@ __device__ uint4 load_matrices(u32 address) {
 
 // What a reader does unless it says otherwise.
 struct PlainReader {
-    static constexpr bool kHasRowFactors = false;  // by which the sums are multiplied at the end
-
-    template <class Part> __device__ static float factor_of(const Part&, u32) { return 1; }
-
     template <class Part> __device__ static void prefetch_scales(const Part&, size_t, u32) {}
 
     __device__ void finish(Tables&) const {}

@@ -17,10 +17,6 @@ public:
         u32 bytes[2][2];
     };
 
-    static constexpr bool kHasRowFactors = true;
-
-    __device__ static float factor_of(const Part& part, u32 row) { return 1 / part.divisors[row]; }
-
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         fill_pairs(tables, planes, true);
         if (const u32 byte = threadIdx.x; byte < 256) {

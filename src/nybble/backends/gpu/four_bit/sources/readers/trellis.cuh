@@ -29,12 +29,6 @@ public:
     // For each of a lane's rows and each half of its block, a word for each bit of the ranks.
     using Codes = u32[2][2][kWords];
 
-    static constexpr bool kHasRowFactors = true;
-
-    __device__ static float factor_of(const Part& part, u32 row) {
-        return 8 * 256 / part.divisors[row];  // see `rotate` and `scale_in`
-    }
-
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         if (kField == 4) fill_pairs(tables, planes, true);
     }
