@@ -115,7 +115,8 @@ def _of_trellis(groups: Groups) -> Reader | None:
     if groups.scales.data_ptr() % 4:
         return None
     macros = {"BITS": groups.bits, "IN_PLANES": 1, "NESTED": 1, "SIGNS": trellis.SIGNS}
-    macros["DIVIDEND"] = 8 * 256  # which its `rotate` and its `scale_in` divide by
+    # What its `rotate` and `scale_in` divide by. Computed levels are 4 or 16 times too small.
+    macros["DIVIDEND"] = 8 * 256 * 4 ** max(groups.bits - 4, 0)
     ranks = torch.arange(16, device="cpu")
     # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()

@@ -111,7 +111,9 @@ def matmul(
     arranged = plan.scratch((inputs, columns), x.dtype)
     sums = out if tile.splits == 1 else plan.scratch((tile.splits, batch, rows), torch.float32)
 
-    prefetched = cuda.columns_within(tile.prefetched, rows * macros["BITS"], columns) * bool(tile.prefetched)
+    prefetched = cuda.columns_within(tile.prefetched, rows * macros["BITS"], columns) * bool(
+        tile.prefetched
+    )
     low, high = planes_of(reader.levels, x.dtype)
     numbers = struct.pack("10I", batch, prefetched, *low, *high)
     fields: Any = x, arranged, sums, numbers, *readers.part_fields([weight], [bias])

@@ -72,7 +72,8 @@ __device__ float team_sum(const Shared& shared, u32 team, u32 input, u32 place) 
         total += SINGLE ? (sums[0][place] + sums[2][place]) + (sums[4][place] + sums[6][place])
                         : sums[input][place];
     }
-    return DIVIDEND && place < kRows ? total * __fdividef(DIVIDEND, shared.divisors[team][place]) : total;
+    return DIVIDEND && place < kRows ? total * __fdividef(DIVIDEND, shared.divisors[team][place])
+                                     : total;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -43,8 +43,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must know the size");
 // A warp takes one slice of eight inputs.
 extern "C" __global__ void __launch_bounds__(32)
     arrange_inputs(const __grid_constant__ Arguments a) {
-    if (EARLY) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); else
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    if (EARLY)
+        asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    else
+        asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
     const u32 slice = blockIdx.x % kSlices, first = blockIdx.x / kSlices * 8;
     const u16* x =
         a.x + size_t(min(first + threadIdx.x / 4, a.batch - 1)) * COLUMNS + slice * kSlice;
@@ -212,9 +214,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const bool leads = place == 0 && lane == 0;
     if (leads) inputs.prepare();
     if (!EARLY) {
-    Reader::fill(shared.input.tables, a.planes);
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (leads) inputs.start();
+        Reader::fill(shared.input.tables, a.planes);
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        if (leads) inputs.start();
     }
 
     Reader reader(&a.part, 0, own_row, first_slice, shared.input.tables);
@@ -223,12 +225,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int ahead = 0; ahead < SLOTS; ++ahead) feeder.request(ring + ahead * kSlotBytes, ahead);
     if (EARLY) {
-    Reader::fill(shared.input.tables, a.planes);
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (leads) inputs.start();
+        Reader::fill(shared.input.tables, a.planes);
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        if (leads) inputs.start();
     }
 #if DIVIDEND
-    const float upper = a.part.divisors[own_row + quad], lower = a.part.divisors[own_row + quad + 8];
+    const float upper = a.part.divisors[own_row + quad],
+                lower = a.part.divisors[own_row + quad + 8];
 #endif
     reader.finish(shared.input.tables);
     __syncthreads();

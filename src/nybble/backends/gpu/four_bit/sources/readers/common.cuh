@@ -2,7 +2,8 @@
 //
 // Its `add_tile` multiplies a tile by inputs in registers. For `warpgroups.cu` it needs a
 // `decode_block`, which gives the scaled weights of 64 columns as the left operands of four steps.
-// If the host defines a DIVIDEND, the kernel multiplies a row's sums by that over the row's divisor.
+// If the host defines a DIVIDEND, the kernel multiplies a row's sums by that over the row's
+// divisor.
 
 // Volatile, or the compiler puts it off until the end, and runs out of registers.
 __device__ void add_product(float& total, float sum, float scale) {

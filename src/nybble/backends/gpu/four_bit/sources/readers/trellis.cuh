@@ -3,7 +3,7 @@
 // It rotates the inputs instead of the weights, once for all tiles of a slice. Each lane of a quad
 // has one of the slice's four blocks, and so whole words of each plane. Transposing those gives
 // ranks: in nibbles, which the table decodes in pairs, or beyond 4 bits in bytes, whose levels are
-// computed. The ranks of 4 bits fit a nibble without their sign.
+// computed. From 4 bits on, a rank's sign is kept apart.
 //
 // A step of the tensor cores thus mixes four blocks, and the weights must be scaled. But a SINGLE
 // input is spread out so that each lane's two columns of sums get only its own block.
@@ -18,9 +18,9 @@ struct TrellisScales {
 using Part = PartWith<TrellisScales>;
 
 constexpr int kField = BITS <= 4 ? 4 : 8;  // the bits that a rank is put into
-constexpr bool kHasSignApart = BITS == 4;
-// A byte holds 2 * rank + 1, unless that is too much for the fraction of a bfloat16.
-constexpr int kLowest = BITS == 5;
+constexpr bool kHasSignApart = BITS >= 4;
+// The place of a rank's lowest bit. A byte holds |odd|, at the top of a bfloat16's fraction.
+constexpr int kLowest = kField == 8 ? 7 - BITS : 0;
 constexpr int kWords = kField + kHasSignApart;
 
 class Reader : public PlainReader {
@@ -95,7 +95,8 @@ public:
                 low[1] = bits.x ^ bits.x << 2;
                 high[1] = bits.y ^ __funnelshift_l(bits.x, bits.y, 2);
             } else {
-                low[plane + 1] = bits.x, high[plane + 1] = bits.y;
+                const int place = kField == 8 && plane == BITS - 1 ? kField - kLowest : plane + 1;
+                low[place] = bits.x, high[place] = bits.y;
             }
         }
     }
@@ -207,8 +208,8 @@ private:
 #pragma unroll
         for (int bit = 0; bit < kField; ++bit) {
             if (kHasSignApart) words[bit] ^= ~words[kWords - 1];  // which counts from the middle
-            if (bit < kLowest) words[bit] = ~0u;
-            if (bit > kLowest + BITS) words[bit] = 0;
+            if (bit < kLowest) words[bit] = bit == kLowest - 1 ? ~0u : 0;
+            if (bit >= kLowest + BITS + !kHasSignApart) words[bit] = 0;
         }
 #pragma unroll
         for (int gap = 1; gap < kField; gap *= 2) {
@@ -238,20 +239,21 @@ private:
                 permute(words[kWords - 1], words[kWords - 1] >> kGap, half ? 0x7632 : 0x5410);
             return levels ^ (tops << 15 - first_of(pair) & 0x80008000);
         }
-        // In the floats from `kWhole` on, the last bit counts one.
-        constexpr int kWhole = ELEMENT[0] == 'b' ? 128 : 1024, kLevels = 2 << BITS;
+        // The same byte is the fraction of both factors of a level: of `odd`, which is subnormal,
+        // and of 128 + |odd|, which is so large that their product is the level over 2^19.
+        const u32 signs = ~words[kWords - 1] << 7 - pair & 0x80808080;
+        const u32 odd = permute(words[pair % kField], signs, half ? 0x7362 : 0x5140);
         // A constant that the assembler saw would be moved at each use.
-        const u32 high_byte = (ELEMENT[0] == 'b' ? 0x43 : 0x64) + threadIdx.y;
-        u32 odd = permute(words[pair % kField], high_byte, half ? 0x4342 : 0x4140), size;
-        odd = multiply_add(odd, twice(1), twice(-kWhole - kLevels / (2 - kLowest)));
-        if (!kLowest) odd = multiply_add(odd, twice(2), twice(1));
-        asm("abs." ELEMENT "x2 %0, %1;" : "=r"(size) : "r"(odd));
-        return multiply_add(odd, multiply_add(size, twice(1), twice(kLevels)), 0);
+        const u32 high_byte = (ELEMENT[0] == 'b' ? 0x7C : 0x78) + threadIdx.y;
+        u32 size = permute(words[pair % kField], high_byte, half ? 0x4342 : 0x4140);
+        if (ELEMENT[0] != 'b') size = multiply_add(size, twice(1), twice(32 * (128 - 1024)));
+        return multiply_add(odd, size, 0);
     }
 
     // The bits of an E4M3 float are those of a float16 that is 256 times less.
     __device__ static float scale_in(u32 address) {
-        return from_half(load_shared<signed char>(address) * 128 & 0xBF80);
+        return from_half(load_shared<signed char>(address) * 128 & 0xBF80) *
+               (kField == 8 ? 1 << 15 : 1);
     }
 
     const Part& part_;
