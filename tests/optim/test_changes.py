@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from nybble import optim
+from nybble.backends.gpu.optimizer import step
 from nybble.optim.engine import job
 
+from support.products import needs_nvidia
 from support.training import flat, make_params, parameters_of, set_gradients, train
 
 STEADY = 3  # the first step that runs on fingerprints
@@ -167,3 +169,21 @@ def test_a_fault_in_the_last_parameter_stops_the_step_before_the_first(fault, me
         optimizer.step()
     assert torch.equal(flat([first]), before)
     assert optimizer.state[first]["step"] == steps
+
+
+@pytest.mark.gpu
+@needs_nvidia
+def test_addresses_are_sent_to_the_gpu_again_only_if_they_or_the_stream_change():
+    optimizer = optim.AdamW8bit(params := make_params("cuda", shapes=[(5000,)] * 2))
+    train(optimizer, STEADY)
+    with mock.patch.object(step, "_upload", wraps=step._upload) as upload:
+        optimizer.step()
+        assert upload.call_count == 0
+        params[0].grad = params[0].grad.clone()
+        optimizer.step(), optimizer.step()
+        assert upload.call_count == 1
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            optimizer.step()
+        torch.cuda.synchronize()
+        assert upload.call_count == 2

@@ -18,7 +18,7 @@ from nybble.backends.gpu.blockwise import codec as blockwise
 from nybble.backends.gpu.decoder import attention, between
 from nybble.backends.gpu.experts.product import grouped_linear
 from nybble.backends.gpu.experts.routing import add_experts, route
-from nybble.backends.gpu.four_bit import batches, cuda, fp8, padding, readers
+from nybble.backends.gpu.four_bit import batches, cuda, fp8, padding, readers, warpgroups
 from nybble.backends.gpu.four_bit import codec as four_bit
 from nybble.backends.gpu.four_bit import product as four_bit_matmul
 from nybble.backends.gpu.four_bit import tiles as four_bit_tiles
@@ -27,6 +27,7 @@ from nybble.backends.gpu.int8 import product as int8
 from nybble.backends.gpu.int8 import tiles as int8_tiles
 from nybble.backends.gpu.int8.padding import padded_rows
 from nybble.backends.gpu.optimizer import step as optimizer
+from nybble.backends.gpu.runtime.shares import add_shares
 from nybble.backends.gpu.training import adapters, eight_bit, loss
 from nybble.backends.gpu.training import between as training
 from nybble.backends.plan import Plan
@@ -101,7 +102,7 @@ def launch_blocks():
 
 
 def launch_products(target):
-    build(batches.add_shares, empty(2, COUNT), empty(COUNT, dtype=torch.float16))
+    build(add_shares, empty(2, COUNT), empty(COUNT, dtype=torch.float16))
     for dtype, scales, splits in [
         (torch.bfloat16, NESTED, 2),
         (torch.float16, PLAIN, 1),
@@ -235,19 +236,27 @@ def stack_bytes(cubin):
 
 
 def cuda_faults(target):
-    """The tallest tiles need the most registers. The other readers have fewest with 16 warps."""
+    """The tallest tiles need the most registers. Other readers get two of those."""
     dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
     fused = {"PARTS": 2, "ACTIVATION": 1, "NORM": dtype == torch.bfloat16}
     names = "q4_k", "q6_k", "nvfp4", "trellis4", "trellis6"
     others = [random_weight(name, 1, 4096)[0] for name in names]
     for index, weight in enumerate(variants([packed(NF4, NESTED), *others])):
-        reader = readers.reader_of(weight, is_single=True)
-        tiles = [*{tile[1:]: tile for tile in cuda.tiles_for(target, reader.tallest)}.values()]
-        for tile in tiles[-1:] if index else tiles:
+        for is_single in (False, True):
+            reader = readers.reader_of(weight, is_single)
+            tallest = {tile[1:]: tile for tile in cuda.tiles_for(target, reader.tallest)}
+            tiles = [tile for tile in tallest.values() if tile.is_single == is_single]
+            for tile in tiles[-1:] if index else tiles:
+                macros = reader.macros | {"COLUMNS": 4096}
+                macros |= fused if tile.batch_tiles == 1 else {"PARTS": 3}
+                code = cuda.compile_tile(target, tile, dtype, reader.headers, **macros)
+                if (spilled := stack_bytes(code)) > (8 if index else 0):  # next to nothing
+                    yield f"CUDA {tile} with {reader.headers}: spills {spilled}"
+        if target.is_hopper:
+            reader, tile = readers.decoder_of(weight), warpgroups.Tile(64 if index else 128)
             macros = reader.macros | {"COLUMNS": 4096}
-            macros |= fused if tile.batch_tiles == 1 else {"PARTS": 3}
-            spilled = stack_bytes(cuda.compile_tile(target, tile, dtype, reader.headers, **macros))
-            if spilled > (8 if index else 0):  # two words cost next to nothing
+            code = warpgroups.compile_tile(target, tile, dtype, reader.headers, **macros)
+            if spilled := stack_bytes(code):
                 yield f"CUDA {tile} with {reader.headers}: spills {spilled}"
     macros = {"NESTED": 1, "COLUMNS": 4096, "PARTS": 3}
     name = fp8.NAME

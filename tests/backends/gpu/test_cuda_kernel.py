@@ -140,9 +140,10 @@ def test_the_kernel_for_middling_batches(dtype, batch, shape, options):
 
 @pytest.mark.gpu
 @needs_nvidia
-def test_an_early_start_sees_what_the_previous_kernel_wrote():
+@pytest.mark.parametrize("batch", [8, 64])
+def test_an_early_start_sees_what_the_previous_kernel_wrote(batch):
     layers = [nybble.nn.LinearNF4(4096, 4096).to("cuda", HALF) for _ in range(2)]
-    x, stored = torch.randn(8, 4096).to(layers[0].bias), layers[0].weight.data
+    x, stored = torch.randn(batch, 4096).to(layers[0].bias), layers[0].weight.data
     other = stored.flip(0)
 
     def chain(wait):

@@ -5,14 +5,12 @@ import struct
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
-from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of, store_rounded
+from nybble.backends.gpu.blockwise.blocks import plain_scales, shift_of
 from nybble.backends.gpu.four_bit.cuda import compile_kernel, has_element
 from nybble.backends.gpu.four_bit.nibbles import byte_planes
 from nybble.backends.gpu.runtime.cuda import Kernel
-from nybble.backends.gpu.runtime.launch import launch
+from nybble.backends.gpu.runtime.shares import add_shares
 from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan, Step
@@ -22,7 +20,6 @@ from nybble.formats.weight import PackedWeight
 NAME = "four_bit_batches"
 _THREADS, _ROWS, _STEP = 256, 256, 128
 _MIN_DEPTH = 512  # the shortest share of K that is worth a split
-_VALUES = 2048  # that a program adds up
 
 
 def accepts(
@@ -68,25 +65,3 @@ def matmul(
     plan.main.append(Step(f"{NAME} in CUDA (grid {tiles * splits})", run))
     if splits > 1:
         add_shares(plan, sums, out)
-
-
-@triton.jit
-def _add_shares(
-    sums: tl.tensor, out: tl.tensor, fours: tl.tensor, SPLITS: tl.constexpr, VALUES: tl.constexpr
-) -> None:
-    count = 4 * tl.cast(fours, tl.int64)
-    at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
-    total = tl.load(sums + at, mask=at < count)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(sums + split * count + at, mask=at < count)
-    store_rounded(out + at, total, at < count)
-
-
-def add_shares(plan: Plan, sums: Operand, out: Operand) -> None:
-    programs, settings = (
-        block_count(out.numel(), _VALUES),
-        {"SPLITS": sums.shape[0], "VALUES": _VALUES},
-    )
-    plan.epilogue.append(
-        launch(plan, _add_shares, programs, sums, out, out.numel() // 4, **settings)
-    )

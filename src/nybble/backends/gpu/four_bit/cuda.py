@@ -46,7 +46,9 @@ class Tile(NamedTuple):
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
         rings = self.warps * self.slots(target) * _SLOT_BYTES
-        return max(_TABLE_BYTES + rings, self.warps * sums) + _DIVISOR_BYTES
+        # The same holds for a tall tile of a reader that needs few registers.
+        least = target.shared_bytes // 2 if target.is_hopper and self.row_tiles > 4 else 0
+        return max(_TABLE_BYTES + rings, self.warps * sums, least) + _DIVISOR_BYTES
 
     def blocks(self, batch: int, rows: int) -> int:
         inputs = 1 if self.is_single else 8 * self.batch_tiles
@@ -193,11 +195,6 @@ def _kernel(
     return cuda.Kernel(device, code, "four_bit_matmul", 32 * tile.warps, tile.shared_bytes(target))
 
 
-def columns_within(size: int, column_bits: int, columns: int) -> int:
-    """Return how many columns, in whole slices, take about `size` bytes."""
-    return min(round_up(8 * size // column_bits + 1, SLICE), columns)
-
-
 def matmul(plan: Plan, tile: Tile, x: Operand, weight: Any, bias: Any, out: Operand) -> None:
     project(plan, tile, x, [weight], [bias], Extras(), out)
 
@@ -221,7 +218,9 @@ def project(
 
     # The kernel's struct `Arguments`: pointers as operands, and the rest as bytes.
     sizes = batch, out.shape[-1], weights[0].shape[0], batch // x.shape[:-1].numel()
-    prefetched = columns_within(_PREFETCHED_BYTES, sum(heights) * macros["BITS"], columns)
+    prefetched = min(
+        round_up(8 * _PREFETCHED_BYTES // (sum(heights) * macros["BITS"]) + 1, SLICE), columns
+    )
     low, high = planes_of(reader.levels, x.dtype)
     numbers = struct.pack("5I2f8I4x", *sizes, prefetched, extras.eps, extras.factor, *low, *high)
     fields: list[Any] = [x, out, extras.norm, extras.residual, choices, numbers]

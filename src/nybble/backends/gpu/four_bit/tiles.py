@@ -73,7 +73,7 @@ def tiles_for(target: Target, dtype: torch.dtype) -> dict[int, Tile]:
 def preferred(target: Target, dtype: torch.dtype, batch: int, rows: int, columns: int) -> list[str]:
     """Return the names of the ways to try, in order."""
     rounded, names = 1 << (batch - 1).bit_length(), []
-    if warpgroups.pays(target, batch, rows, columns):
+    if target.is_hopper and batch > _NARROW_16.batch and warpgroups.pays(batch, rows, columns):
         names.append(WARPGROUPS)
     is_small = batch <= _ANY_WEIGHT_BATCH // (1 if target.has_fast_dot else 2)
     if is_small or rounded * rows * columns <= _MAX_WORK:

@@ -1,4 +1,4 @@
-"""Planning `warpgroups.cu`, which multiplies middling batches on Hopper, for any format's reader."""
+"""Planning `warpgroups.cu`, which multiplies middling batches on Hopper, in any format."""
 
 import functools
 import math
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from nybble.backends.gpu.four_bit import cuda, readers
-from nybble.backends.gpu.four_bit.batches import add_shares
 from nybble.backends.gpu.four_bit.nibbles import planes_of
 from nybble.backends.gpu.runtime.cuda import Kernel
 from nybble.backends.gpu.runtime.fallback import attempt
+from nybble.backends.gpu.runtime.shares import add_shares
 from nybble.backends.gpu.runtime.split_sum import split_count
 from nybble.backends.gpu.runtime.target import Target, target_of
 from nybble.backends.plan import Operand, Plan, Step
@@ -20,32 +20,28 @@ from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
 NAME = "warpgroups"
-_SHARED_BYTES = 227 << 10
+MAX_BATCH, WIDTHS = 512, (16, 32, 64, 128)
+_WARPS, _SHARED_BYTES = 16, 227 << 10
+_MIN_WORK = 3 << 28  # multiplications that repay its longer start
 
 
 class Tile(NamedTuple):
     inputs: int
-    slots: int  # for each warp's weights
-    stage_blocks: int  # of 64 columns of x
-    stages: int
-    overlaps: bool  # whether a warp decodes during its own products
-    shares: int = 2
-    splits: int = 1
-    warps: int = 16
-    prefetched: int = 4 << 20
-    early: int = 0
+    shares: int = 2  # of K, within a block
+    splits: int = 1  # of K, among blocks
 
     @property
     def rows(self) -> int:
-        return 16 * self.warps // self.shares
+        return 16 * _WARPS // self.shares
+
+    def blocks(self, batch: int, rows: int) -> int:
+        return block_count(batch, self.inputs) * block_count(rows, self.rows) * self.splits
 
 
-TILES = Tile(16, 2, 4, 4, True), Tile(32, 2, 4, 3, True), Tile(64, 2, 2, 3, True)
-TILES += (Tile(128, 2, 1, 3, False),)
-
-
-def pays(target: Target, batch: int, rows: int, columns: int) -> bool:
-    return target.is_hopper and 16 < batch <= 256
+def pays(batch: int, rows: int, columns: int) -> bool:
+    """Whether it is faster than `four_bit_matmul.cu`, which rounds a batch up alike."""
+    work = (1 << (batch - 1).bit_length()) * rows * columns
+    return WIDTHS[0] // 2 < batch <= MAX_BATCH and work >= _MIN_WORK
 
 
 def tile_for(
@@ -53,35 +49,33 @@ def tile_for(
 ) -> Tile | None:
     """Return the tile for these operands, or None if the kernel cannot read them."""
     (rows, columns), batch = weight.shape, x.shape[:-1].numel()
-    tile = next((tile for tile in TILES if batch <= tile.inputs), TILES[-1])
+    tile = Tile(next((width for width in WIDTHS if batch <= width), WIDTHS[-1]))
     if not (
         target.is_hopper
         and not target.is_stand_in
         and cuda.accepts(target, x, weight, bias)
         and readers.decoder_of(weight)
+        and 0 < batch <= MAX_BATCH
         and tile.rows <= rows
         and rows % 4 == columns % cuda.SLICE == out.data_ptr() % 16 == 0
         and columns <= cuda.MAX_COLUMNS
         and math.prod(weight.shape) <= cuda.MAX_WEIGHTS
     ):
         return None
-    blocks = block_count(batch, tile.inputs) * block_count(rows, tile.rows)
-    limits = target.multiprocessors // blocks, columns // (cuda.SLICE * tile.shares)
-    return tile._replace(splits=split_count(*limits))
+    room = target.multiprocessors // tile.blocks(batch, rows)
+    splits = split_count(room, columns // (cuda.SLICE * tile.shares))
+    # Half the rows make as many blocks as two splits, and need no pass that adds those up.
+    return tile._replace(shares=4) if splits == 2 else tile._replace(splits=splits)
 
 
 def compile_tile(
     target: Target, tile: Tile, dtype: torch.dtype, reader: tuple[str, ...], **macros: int
 ) -> bytes:
     """`macros` are COLUMNS and the `reader`'s."""
-    names = "INPUTS", "SLOTS", "STAGE_BLOCKS", "STAGES", "OVERLAPS", "SHARES"
-    macros["EARLY"] = tile.early
-    macros |= zip(names, tile, strict=False)
-    macros |= {
-        "TEAM": tile.shares * tile.splits,
-        "WARPS": tile.warps,
-        "SHARED_BYTES": _SHARED_BYTES,
-    }
+    # A ring holds one tile. More would delay the first, and the other warps hide the wait.
+    slots = block_count(macros["BITS"] + macros.get("HIGH_BITS", 0), 4)
+    macros |= {"INPUTS": tile.inputs, "SHARES": tile.shares, "TEAM": tile.shares * tile.splits}
+    macros |= {"SLOTS": slots, "WARPS": _WARPS, "SHARED_BYTES": _SHARED_BYTES}
     return cuda.compile_sliced(NAME, target, dtype, macros, reader)
 
 
@@ -91,7 +85,7 @@ def _kernels(
 ) -> tuple[Kernel, Kernel]:
     code = compile_tile(target_of(device), tile, dtype, reader, **macros)
     arranging = Kernel(device, code, "arrange_inputs", 32, 0)
-    return arranging, Kernel(device, code, NAME, 32 * tile.warps, _SHARED_BYTES)
+    return arranging, Kernel(device, code, NAME, 32 * _WARPS, _SHARED_BYTES)
 
 
 def attempted(plan: Plan, *operands: Any) -> bool:
@@ -107,18 +101,14 @@ def matmul(
     (rows, columns), batch = weight.shape, x.shape[:-1].numel()
     macros = reader.macros | {"COLUMNS": columns}
     arranging, product = _kernels(plan.device, tile, x.dtype, reader.headers, **macros)
-    inputs = round_up(batch, tile.inputs)
-    arranged = plan.scratch((inputs, columns), x.dtype)
+    arranged = plan.scratch((round_up(batch, tile.inputs), columns), x.dtype)
     sums = out if tile.splits == 1 else plan.scratch((tile.splits, batch, rows), torch.float32)
 
-    prefetched = cuda.columns_within(tile.prefetched, rows * macros["BITS"], columns) * bool(
-        tile.prefetched
-    )
     low, high = planes_of(reader.levels, x.dtype)
-    numbers = struct.pack("10I", batch, prefetched, *low, *high)
+    numbers = struct.pack("9I4x", batch, *low, *high)
     fields: Any = x, arranged, sums, numbers, *readers.part_fields([weight], [bias])
     warps = block_count(batch, 8) * columns // cuda.SLICE
-    blocks = inputs // tile.inputs * block_count(rows, tile.rows) * tile.splits
+    blocks = tile.blocks(batch, rows)
     plan.prologue.append(Step("arrange_inputs in CUDA", arranging.launcher(warps, fields)))
     plan.main.append(Step(f"{NAME} in CUDA (grid {blocks})", product.launcher(blocks, fields)))
     if tile.splits > 1:

@@ -74,7 +74,8 @@ def _decode_while_multiplying(
     format: Any = weight.format
     target, batch, groups = target_of(plan.device), x.shape[:-1].numel(), Groups.of(weight)
     operands = x, (stored := format.in_stored_order(weight)), bias, out
-    if warpgroups.pays(target, batch, *weight.shape) and warpgroups.attempted(plan, *operands):
+    is_wide = batch > MAX_CUDA_BATCH or warpgroups.pays(batch, *weight.shape)
+    if is_wide and warpgroups.attempted(plan, *operands):
         return True
     tile = cuda.tile_for(target, x, [stored], [bias]) if batch <= MAX_CUDA_BATCH else None
     if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, *operands):

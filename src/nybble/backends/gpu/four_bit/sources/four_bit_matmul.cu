@@ -45,7 +45,7 @@ struct Shared {
 };
 static_assert(kThreads >= 256, "a thread copies one entry of the nested code");
 static_assert(!NORM || BATCH_TILES == 1, "there are squares for one tile of inputs");
-static_assert(sizeof(Shared) == SHARED_BYTES, "the host must know the size");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must know the size");
 
 // Adds the squares of each input to the diagonal of `squares`, and applies the norm's weights.
 __device__ void apply_norm(uint4& inputs, uint4 weights, float4& squares) {

@@ -87,6 +87,14 @@ __device__ u32 rounded_pair(float low, float high) {
 
 __device__ u32 twice(float value) { return rounded_pair(value, value); }
 
+// Unlike a permutation, this becomes part of the instruction that uses it.
+__device__ u32 half_twice(u32 pair, int half) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+    return pair;
+}
+
 __device__ float from_half(u16 stored) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));

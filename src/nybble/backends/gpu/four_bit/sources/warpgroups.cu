@@ -7,32 +7,33 @@
 // stores it in the reader's order, just as it must lie there. If K is split among blocks, `out`
 // gets each one's sums in float32, and the bias goes into the first.
 //
-// The host also defines COLUMNS, WARPS, SLOTS, STAGES and SHARED_BYTES.
+// The host also defines COLUMNS, WARPS, SLOTS and SHARED_BYTES.
 
 struct Arguments {
     const u16* x;
     u32* arranged;  // [tiles of x, pieces of 8 columns, INPUTS, 4]
     void* out;
     u32 batch;
-    u32 prefetched;  // columns
     u32 planes[2][4];
     Part part;
 };
 
 constexpr u32 kSplits = TEAM / SHARES, kShareWarps = WARPS / SHARES, kOwnRows = 16 * kShareWarps;
 constexpr u32 kPieceBytes = 16 * INPUTS, kBlockBytes = 8 * kPieceBytes;  // of 8 and 64 columns
-constexpr u32 kStageBytes = STAGE_BLOCKS * kBlockBytes, kSliceStages = 4 / STAGE_BLOCKS;
+constexpr u32 kStages = 2, kStageBlocks = INPUTS * SHARES <= 128 ? 4 : 512 / (INPUTS * SHARES);
+constexpr u32 kStageBytes = kStageBlocks * kBlockBytes, kSliceStages = 4 / kStageBlocks;
 constexpr int kSums = INPUTS / 8;
+constexpr bool kDecodesAhead = INPUTS < 128;  // during its own products, if it has the registers
 
 struct Stages {
-    alignas(128) u8 inputs[STAGES][kStageBytes];
-    unsigned long long filled[STAGES];
-    u32 readers_done[STAGES];
+    alignas(128) u8 inputs[kStages][kStageBytes];
+    unsigned long long filled[kStages];
+    u32 readers_done[kStages];
 };
 
 union Shared {
     struct {
-        Tables tables;
+        alignas(128) u8 tables[kTileItems == 1 ? sizeof(Tables) : 128];  // wider codes use none
         u8 rings[WARPS][kRingBytes];
         Stages stages[SHARES];
     } input;
@@ -43,10 +44,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must know the size");
 // A warp takes one slice of eight inputs.
 extern "C" __global__ void __launch_bounds__(32)
     arrange_inputs(const __grid_constant__ Arguments a) {
-    if (EARLY)
-        asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-    else
-        asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
     const u32 slice = blockIdx.x % kSlices, first = blockIdx.x / kSlices * 8;
     const u16* x =
         a.x + size_t(min(first + threadIdx.x / 4, a.batch - 1)) * COLUMNS + slice * kSlice;
@@ -73,7 +71,7 @@ public:
     // One thread calls this and then `start`, before a barrier.
     __device__ void prepare() const {
 #pragma unroll
-        for (u32 stage = 0; stage < STAGES; ++stage) {
+        for (u32 stage = 0; stage < kStages; ++stage) {
             asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(stage)) : "memory");
             stages_.readers_done[stage] = 0;
         }
@@ -82,30 +80,29 @@ public:
 
     __device__ void start() const {
 #pragma unroll
-        for (u32 stage = 0; stage < STAGES; ++stage) request(stage, stage);
+        for (u32 stage = 0; stage < kStages; ++stage) request(stage);
     }
 
     // Returns the shared address of this block of the current slice.
     __device__ u32 await_block(int block) const {
-        if (block % STAGE_BLOCKS == 0) await_phase(barrier(stage_), phase_);
-        return shared_address(stages_.inputs[stage_]) + block % STAGE_BLOCKS * kBlockBytes;
+        if (block % kStageBlocks == 0) await_phase(barrier(turn_ % kStages), turn_ / kStages);
+        return shared_address(stages_.inputs[turn_ % kStages]) + block % kStageBlocks * kBlockBytes;
     }
 
     __device__ void end_block(int block) {
-        if ((block + 1) % STAGE_BLOCKS) return;
-        u32* done = stages_.readers_done + stage_;
+        if ((block + 1) % kStageBlocks) return;
+        u32* done = stages_.readers_done + turn_ % kStages;
         if (threadIdx.x % 32 == 0 && atomicInc(done, kShareWarps - 1) == kShareWarps - 1)
-            request(stage_, turn_ + STAGES);
+            request(turn_ + kStages);
         __syncwarp();
         ++turn_;
-        if (++stage_ == STAGES) stage_ = 0, phase_ ^= 1;
     }
 
 private:
     __device__ u32 barrier(u32 stage) const { return shared_address(stages_.filled + stage); }
 
-    __device__ void request(u32 stage, u32 turn) const {
-        const u32 slice = first_slice_ + turn / kSliceStages * kTeam;
+    __device__ void request(u32 turn) const {
+        const u32 stage = turn % kStages, slice = first_slice_ + turn / kSliceStages * kTeam;
         if (slice >= kSlices) return;
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -119,7 +116,7 @@ private:
 
     Stages& stages_;
     const u32* tile_;
-    u32 first_slice_, turn_ = 0, stage_ = 0, phase_ = 0;
+    u32 first_slice_, turn_ = 0;
 };
 
 #define SUMS_4(at) "+f"(sums[at].x), "+f"(sums[at].y), "+f"(sums[at].z), "+f"(sums[at].w)
@@ -191,6 +188,7 @@ __device__ void store_sums(const Arguments& a, const Shared& shared, u32 first_i
     }
 }
 
+// It may read W at once: `arrange_inputs` lets it start only when all earlier kernels have ended.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     warpgroups(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(128) u8 memory[];
@@ -204,36 +202,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const u32 own_row = first_row + place, first_slice = blockIdx.x % kSplits * SHARES + share;
 
     asm volatile("griddepcontrol.launch_dependents;");
-    for (u32 row = first_slice; row < 16 && lane == 0 && !EARLY && a.prefetched; row += kTeam) {
-        const size_t start = size_t(own_row + row) * COLUMNS;
-        prefetch(a.part.packed + start / 8 * BITS, a.prefetched / 8 * BITS);
-        Reader::prefetch_scales(a.part, start, a.prefetched);
-    }
     const u32* arranged = a.arranged + size_t(first_input) * (COLUMNS / 2);
     InputRing inputs(shared.input.stages[share], arranged, first_slice);
     const bool leads = place == 0 && lane == 0;
     if (leads) inputs.prepare();
-    if (!EARLY) {
-        Reader::fill(shared.input.tables, a.planes);
-        asm volatile("griddepcontrol.wait;" ::: "memory");
-        if (leads) inputs.start();
-    }
 
-    Reader reader(&a.part, 0, own_row, first_slice, shared.input.tables);
+    Tables& tables = *reinterpret_cast<Tables*>(shared.input.tables);
+    Reader reader(&a.part, 0, own_row, first_slice, tables);
     Feeder feeder(a.part, reader, own_row, first_slice);
     const u32 ring = shared_address(shared.input.rings[warp]);
 #pragma unroll
     for (int ahead = 0; ahead < SLOTS; ++ahead) feeder.request(ring + ahead * kSlotBytes, ahead);
-    if (EARLY) {
-        Reader::fill(shared.input.tables, a.planes);
-        asm volatile("griddepcontrol.wait;" ::: "memory");
-        if (leads) inputs.start();
-    }
 #if DIVIDEND
     const float upper = a.part.divisors[own_row + quad],
                 lower = a.part.divisors[own_row + quad + 8];
 #endif
-    reader.finish(shared.input.tables);
+    Reader::fill(tables, a.planes);
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (leads) inputs.start();
+    reader.finish(tables);
     __syncthreads();
 
     float4 sums[kSums] = {};
@@ -245,10 +232,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         uint4 weights[2][4];
 #pragma unroll
         for (int block = 0; block < 4; ++block) {
-            if (!OVERLAPS || block == 0)
+            if (!kDecodesAhead || block == 0)
                 reader.decode_block(codes, scales, block, weights[block % 2]);
             start_block(sums, weights[block % 2], inputs.await_block(block));
-            if (OVERLAPS && block < 3)
+            if (kDecodesAhead && block < 3)
                 reader.decode_block(codes, scales, block + 1, weights[1 - block % 2]);
             await_products(sums);
             inputs.end_block(block);

@@ -127,9 +127,9 @@ private:
     }
 
     __device__ static u32 weights_of(u32 levels, u32 factors) {
-        const u32 other = permute(factors, 0, 0x3232);
-        const u32 scale =
-            permute(factors, 0, GROUP == 16 && threadIdx.x % 4 >= 2 ? 0x3232 : 0x1010);
+        const u32 other = half_twice(factors, 1);
+        const u32 scale = GROUP == 16 ? permute(factors, 0, threadIdx.x % 4 >= 2 ? 0x3232 : 0x1010)
+                                      : half_twice(factors, 0);
         const u32 shift =
             HAS_ZERO_POINTS ? other : twice(shift_for(ZERO_POINT + (OFFSETS ? kMiddle : 0)));
         if (kMiddle > 1) levels = multiply_add(levels, twice(1.0f / kMiddle), shift);
