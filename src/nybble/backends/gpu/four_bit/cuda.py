@@ -39,15 +39,19 @@ class Tile(NamedTuple):
     def slots(self, target: Target) -> int:
         """For each warp."""
         room = (target.shared_bytes - _TABLE_BYTES - _DIVISOR_BYTES) // _SLOT_BYTES
-        # Without a fifth, Hopper starts two of these on one multiprocessor and leaves another idle.
-        extra = self.is_single and self.warps == 8 and target.is_hopper
-        return min(_ALL_SLOTS, room) // self.warps + extra
+        # On Hopper, more requests only delay a warp's first tile.
+        return (
+            (1 if self.warps == 16 else 3)
+            if target.is_hopper
+            else min(_ALL_SLOTS, room) // self.warps
+        )
 
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
         rings = self.warps * self.slots(target) * _SLOT_BYTES
-        # The same holds for a tall tile of a reader that needs few registers.
-        least = target.shared_bytes // 2 if target.is_hopper and self.row_tiles > 4 else 0
+        # With less, Hopper may start two of these on one multiprocessor and leave another idle.
+        may_double = target.is_hopper and self.warps == 8 and (self.is_single or self.row_tiles > 4)
+        least = target.shared_bytes // 2 if may_double else 0
         return max(_TABLE_BYTES + rings, self.warps * sums, least) + _DIVISOR_BYTES
 
     def blocks(self, batch: int, rows: int) -> int:

@@ -15,6 +15,7 @@ from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
 # Tiles of rows that have registers: beside 1, 2 and 4 tiles of inputs, and with 16 warps.
+# Codes of more than 4 bits take two slots for a tile, which 16 warps may not have.
 TALLEST = 8, 8, 2, 8
 _GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets", "high_bits"
 _DTYPES = None, torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
@@ -80,11 +81,16 @@ def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
     can_scale_sums = groups.bits in (4, 8) and (size == 32 or size % 64 == 0)
     is_small = size in (16, 32) and groups.bits < 8 and not groups.is_float
     if is_small and _can_scale_weights(groups) and not (can_scale_sums and is_single):
-        tallest = 8, 8, 0, 7 if groups.bits < 6 else 4
+        tallest = 8, 8, 0, 7 if groups.bits == 4 else 0
         return Reader(_SCALING_WEIGHTS, macros, E2M1, tensors, tallest)
     if not can_scale_sums:
         return None
-    tallest = 8, 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8, 0, 8
+    tallest = (
+        8,
+        4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8,
+        0,
+        8 * (groups.bits == 4),
+    )
     oldest = 89 if groups.is_float and groups.bits == 8 else 0
     return Reader(_SCALING_SUMS, macros, E2M1, tensors, tallest, oldest)
 
@@ -120,7 +126,13 @@ def _of_trellis(groups: Groups) -> Reader | None:
     ranks = torch.arange(16, device="cpu")
     # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()
-    return Reader(("trellis",), macros, levels, (groups.scales, groups.divisors), (8, 4, 0, 8))
+    return Reader(
+        ("trellis",),
+        macros,
+        levels,
+        (groups.scales, groups.divisors),
+        (8, 4, 0, 8 * (groups.bits <= 4)),
+    )
 
 
 def part_fields(weights: Sequence[PackedWeight], biases: Sequence[Operand | None]) -> Iterator[Any]:

@@ -4,13 +4,7 @@ import triton
 import triton.language as tl
 
 from nybble.backends.gpu.blockwise.blocks import store_rounded
-from nybble.backends.gpu.runtime.hopper import (
-    early_launch,
-    let_next_kernel_start,
-    wait_for_previous_kernel,
-)
 from nybble.backends.gpu.runtime.launch import launch
-from nybble.backends.gpu.runtime.target import target_of
 from nybble.backends.plan import Operand, Plan
 from nybble.formats.scales import block_count
 
@@ -19,15 +13,8 @@ _VALUES = 2048  # that a program adds up
 
 @triton.jit
 def _add_shares(
-    sums: tl.tensor,
-    out: tl.tensor,
-    fours: tl.tensor,
-    SPLITS: tl.constexpr,
-    VALUES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    sums: tl.tensor, out: tl.tensor, fours: tl.tensor, SPLITS: tl.constexpr, VALUES: tl.constexpr
 ) -> None:
-    let_next_kernel_start(OVERLAP)
-    wait_for_previous_kernel(OVERLAP)
     count = 4 * tl.cast(fours, tl.int64)
     at = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
     total = tl.load(sums + at, mask=at < count)
@@ -38,7 +25,7 @@ def _add_shares(
 
 def add_shares(plan: Plan, sums: Operand, out: Operand) -> None:
     programs = block_count(out.numel(), _VALUES)
-    settings = {"SPLITS": sums.shape[0], "VALUES": _VALUES} | early_launch(target_of(plan.device))
+    settings = {"SPLITS": sums.shape[0], "VALUES": _VALUES}
     plan.epilogue.append(
         launch(plan, _add_shares, programs, sums, out, out.numel() // 4, **settings)
     )
