@@ -21,6 +21,7 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
+PF = 0
 SLICE = 256
 _TABLE_BYTES, _DIVISOR_BYTES, _SLOT_BYTES, _ALL_SLOTS = 34 << 10, 1024, 2304, 32
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -173,7 +174,7 @@ def compile_sliced(
 ) -> bytes:
     """Compile a kernel that builds on `slices.cuh`."""
     unset = "HIGH_BITS", "IN_PLANES", "NESTED", "DIVIDEND", "SINGLE", "ACTIVATION", "FEEDS_INPUTS"
-    defaults = {"BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
+    defaults = {"PF": PF, "BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
     own = (f"readers/{header}.cuh" for header in ("common", *reader))
     headers = "hopper.cuh", "copier.cuh", "slices.cuh", *own, "feeder.cuh"
     return compile_kernel(name, target, dtype, defaults | macros, *headers)

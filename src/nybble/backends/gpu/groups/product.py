@@ -74,8 +74,10 @@ def _decode_while_multiplying(
     format: Any = weight.format
     target, batch, groups = target_of(plan.device), x.shape[:-1].numel(), Groups.of(weight)
     operands = x, (stored := format.in_stored_order(weight)), bias, out
-    is_wide = batch > MAX_CUDA_BATCH or warpgroups.pays(batch, *weight.shape)
-    if is_wide and warpgroups.attempted(plan, *operands):
+    # Large groups are as cheap as NF4's blocks in the kernel for small batches.
+    is_cheap = batch <= 16 and groups.group_size >= 64 and not groups.is_trellis
+    pays = not is_cheap and warpgroups.pays(batch, *weight.shape)
+    if (pays or batch > MAX_CUDA_BATCH) and warpgroups.attempted(plan, *operands):
         return True
     tile = cuda.tile_for(target, x, [stored], [bias]) if batch <= MAX_CUDA_BATCH else None
     if tile and attempt("CUDA 4-bit", cuda.matmul, plan, tile, *operands):

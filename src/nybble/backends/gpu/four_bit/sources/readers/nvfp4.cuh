@@ -17,6 +17,10 @@ public:
         u32 bytes[2][2];
     };
 
+    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32) {
+        if (PF) prefetch(part.slices + first_weight / kSlice, COLUMNS / 16);
+    }
+
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
         fill_pairs(tables, planes, true);
         if (const u32 byte = threadIdx.x; byte < 256) {
