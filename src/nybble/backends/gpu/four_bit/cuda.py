@@ -21,7 +21,6 @@ from nybble.formats.layouts import round_up
 from nybble.formats.scales import block_count
 from nybble.formats.weight import PackedWeight
 
-PF = 0
 SLICE = 256
 _TABLE_BYTES, _DIVISOR_BYTES, _SLOT_BYTES, _ALL_SLOTS = 34 << 10, 1024, 2304, 32
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -40,12 +39,9 @@ class Tile(NamedTuple):
     def slots(self, target: Target) -> int:
         """For each warp."""
         room = (target.shared_bytes - _TABLE_BYTES - _DIVISOR_BYTES) // _SLOT_BYTES
+        slots = min(_ALL_SLOTS, room) // self.warps
         # On Hopper, more requests only delay a warp's first tile.
-        return (
-            (1 if self.warps == 16 else 3)
-            if target.is_hopper
-            else min(_ALL_SLOTS, room) // self.warps
-        )
+        return min(slots, 3) if target.is_hopper else slots
 
     def shared_bytes(self, target: Target) -> int:
         sums = 8 * self.batch_tiles * (16 * self.row_tiles + 4) * 4
@@ -165,7 +161,11 @@ def compile_tile(
     macros = {"PARTS": 1, "NORM": 0, "ACTIVATION": 0, "CHOSEN": 0} | macros
     macros |= zip(("ROW_TILES", "BATCH_TILES", "SINGLE", "WARPS"), tile, strict=True)
     macros |= {"TEAM": tile.warps >> bool(macros["ACTIVATION"]), "FEEDS_INPUTS": not tile.is_single}
-    macros |= {"SLOTS": tile.slots(target), "SHARED_BYTES": tile.shared_bytes(target)}
+    is_shallow = target.is_hopper and tile.warps == 16 and reader in readers.SHALLOW
+    macros |= {
+        "SLOTS": 1 if is_shallow else tile.slots(target),
+        "SHARED_BYTES": tile.shared_bytes(target),
+    }
     return compile_sliced("four_bit_matmul", target, dtype, macros, reader)
 
 
@@ -174,7 +174,7 @@ def compile_sliced(
 ) -> bytes:
     """Compile a kernel that builds on `slices.cuh`."""
     unset = "HIGH_BITS", "IN_PLANES", "NESTED", "DIVIDEND", "SINGLE", "ACTIVATION", "FEEDS_INPUTS"
-    defaults = {"PF": PF, "BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
+    defaults = {"BITS": 4, "ROW_TILES": 1, "BATCH_TILES": 1} | dict.fromkeys(unset, 0)
     own = (f"readers/{header}.cuh" for header in ("common", *reader))
     headers = "hopper.cuh", "copier.cuh", "slices.cuh", *own, "feeder.cuh"
     return compile_kernel(name, target, dtype, defaults | macros, *headers)

@@ -15,11 +15,12 @@ from nybble.formats.scales import Scales
 from nybble.formats.weight import PackedWeight
 
 # Tiles of rows that have registers: beside 1, 2 and 4 tiles of inputs, and with 16 warps.
-# Codes of more than 4 bits take two slots for a tile, which 16 warps may not have.
+# For codes of more than 4 bits, 8 warps are faster.
 TALLEST = 8, 8, 2, 8
 _GROUP_TENSORS = "scales", "zero_points", "offsets", "outer_scales", "outer_offsets", "high_bits"
 _DTYPES = None, torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
 _KINDS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Kind` in `group_scales.cuh`
+SHALLOW = ("blocks",), ("trellis",)  # on Hopper, 16 warps of these are fastest with one slot each
 _SCALING_SUMS = "group_scales", "group_levels", "groups"
 _SCALING_WEIGHTS = "group_scales", "group_levels", "scaled_groups"
 
@@ -85,12 +86,8 @@ def _of_groups(weight: PackedWeight, is_single: bool) -> Reader | None:
         return Reader(_SCALING_WEIGHTS, macros, E2M1, tensors, tallest)
     if not can_scale_sums:
         return None
-    tallest = (
-        8,
-        4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8,
-        0,
-        8 * (groups.bits == 4),
-    )
+    two = 4 if size == 32 and (groups.bits == 8 or not groups.is_float) else 8
+    tallest = 8, two, 0, 0 if groups.bits == 8 else 8 if groups.offsets is None else 7
     oldest = 89 if groups.is_float and groups.bits == 8 else 0
     return Reader(_SCALING_SUMS, macros, E2M1, tensors, tallest, oldest)
 
@@ -126,13 +123,8 @@ def _of_trellis(groups: Groups) -> Reader | None:
     ranks = torch.arange(16, device="cpu")
     # The table of 4 bits has the levels below zero, from the middle down. Wider codes use none.
     levels = trellis.level_of(15 - ranks if groups.bits == 4 else ranks, groups.bits).tolist()
-    return Reader(
-        ("trellis",),
-        macros,
-        levels,
-        (groups.scales, groups.divisors),
-        (8, 4, 0, 8 * (groups.bits <= 4)),
-    )
+    tallest = 8, 4, 0, 8 if groups.bits <= 4 else 0
+    return Reader(("trellis",), macros, levels, (groups.scales, groups.divisors), tallest)
 
 
 def part_fields(weights: Sequence[PackedWeight], biases: Sequence[Operand | None]) -> Iterator[Any]:

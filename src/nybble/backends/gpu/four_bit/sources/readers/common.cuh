@@ -19,6 +19,14 @@ __device__ uint4 load_matrices(u32 address) {
     return words;
 }
 
+// For scales that bypass the ring, which a warp asks for only one tile ahead. They are small, so
+// this goes eight times as far into the row as the `columns` whose codes are prefetched.
+__device__ void prefetch_factors(const void* all, size_t row, u32 row_bytes, u32 columns) {
+    const u32 bytes = row_bytes / 16 * min(8 * columns / kSlice, kSlices) / kSlices * 16;
+    if (row_bytes % 16 == 0 && bytes)
+        prefetch(static_cast<const u8*>(all) + row * row_bytes, bytes);
+}
+
 // What a reader does unless it says otherwise.
 struct PlainReader {
     template <class Part> __device__ static void prefetch_scales(const Part&, size_t, u32) {}

@@ -38,10 +38,9 @@ __device__ float value_of(int kind, uint2 stored, int at) {
     return __uint_as_float(exponent << 23 | (exponent % 255 == 0) << 22);
 }
 
-// Fetches all of a row's, since a warp asks for them only one tile ahead.
-__device__ void prefetch_groups(const Part& part, size_t row) {
+__device__ void prefetch_groups(const Part& part, size_t first_weight, u32 columns) {
     const auto of_row = [=](const void* all, u32 bytes) {
-        if (PF && bytes % 16 == 0) prefetch(static_cast<const u8*>(all) + row * bytes, bytes);
+        prefetch_factors(all, first_weight / COLUMNS, bytes, columns);
     };
     of_row(part.scales, COLUMNS / GROUP * bytes_of(SCALES));
     if (HAS_ZERO_POINTS) of_row(part.zero_points, COLUMNS / GROUP);

@@ -21,8 +21,8 @@ public:
         Factors upper[kOwn], lower[kOwn];
     };
 
-    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32) {
-        prefetch_groups(part, first_weight / COLUMNS);
+    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32 count) {
+        prefetch_groups(part, first_weight, count);
     }
 
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {

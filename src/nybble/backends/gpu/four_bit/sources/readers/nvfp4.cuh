@@ -17,8 +17,8 @@ public:
         u32 bytes[2][2];
     };
 
-    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32) {
-        if (PF) prefetch(part.slices + first_weight / kSlice, COLUMNS / 16);
+    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32 count) {
+        prefetch_factors(part.slices, first_weight / COLUMNS, COLUMNS / 16, count);
     }
 
     __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
