@@ -74,6 +74,16 @@ def test_16_bits_at_a_real_size(variant, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["nvfp4", "q5_0", "trellis3", "trellis6"])
+def test_a_scale_that_is_nan_spoils_its_row_at_a_real_size(variant):
+    weight, _ = random_weight(variant, 1000, 4352, "cuda")
+    weight.tensors[1][3, 9] = 127 if "trellis" in variant else torch.nan
+    for batch in (1, 19, 100):
+        out = ops.linear(torch.randn(batch, 4352).to("cuda", torch.float16), weight, None, True)
+        assert out.isnan().nonzero().tolist() == [[row, 3] for row in range(batch)]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("transpose", [True, False])
 @pytest.mark.parametrize("tokens", [1, 16, 300])
 @pytest.mark.parametrize(

@@ -252,8 +252,9 @@ private:
 
     // The bits of an E4M3 float are those of a float16 that is 256 times less.
     __device__ static float scale_in(u32 address) {
-        return from_half(load_shared<signed char>(address) * 128 & 0xBF80) *
-               (kField == 8 ? 1 << 15 : 1);
+        const u32 bits = load_shared<signed char>(address) * 128 & 0xBF80;
+        const float scale = from_half(bits | (bits + 0x80 & 0x4000));  // only a NaN carries
+        return kField == 8 ? scale * (1 << 15) : scale;
     }
 
     const Part& part_;
