@@ -45,10 +45,11 @@ def test_without_the_cache_on_disk_a_kernel_is_built_again(monkeypatch):
     assert (found, len(warned)) == ([b"1", b"2"], 1)
 
 
-def products(batch):
+def products(batch, columns=4096):
     torch.manual_seed(0)
-    x = torch.randn(batch, 4096, device="cuda", dtype=torch.bfloat16) * 2
-    layers = nybble.nn.LinearNF4(4096, 4096), nybble.nn.Linear8bitLt(4096, 4096, True, False, 6.0)
+    x = torch.randn(batch, columns, device="cuda", dtype=torch.bfloat16) * 2
+    sizes = columns, 4096
+    layers = nybble.nn.LinearNF4(*sizes), nybble.nn.Linear8bitLt(*sizes, True, False, 6.0)
     forget_plans()
     return [layer.cuda()(x) for layer in layers]
 
@@ -65,8 +66,8 @@ def test_tritons_own_launches_give_the_same_bits(monkeypatch, batch):
 @pytest.mark.gpu
 @needs_hopper
 def test_without_gluon_other_kernels_multiply(monkeypatch):
-    expected = products(512)
+    expected = products(512, 4224)  # the CUDA kernel does not take such rows
     internals.gluon_kernels.cache_clear()
     monkeypatch.setitem(sys.modules, "triton.experimental.gluon.nvidia.hopper", None)
     with pytest.warns(RuntimeWarning, match="Gluon"):
-        torch.testing.assert_close(products(512), expected, rtol=0.02, atol=0.03)
+        torch.testing.assert_close(products(512, 4224), expected, rtol=0.02, atol=0.03)

@@ -76,7 +76,7 @@ def test_ragged_edges(inputs, shares, splits, columns, dtype, options):
 
 @on_hopper
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "int8-short-group"])
-@pytest.mark.parametrize(("batch", "dtype"), [(16, torch.float16), (150, torch.bfloat16)])
+@pytest.mark.parametrize(("batch", "dtype"), [(17, torch.float16), (150, torch.bfloat16)])
 def test_it_reads_weights_in_groups(variant, batch, dtype, monkeypatch):
     monkeypatch.setattr(warpgroups, "_MIN_WORK", 0)
     weight, values = random_weight(variant, 1004, 2304, "cuda")
@@ -84,6 +84,18 @@ def test_it_reads_weights_in_groups(variant, batch, dtype, monkeypatch):
     assert warpgroups.NAME in str(ops.linear.plan(x, weight, bias, True))
     assert_product(out := ops.linear(x, weight, bias, True), x, values, bias)
     assert all(torch.equal(ops.linear(x, weight, bias, True), out) for _ in range(20))
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", ["gptq", "q4_k", "q8_0", "nvfp4", "trellis5"])
+def test_a_batch_of_16_is_its_own_only_if_decoding_is_costly(variant):
+    weight, values = random_weight(variant, 128, 4096, "cuda")
+    weight = weight.map(lambda tensor: tensor.repeat(112, 1))._replace(
+        shape=torch.Size([14336, 4096])
+    )
+    x = (torch.randn(16, 4096) / 8).to("cuda", torch.bfloat16)
+    assert (warpgroups.NAME in str(ops.linear.plan(x, weight, None, True))) == (variant != "gptq")
+    assert_product(ops.linear(x, weight, None, True), x, values.repeat(112, 1))
 
 
 @on_hopper
