@@ -109,6 +109,20 @@ def around_stored_quantization(choose: Callable[..., Any]) -> None:
     AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)  # type: ignore[method-assign]
 
 
+def before_gguf_header(check: Callable[[str], None]) -> None:
+    """Let `check` see a GGUF file before transformers reads a model's configuration from it."""
+    if not _has("integrations.gguf", "read_gguf_metadata"):
+        return
+    module: Any = pkgutil.resolve_name("transformers.integrations.gguf")
+    read = module.read_gguf_metadata
+
+    def checked_first(path: str, *args: Any, **kwargs: Any) -> Any:
+        check(path)
+        return read(path, *args, **kwargs)
+
+    module.read_gguf_metadata = checked_first
+
+
 def supply_state_dicts(kind: type) -> bool:
     """Let a quantizer of this class replace what is in the files, as the one for GGUF can.
 

@@ -140,13 +140,48 @@ def test_a_variant_that_is_not_read_is_named(name, settings, cause, tmp_path):
         loaded(copy_of(name, tmp_path, **settings))
 
 
-def test_codes_without_their_settings(tmp_path):
-    path = Path(copy_of("gptq-4-v2", tmp_path), "config.json")
-    config = json.loads(path.read_text())
-    del config["quantization_config"]
+def take_settings(folder):
+    config = json.loads((path := Path(folder, "config.json")).read_text())
+    settings = config.pop("quantization_config")
     path.write_text(json.dumps(config))
+    return settings
+
+
+def test_codes_without_their_settings(tmp_path):
+    take_settings(copy_of("gptq-4-v2", tmp_path))
     with pytest.raises(ModelError, match=r"its config\.json does not say how"):
-        loaded(path.parent)
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize("stem", ["model", "gptq_model-4bit-32g", "my-own-name"])
+def test_an_old_folder_of_autogptq(stem, tmp_path):
+    expected = values_of(loaded(copy_of("gptq-4-reordered", tmp_path)), LAYER)
+    take_settings(tmp_path)
+    settings = {"bits": 4, "group_size": 32, "damp_percent": 0.01, "desc_act": True, "sym": False}
+    settings["model_file_base_name"] = stem if "own" in stem else None
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    (tmp_path / "model.safetensors").rename(tmp_path / f"{stem}.safetensors")
+    assert_same_bits(values_of(loaded(tmp_path), LAYER), expected)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings)[:20])
+    with pytest.raises(ModelError, match=r"quantize_config\.json is damaged"):
+        loaded(tmp_path)
+
+
+def test_an_old_folder_of_autoawq(tmp_path):
+    expected = values_of(loaded(copy_of("awq", tmp_path)), LAYER)
+    size = take_settings(tmp_path)["group_size"]
+    settings = {"zero_point": True, "q_group_size": size, "w_bit": 4, "version": "GEMM"}
+    (tmp_path / "quant_config.json").write_text(json.dumps(settings))
+    assert_same_bits(values_of(loaded(tmp_path), LAYER), expected)
+
+
+@pytest.mark.parametrize("text", ['{"bits": 4, "group_size": 32}', ""])
+def test_settings_that_are_left_over_beside_floats_are_ignored(text, tmp_path):
+    nybble.models.dequantize_model(model := loaded(copy_of("awq", tmp_path / "a")), torch.float32)
+    tiny_models.save(model, tmp_path)
+    expected = loaded(tmp_path).get_submodule(LAYER).state_dict()
+    (tmp_path / "quantize_config.json").write_text(text)
+    torch.testing.assert_close(loaded(tmp_path).get_submodule(LAYER).state_dict(), expected)
 
 
 def test_a_short_file_and_a_model_of_another_size(tmp_path):

@@ -103,6 +103,8 @@ import pytest
 from nybble.errors import ModelError
 with pytest.raises(ModelError, match="holds a mixtral model.*nybble.load_model"):
     load(folder, gguf_file="experts.gguf")
+with pytest.raises(ModelError, match="short.gguf.: blk.0.ffn_norm.weight: the file is cut short"):
+    load(folder, gguf_file="short.gguf")
 """
 
 
@@ -111,6 +113,7 @@ def test_from_pretrained_reads_them_under_nybble_run(tmp_path):
     folders = [checkpoint(name, tmp_path) for name in ("awq", "mxfp4", "gguf")][:2]
     write_gguf(tmp_path / "other.gguf", ["Q2_K"])
     write_gguf(tmp_path / "experts.gguf", ["Q4_0"], experts=2)
+    (tmp_path / "short.gguf").write_bytes((tmp_path / "other.gguf").read_bytes()[:-100])
     environment = nybble.acceleration.accelerating(nybble.compat.environment())
     command = [sys.executable, "-c", _PROGRAM, *folders, tmp_path, "other.gguf"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -22,6 +22,7 @@ from nybble.internals.transformers import ignored_on_load
 from nybble.models.annotations import Config, Model, Tokenizer
 from nybble.models.hub import classes, files
 from nybble.models.quantize.report import some_of
+from nybble.models.readers import sidecars
 
 LOG = logging.getLogger("nybble")  # its warnings go to stderr, unless the program says otherwise
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -126,7 +127,23 @@ class Source:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         if self.num_labels not in (None, config.num_labels):
             config.num_labels = self.num_labels
+        # Such a file may also be left over in a folder whose weights are floats again.
+        if not quantization_of(config) and (sidecar := self._sidecar()) and self._has_codes():
+            with self.reading():
+                config.quantization_config = sidecars.settings_in(sidecar)
         return config
+
+    def _sidecar(self) -> Path | None:
+        """On the Hub, each file that is looked for costs a request."""
+        wanted = (
+            x for x, tool in sidecars.FILES.items() if self.is_folder or tool in self.name.lower()
+        )
+        return next(filter(None, map(self.file, wanted)), None)
+
+    def _has_codes(self) -> bool:
+        with self.reading():
+            keys = (key for file in self.weight_files() for key in read_tensors(file))
+            return any(key.endswith(".qweight") for key in keys)
 
     def unquantized_config(self) -> Config:
         if quantization_of(config := self.config()):
@@ -218,7 +235,7 @@ class Source:
         if absent and any(key.endswith(".qweight") for key in unused):
             raise ModelError(
                 f"{self.name} is quantized, but its config.json does not say how; add the settings "
-                'from quantize_config.json to it as "quantization_config", with a "quant_method"'
+                'to it as "quantization_config", with a "quant_method"'
             )
         if absent:
             names = some_of(sorted(absent))
@@ -265,6 +282,11 @@ class Source:
                 with self.reading():
                     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 return [self.file(shard) or self._lacks(shard) for shard in shards]
+        if sidecar := self._sidecar():
+            with self.reading():
+                names = sidecars.weight_names(sidecars.settings_in(sidecar))
+            if found := next(filter(None, map(self.file, names)), None):
+                return [found]
         return [self._lacks(_WEIGHT_FILES[0])] if required else []
 
     def _lacks(self, filename: str) -> Path:

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from nybble.errors import ModelError
 from nybble.internals.transformers import (
     around_stored_quantization,
+    before_gguf_header,
     block_names,
     forget_quantization,
     supply_state_dicts,
@@ -25,7 +26,7 @@ from nybble.models.hub.quantizer import refuse_offloading
 from nybble.models.hub.sources import explained
 from nybble.models.readers import containers
 from nybble.models.readers.gguf.config import settings_of
-from nybble.models.readers.gguf.file import contents_of
+from nybble.models.readers.gguf.file import contents_of, table_of
 from nybble.models.readers.gguf.source import METHOD as GGUF
 
 _METHOD = "nybble-reader"
@@ -37,6 +38,7 @@ def register() -> None:
         return
     register_quantizer(_METHOD)(_Reader)
     around_stored_quantization(_choose_config)
+    before_gguf_header(_refuse_damage)
     AUTO_QUANTIZER_MAPPING[GGUF] = functools.partial(_for_gguf, AUTO_QUANTIZER_MAPPING.get(GGUF))  # type: ignore[assignment]
 
 
@@ -63,6 +65,12 @@ def _warn(cause: ValueError) -> None:
 
 def _asks_for_floats(config: Any) -> bool:
     return getattr(config, "dequantize", False) or getattr(config, "run_compressed", 1) is False
+
+
+def _refuse_damage(file: str) -> None:
+    """transformers' own errors would name neither the tensor nor the cause."""
+    with explained(f"load model {str(file)!r}"):
+        table_of(Path(file))
 
 
 def _for_gguf(original: Any, config: Any, **options: Any) -> HfQuantizer:

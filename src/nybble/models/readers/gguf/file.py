@@ -57,7 +57,7 @@ def contents_of(file: Path, expands: bool = False) -> Contents:
     parts = [file.with_name(name) for name in parts_of(file.name)]
     if lacking := [part.name for part in parts if not part.is_file()]:
         raise ValueError(f"its part {lacking[0]} is missing")
-    tables = [_read(part, part.stat().st_mtime_ns, part.stat().st_size) for part in parts]
+    tables = list(map(table_of, parts))
     entries = {name: entry for table in tables for name, entry in table.entries.items()}
     for name, entry in entries.items():
         if entry.kind not in (*TYPES, *FLOATS) and not expands:
@@ -65,6 +65,10 @@ def contents_of(file: Path, expands: bool = False) -> Contents:
         if not entry.size:
             raise ValueError(f"{name} is empty")
     return Contents(tables[0].metadata, entries)
+
+
+def table_of(part: Path) -> Contents:
+    return _read(part, part.stat().st_mtime_ns, part.stat().st_size)
 
 
 @functools.lru_cache(maxsize=1)  # a large vocabulary takes seconds
