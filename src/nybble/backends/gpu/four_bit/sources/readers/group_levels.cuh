@@ -1,14 +1,25 @@
 // Turning the codes of weights in groups into floats. The host defines IS_FLOAT.
 
-// Whole numbers are decoded in pairs, of a word's nibble and the same one of its other half.
-__device__ void pair_like_codes(Inputs& held) {
-#pragma unroll
-    for (int at = 0; !IS_FLOAT && BITS == 4 && at < kPieces * BATCH_TILES; ++at) {
-        uint4& x = held[at % kPieces][at / kPieces];
-        x = {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632), permute(x.y, x.w, 0x5410),
-             permute(x.y, x.w, 0x7632)};
+// What both readers of groups do alike.
+struct GroupReader : PlainReader {
+    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32 count) {
+        prefetch_groups(part, first_weight, count);
     }
-}
+
+    __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
+        if (IS_FLOAT && BITS == 4) fill_pairs(tables, planes, true);
+    }
+
+    // Whole numbers are decoded in pairs, of a word's nibble and the same one of its other half.
+    __device__ static void arrange(Inputs& held) {
+#pragma unroll
+        for (int at = 0; !IS_FLOAT && BITS == 4 && at < kPieces * BATCH_TILES; ++at) {
+            uint4& x = held[at % kPieces][at / kPieces];
+            x = {permute(x.x, x.z, 0x5410), permute(x.x, x.z, 0x7632), permute(x.y, x.w, 0x5410),
+                 permute(x.y, x.w, 0x7632)};
+        }
+    }
+};
 
 // Puts the bits of `word` from `from` on into `others` at `to`, where `mask` says.
 __device__ u32 with_bits(u32 others, u32 word, int from, int to, u32 mask) {

@@ -11,7 +11,7 @@ constexpr int kLevelOfZero = BITS == 4 ? 16 : -128;
 constexpr bool kHasOwnShifts = HAS_ZERO_POINTS || OFFSETS;
 constexpr bool kHasShifts = !IS_FLOAT && (kHasOwnShifts || kLevelOfZero + ZERO_POINT != 0);
 
-class Reader : public PlainReader {
+class Reader : public GroupReader {
 public:
     struct Factors {
         float scale, shift;
@@ -21,19 +21,9 @@ public:
         Factors upper[kOwn], lower[kOwn];
     };
 
-    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32 count) {
-        prefetch_groups(part, first_weight, count);
-    }
-
-    __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
-        if (IS_FLOAT && BITS == 4) fill_pairs(tables, planes, true);
-    }
-
     __device__ Reader(const Part* parts, u32 team, u32 first_row, u32 slice, Tables& tables)
         : part_(parts[team]), stored_(part_, first_row, slice),
           pairs_(shared_address(tables.pairs) + threadIdx.x % 32 * 4) {}
-
-    __device__ static void arrange(Inputs& held) { pair_like_codes(held); }
 
     __device__ void begin_slice(Inputs& held) {
         // The two columns of a block each take one of its groups.

@@ -11,7 +11,7 @@ constexpr int kMiddle =
 // Of a row's high bits for a slice, and how far apart rows are in a slot, to be in other banks.
 constexpr u32 kHighBytes = 32 * HIGH_BITS, kHighPitch = kHighBytes + 16;
 
-class Reader : public PlainReader {
+class Reader : public GroupReader {
 public:
     struct Codes {
         PlainReader::Codes low;
@@ -22,14 +22,6 @@ public:
     struct Scales {
         u32 pairs[2][2];
     };
-
-    __device__ static void prefetch_scales(const Part& part, size_t first_weight, u32 count) {
-        prefetch_groups(part, first_weight, count);
-    }
-
-    __device__ static void fill(Tables& tables, const u32 (&planes)[2][4]) {
-        if (IS_FLOAT && BITS == 4) fill_pairs(tables, planes, true);
-    }
 
     __device__ Reader(const Part* parts, u32 team, u32 first_row, u32 slice, Tables& tables)
         : part_(parts[team]), stored_(part_, first_row, slice),
@@ -45,8 +37,6 @@ public:
                            from + further / 8 * HIGH_BITS, wanted);
         }
     }
-
-    __device__ static void arrange(Inputs& held) { pair_like_codes(held); }
 
     __device__ void next_slice() { stored_.next_slice(), slice_ += kTeam; }
 
