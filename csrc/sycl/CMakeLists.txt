@@ -69,7 +69,7 @@ list(APPEND flags -Xarch_device -mllvm=-inline-threshold=1000000)
 
 # SYCL's headers take longer to compile than any source here, so all are compiled as one.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB headers CONFIGURE_DEPENDS *.h *.S launcher/*.h ../*.h ../math/*.h)
+file(GLOB headers CONFIGURE_DEPENDS *.h *.S launcher/*.h nvidia/*.h ../*.h ../math/*.h)
 list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n" OUTPUT_VARIABLE includes)
 string(JOIN "" includes ${includes})
 file(GENERATE OUTPUT all.cpp CONTENT "${includes}")

@@ -2,6 +2,7 @@
 #include "math/codebook.h"
 #include "sycl/four_bit_narrow.h"
 #include "sycl/four_bit_units.h"
+#include "sycl/nvidia/four_bit_matmul.h"
 
 namespace nybble {
 namespace {
@@ -67,8 +68,9 @@ void tiled_4bit(const Queue& queue, Floats x, const PackedProduct& product, bool
 template <class T>
 void matmul_4bit(const Queue& queue, const T* x, const PackedProduct& product, bool transpose) {
     const ProductSizes& sizes = product.sizes;
-    // One row is not worth the way through local memory, which only NVIDIA's units are spared.
-    const bool is_one_row = transpose && sizes.batch == 1 && !std::is_same_v<Shape, NvidiaShape>;
+    if (nvidia::four_bit::try_multiply(queue, x, product, transpose)) return;
+    // One row is not worth the way through local memory.
+    const bool is_one_row = transpose && sizes.batch == 1;
     if (!is_one_row && on_units::try_multiply(queue, x, product, transpose)) return;
     if (!transpose || !sizes.is_narrow() || sizes.inputs % kMinBlocksize != 0 ||
         !is_aligned<kRun>(x) || !is_aligned<Shape::kNarrowBytes>(product.weights.packed))

@@ -12,6 +12,15 @@ template <class Weights> struct ProductOf {
     Floats bias;
     WritableFloats out;
 
+    // For 16-bit inputs. Python's planner knows these terms too.
+    template <class T> bool suits_matrix_units(const T* x, bool transpose) const {
+        const auto [batch, inputs, outputs] = sizes;
+        return std::min(inputs, outputs) >= 8 && inputs % 8 == 0 &&
+               (transpose ? inputs : outputs) % Weights::kRun == 0 &&
+               std::max({batch, inputs, outputs}) < 1 << 30 && is_aligned<8>(x) &&
+               is_aligned<Weights::kRun / 2>(weights.packed);
+    }
+
     void store(int64_t x_row, int64_t output, float sum) const {
         out.set(x_row * sizes.outputs + output, bias ? sum + bias[output] : sum);
     }

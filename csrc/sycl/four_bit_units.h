@@ -13,8 +13,8 @@ namespace nybble::on_units {
 
 // What a lane has of a step: kWords words of codes from each of eight stored rows. Those rows are
 // its outputs if the weight is transposed, and else its inputs.
-template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
-    static constexpr int kRun = kTranspose ? std::min(Weights::kRun, kLongestRun) : kPiece,
+template <class Weights, bool kTranspose> struct LaneCodes {
+    static constexpr int kRun = kTranspose ? Weights::kRun : kPiece,
                          kWords = kRun / kPiece;
 
     Pack<uint32_t, kWords> words[kOwn];
@@ -48,15 +48,16 @@ template <class Weights, bool kTranspose, int kLongestRun> struct LaneCodes {
     }
 };
 
-template <class Sums, class Decoder, bool kTranspose, class T, class Weights>
+template <class Units, bool kTranspose, class T, class Weights>
 void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product) {
-    using Codes = LaneCodes<Weights, kTranspose, Sums::kLongestRun>;
+    using Sums = StagedSums<Units>;
+    using Codes = LaneCodes<Weights, kTranspose>;
     constexpr int kLines = Sums::kWidth / kParts, kOutputs = kLines * kOwn;
     constexpr int kTeam = Sums::kSubGroups, kItems = kTeam * Sums::kWidth;
     constexpr int kStep = kParts * Codes::kRun, kStride = kOutputs + 4;
     union Memory {
         struct {
-            typename Decoder::Table table;
+            Pack<float, 16> table;
             typename Sums::Staging staging[kTeam];
         } input;
         alignas(32) float sums[kTeam][Sums::kBand][kStride];
@@ -74,7 +75,7 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         // Lanes at the end move back, and those past the end of the inputs start again.
         const int output = std::min(first_output + line * kOwn, outputs - kOwn);
         const int offset = worker.lane() % kParts * Codes::kRun;
-        const Decoder decode(worker, memory.input.table, product.weights.table);
+        const Decoder<T, Weights> decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
 #pragma nounroll
         for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
@@ -117,40 +118,16 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
     launch<kItems, Sums::kWidth, Sums::kResident>(queue, down * ceil_div(outputs, kOutputs), body);
 }
 
-// Takes the fewest rows of sums that hold the batch, from kRows on.
-template <int kRows, bool kTranspose, class T>
-void multiply_in_registers(const Queue& queue, const T* x,
-                           const ProductOf<BlockedNibbles>& product) {
-    if constexpr (kRows < 64) {
-        if (product.sizes.batch > kRows)
-            return multiply_in_registers<2 * kRows, kTranspose>(queue, x, product);
-    }
-    multiply<NvidiaSums<T, kRows, kTranspose>, PairDecoder<T>, kTranspose>(queue, x, product);
-}
-
-template <class Units, bool kTranspose, class T, class Weights>
-void multiply_on(const Queue& queue, const T* x, const ProductOf<Weights>& product) {
-    if constexpr (Units::kIsTwin || Units::kPacked || !std::is_same_v<Weights, BlockedNibbles>) {
-        multiply<StagedSums<Units>, ExactDecoder<T, Weights>, kTranspose>(queue, x, product);
-    } else {
-        multiply_in_registers<kTranspose ? 8 : 16, kTranspose>(queue, x, product);
-    }
-}
-
-// Returns false if this product cannot run on matrix units. Python's planner knows these terms too.
+// Returns false if this product cannot run on matrix units.
 template <class T, class Weights>
 bool try_multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product,
                   bool transpose) {
     if constexpr (sizeof(T) == 2) {
-        const auto [batch, inputs, outputs] = product.sizes;
-        if (std::min(inputs, outputs) >= kOwn && inputs % kPiece == 0 &&
-            (transpose ? inputs : outputs) % Weights::kRun == 0 &&
-            std::max({batch, inputs, outputs}) < 1 << 30 && is_aligned<kPiece>(x) &&
-            is_aligned<Weights::kRun / 2>(product.weights.packed))
+        if (product.suits_matrix_units(x, transpose))
             return with_matrix_units<T>(queue, [&](auto units) {
                 using Units = decltype(units);
-                transpose ? multiply_on<Units, true>(queue, x, product)
-                          : multiply_on<Units, false>(queue, x, product);
+                transpose ? multiply<Units, true>(queue, x, product)
+                          : multiply<Units, false>(queue, x, product);
             });
     }
     return false;

@@ -1,5 +1,6 @@
 // out = a * transposed b in int32, exactly.
 #include "sycl/int8.h"
+#include "sycl/nvidia/int8_matmul.h"
 #include "sycl/patch.h"
 
 namespace nybble {
@@ -90,10 +91,10 @@ private:
 };
 
 // While one set of panels is multiplied, the next is written, and a third is on its way.
-template <class Units, int kDown = 4, int kAcross = Units::kLoadsPieces ? 4 : 2>
+template <class Units, int kDown = 4, int kAcross = 2>
 void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                 const ProductSizes& sizes, int64_t stride, int32_t* out) {
-    constexpr int kTileColumns = std::min(64 * kAcross, 128), kM = Units::kM, kN = Units::kN;
+    constexpr int kTileColumns = 64 * kAcross, kM = Units::kM, kN = Units::kN;
     constexpr int kPatches = kTileItems / Units::kWidth;
     constexpr int kPatchesAcross = kTileColumns / (kAcross * kN);
     constexpr int kTileRows = kPatches / kPatchesAcross * kDown * kM;
@@ -175,6 +176,7 @@ void int8_matmul(const Queue& queue, const int8_t* a, const int8_t* b, int64_t m
         sizes.inputs % kLaneBytes == 0 && is_aligned<kLaneBytes>(a) && is_aligned<kLaneBytes>(b))
         return with_batch_tile(sizes.batch,
                                [&](auto rows) { narrow_int8<rows>(queue, a, b, sizes, out); });
+    if (nvidia::int8::try_multiply(queue, a, b, matrices, sizes, stride, out)) return;
     const auto on_units = [&](auto units) {
         tiled_int8<decltype(units)>(queue, a, b, matrices, sizes, stride, out);
     };

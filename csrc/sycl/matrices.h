@@ -5,7 +5,6 @@
 #pragma once
 
 #include "sycl/launch.h"
-#include "sycl/nvidia.h"
 #include "sycl/packs.h"
 
 namespace nybble {
@@ -17,10 +16,10 @@ template <class T, int kSubGroup, int M, int N, int K, bool kIsPacked> struct Fr
     using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
     static constexpr int kWidth = kSubGroup, kM = M, kN = N, kK = K;
     static constexpr int kInWord = 4 / sizeof(T), kWords = kK / kInWord;
-    static constexpr bool kPacked = kIsPacked, kLoadsPieces = false;
+    static constexpr bool kPacked = kIsPacked;
 };
 
-template <class T> using NvidiaFragments = Fragments<T, 32, 16, 16, 32 / sizeof(T), false>;
+template <class T> using NvidiaFragments = Fragments<T, 32, 16, 16, 16, false>;
 // 16 columns on Data Center GPU Max, Arc B-series and Lunar Lake; 8 on Arc A-series.
 template <class T, int kColumns>
 using IntelFragments = Fragments<T, kColumns, 8, kColumns, 32 / sizeof(T), true>;
@@ -141,9 +140,7 @@ bool with_matrix_units(const Queue& queue, const Body& body) {
     const auto use = [&](auto fragments) {
         using F = decltype(fragments);
         if (queue.matrix_columns != F::kN) return false;
-        using Real = std::conditional_t<std::is_same_v<F, NvidiaFragments<int8_t>>,
-                                        NvidiaInt8Matrices<F>, JointMatrices<F>>;
-        queue.is_cpu ? body(TwinMatrices<F>{}) : body(Real{});
+        queue.is_cpu ? body(TwinMatrices<F>{}) : body(JointMatrices<F>{});
         return true;
     };
     if constexpr (std::is_same_v<Target, NvidiaShape>) return use(NvidiaFragments<T>{});

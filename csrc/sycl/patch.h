@@ -44,27 +44,9 @@ template <int kColumns, int kWords, int kStripColumns> struct alignas(32) Packed
     }
 };
 
-// Units that load pieces of 16 bytes from anywhere need no padding: a row's pieces trade places.
-template <int kRows, int kWords> struct alignas(128) ShuffledPanel {
-    static constexpr int kStride = kWords;
-    static_assert(kWords == 16, "two rows must cover the banks");
-
-    uint32_t words[kRows * kWords];
-
-    static int place(unsigned row, unsigned word) {
-        return row * kWords + (word ^ row / 2 % 4 * 4);
-    }
-
-    void store(int row, int word, const Pack<uint32_t, 4>& four) {
-        Whole::store(words, place(row, word), four);
-    }
-};
-
 template <class Units, int kRows, int kWords>
-using PanelOfA =
-    std::conditional_t<Units::kPacked, Panel<kRows, kWords, Units::kWords>,
-                       std::conditional_t<Units::kLoadsPieces, ShuffledPanel<kRows, kWords>,
-                                          Panel<kRows, kWords, kWords, 4>>>;
+using PanelOfA = std::conditional_t<Units::kPacked, Panel<kRows, kWords, Units::kWords>,
+                                    Panel<kRows, kWords, kWords, 4>>;
 template <class Units, int kColumns, int kWords>
 using PanelOfB = std::conditional_t<Units::kPacked, PackedPanel<kColumns, kWords, Units::kN>,
                                     PanelOfA<Units, kColumns, kWords>>;

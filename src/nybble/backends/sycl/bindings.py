@@ -23,7 +23,7 @@ _ORDERS = enum("NybbleOrder")
 
 
 def is_on_matrix_units(x: Operand, weight: PackedWeight, run: int = 32) -> bool:
-    """These are the terms of `csrc/sycl/four_bit_units.h`. A lane reads `run` weights at a time."""
+    """These are the terms of `suits_matrix_units`. A lane reads `run` weights at a time."""
     is_aligned = weight.shape[1] % run == 0 and weight.codes.data_ptr() % (run // 2) == 0
     fits = x.dtype.itemsize == 2 and min(weight.shape) >= 8 and x.shape[-1] % 8 == 0 and is_aligned
     is_small = x.shape[:-1].numel() <= MAX_BATCH_ON_UNITS

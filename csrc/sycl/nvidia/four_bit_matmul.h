@@ -1,0 +1,178 @@
+// The product with NF4 and FP4 weights on NVIDIA's tensor cores, for 16-bit inputs.
+//
+// The weights are the left operand, so that a small batch fills only eight columns. x goes straight
+// to registers, a round ahead. Sums are float32, and are joined in a fixed order: first those of a
+// work-group's warps, and then, if the inputs are split to fill the GPU, those of the shares.
+#pragma once
+
+#include "sycl/nvidia/four_bit_ring.h"
+
+#ifndef ONLY
+#define ONLY
+#endif
+namespace nybble::nvidia::four_bit {
+
+using Product = ProductOf<BlockedNibbles>;
+
+constexpr int kBand = 8;  // rows of the batch
+
+// A warp's sums for its 64 outputs.
+template <class T, int kBatch> class Sums {
+public:
+    using Inputs = Pack<Piece, kBatch / kBand>;
+
+    void add(int half, const Pack<Piece, 4>& weights, const Inputs& x) {
+        unroll<2 * 2 * kBatch / kBand>([&](int i) {
+            const int tile = i % 2, band = i / 2 % (kBatch / kBand), at = i / (2 * kBatch / kBand) * 2;
+            const Piece &upper = weights[2 * tile], &lower = weights[2 * tile + 1];
+            add_product<T>(sums_[band][half][tile],
+                           {{upper[at], lower[at], upper[at + 1], lower[at + 1]}}, x[band][at],
+                           x[band][at + 1]);
+        });
+    }
+
+    void store(int band, int lane, float* rows, int stride) const {
+        unroll<4>([&](int i) {
+            const int half = i / 2, odd = i % 2;
+            const auto& [first, second] = sums_[band][half];
+            Whole::store<4>(rows, (lane % 4 * 2 + odd) * stride + 32 * half + lane / 4 * 4,
+                            {{first[odd], first[2 + odd], second[odd], second[2 + odd]}});
+        });
+    }
+
+private:
+    Pack<float, 4> sums_[kBatch / kBand][2][2] = {};
+};
+
+template <class Weights>
+void add_shares(const Queue& queue, const float* sums, int shares, const ProductOf<Weights>& product) {
+    const int64_t outputs = product.sizes.outputs, cells = product.sizes.batch * outputs;
+    const int across = int(ceil_div(outputs, kItems));
+    nybble::launch<kItems, 32>(queue, product.sizes.batch * across, [=](Worker worker) {
+        const int row = int(worker.group_index()) / across;
+        const int output = int(worker.group_index()) % across * kItems + worker.local_index();
+        if (output >= outputs) return;
+        float sum = 0;
+#pragma unroll 8
+        for (int share = 0; share < shares; ++share) sum += sums[share * cells + row * outputs + output];
+        product.store(row, output, sum);
+    });
+}
+
+template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x, const Product& product) {
+    constexpr int kBatch = Tiles::kBatch, kInputs = Tiles::kInputs, kOutputs = Tiles::kOutputs;
+    constexpr int kJoined = std::min(kBatch, 32 * 8 / kWarps), kStride = kOutputs + 4;
+    using Weights = Ring<T, Tiles>;
+    union Memory {
+        typename Weights::Memory weights;
+        float sums[Tiles::kDeep][kJoined][kStride];
+    };
+    const int batch = int(product.sizes.batch), inputs = int(product.sizes.inputs);
+    const int outputs = int(product.sizes.outputs);
+    const int down = int(ceil_div(batch, kBatch)), tiles = down * int(ceil_div(outputs, kOutputs));
+
+    // A share has enough rounds to be worth its start.
+    const int places = Tiles::kResidentGroups *
+                       queue_of(queue).get_device().get_info<sycl::info::device::max_compute_units>();
+    const int rounds = int(ceil_div(inputs, kInputs));
+    const int share = kInputs * std::max<int>(ceil_div(rounds, std::max(places / std::max(tiles, 1), 1)), 2);
+    const int shares = int(ceil_div(inputs, share));
+    float* partial =
+        shares > 1 ? std::get<0>(temporaries<float>({int64_t{shares} * batch * outputs})) : nullptr;
+
+    const auto body = [=](Worker worker, Memory& memory) {
+        const int tile = int(worker.group_index()) % tiles, own_share = int(worker.group_index()) / tiles;
+        const int first_row = tile % down * kBatch, first_output = tile / down * kOutputs;
+        const int rows = std::min(batch - first_row, kBatch), lane = worker.lane();
+        const int first = own_share * share, end = std::min(first + share, inputs);
+        const int depth = worker.local_sub_group() / Tiles::kAcross;
+        const int warps_output = worker.local_sub_group() % Tiles::kAcross * kWarpOutputs;
+        const int warps_input = depth * Tiles::kTurns * 32;
+
+        Weights weights(worker, memory.weights, product, first_output, end);
+        Pack<typename Sums<T, kBatch>::Inputs, Tiles::kTurns> coming;
+        // Loads return in order, so those that are needed sooner come before the ring's.
+        const auto request_round = [&](int start) {
+            weights.request_scales(start);
+            const int input = start + warps_input + lane % 4 * 8;
+            const T* own = x + int64_t{first_row + lane / 4} * inputs + input;
+            unroll<Tiles::kTurns * kBatch / kBand>([&](int i) {
+                const int turn = i % Tiles::kTurns, top = i / Tiles::kTurns * kBand;
+                const auto* words = reinterpret_cast<const uint32_t*>(own + int64_t{top} * inputs);
+                const bool is_inside = input + 32 * turn < end && top + lane / 4 < rows;
+                coming[turn][top / kBand] = is_inside ? Whole::load<4>(words, 16 * turn) : Piece{};
+            });
+        };
+        request_round(first);
+        unroll<kSlots - 1>([&](int slot) { weights.request_codes(slot, first + slot * kInputs); });
+        weights.fill_tables();
+
+        Sums<T, kBatch> sums;
+        int slot = 0, spent = kSlots - 1, buffer = 0;
+#pragma nounroll
+        for (int start = first; start < end; start += kInputs, buffer ^= 1) {
+            weights.deliver_scales(buffer);
+            const auto held = coming;
+            await_all_slots_but<kSlots - 2>(), worker.barrier();
+            request_round(start + kInputs);
+            weights.request_codes(spent, start + (kSlots - 1) * kInputs);
+            unroll<2 * Tiles::kTurns>([&](int i) {
+                const int turn = i / 2, half = i % 2;
+                sums.add(half, weights.decode(slot, buffer, warps_output + 32 * half, warps_input + 32 * turn),
+                         held[turn]);
+            });
+            spent = slot, slot = slot + 1 == kSlots ? 0 : slot + 1;
+        }
+        await_all_slots_but<0>();
+
+        // The ring's last work-items moved back, so some sums are of outputs that others have too.
+        const int column = worker.local_index() % kOutputs, within = column % Tiles::kEach;
+        const int wanted = first_output + column - within;
+        const int output = std::min(wanted, outputs - Tiles::kEach) + within;
+        const float bias = product.bias ? product.bias[output] : -0.0f;
+        unroll<kBatch / kJoined>([&](int part) {
+            worker.barrier();
+            unroll<kJoined / kBand>([&](int band) {
+                sums.store(part * kJoined / kBand + band, lane,
+                           memory.sums[depth][band * kBand] + warps_output, kStride);
+            });
+            worker.barrier();
+            const int count = output >= wanted ? std::min(rows - part * kJoined, kJoined) : 0;
+#pragma unroll 2
+            for (int row = worker.local_index() / kOutputs; row < count; row += kItems / kOutputs) {
+                float sum = 0;
+                unroll<Tiles::kDeep>([&](int each) { sum += memory.sums[each][row][column]; });
+                const int64_t at = int64_t{first_row + part * kJoined + row} * outputs + output;
+                if (partial)
+                    partial[int64_t{own_share} * batch * outputs + at] = sum;
+                else
+                    static_cast<T*>(product.out.data)[at] = narrow<T>(sum + bias);
+            }
+        });
+    };
+    launch<Memory, Tiles::kResidentGroups>(queue, int64_t{tiles} * shares, body);
+    if (partial) add_shares(queue, partial, shares, product);
+}
+
+// Takes the fewest rows of sums that hold the batch, from kBatch on.
+template <bool kTranspose, int kBatch = kTranspose ? 8 : 16, class T>
+void multiply(const Queue& queue, const T* x, const Product& product) {
+    if constexpr (kBatch < 64) {
+        if (product.sizes.batch > kBatch) return multiply<kTranspose, 2 * kBatch>(queue, x, product);
+    }
+    multiply_in<Tiling<kBatch, kTranspose>>(queue, x, product);
+}
+
+// Returns false if this is not such a GPU, or not such a product.
+template <class T>
+bool try_multiply(const Queue& queue, const T* x, const Product& product, bool transpose) {
+    if constexpr (std::is_same_v<Shape, NvidiaShape> && sizeof(T) == 2 ONLY) {
+        if (has_tensor_cores(queue) && product.suits_matrix_units(x, transpose)) {
+            transpose ? multiply<true>(queue, x, product) : multiply<false>(queue, x, product);
+            return true;
+        }
+    }
+    return false;
+}
+
+}  // namespace nybble::nvidia::four_bit
