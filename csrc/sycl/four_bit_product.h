@@ -38,8 +38,8 @@ struct BlockedNibbles {
 
     // A scale as it is stored. Fetching it waits for no other load.
     struct Stored {
-        uint32_t bits;
-        float outer;
+        float scale;    // if scales are nested, that of their group
+        uint32_t code;  // and the block's own
     };
 
     struct Factors {
@@ -50,24 +50,20 @@ struct BlockedNibbles {
 
     // Those of N rows from `row` on. With one branch for all, their loads overlap.
     template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
-        const auto block = [&](int i) {
-            return (int64_t{row} * columns + column + int64_t{i} * columns) >> scales.block_shift;
-        };
-        if (!scales.nested())
-            return unroll<N>(
-                [&](int i) { stored[i].bits = bit_cast<uint32_t>(scales.plain(block(i))); });
-        unroll<N>([&](int i) {
-            stored[i] = {static_cast<const uint8_t*>(scales.absmax)[block(i)],
-                         scales.nested_absmax[block(i) >> scales.group_shift]};
-        });
+        const auto at = [&](int i) { return int64_t{row} * columns + column + int64_t{i} * columns; };
+        const bool nested = scales.nested();
+        const auto* floats = nested ? scales.nested_absmax : static_cast<const float*>(scales.absmax);
+        const int shift = scales.block_shift + (nested ? scales.group_shift : 0);
+        unroll<N>([&](int i) { stored[i] = {floats[at(i) >> shift], 0}; });
+        if (!nested) return;
+        const auto* codes = static_cast<const uint8_t*>(scales.absmax);
+        unroll<N>([&](int i) { stored[i].code = codes[at(i) >> scales.block_shift]; });
     }
 
     template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
-        if (!scales.nested())
-            return unroll<N>([&](int i) { factors[i] = {bit_cast<float>(stored[i].bits)}; });
+        if (!scales.nested()) return unroll<N>([&](int i) { factors[i] = {stored[i].scale}; });
         unroll<N>([&](int i) {
-            factors[i] = {scales.nested_code[stored[i].bits] * stored[i].outer +
-                          *scales.nested_offset};
+            factors[i] = {scales.nested_code[stored[i].code] * stored[i].scale + *scales.nested_offset};
         });
     }
 };

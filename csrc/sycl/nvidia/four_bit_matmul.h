@@ -103,8 +103,13 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
                 coming[turn][top / kBand] = is_inside ? Whole::load<4>(words, 16 * turn) : Piece{};
             });
         };
+#ifndef CODES_FIRST
         request_round(first);
+#endif
         unroll<kSlots - 1>([&](int slot) { weights.request_codes(slot, first + slot * kInputs); });
+#ifdef CODES_FIRST
+        request_round(first);
+#endif
         weights.fill_tables();
 
         Sums<T, kBatch> sums;
@@ -114,8 +119,13 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
             weights.deliver_scales(buffer);
             const auto held = coming;
             await_all_slots_but<kSlots - 2>(), worker.barrier();
-            request_round(start + kInputs);
+#ifdef CODES_FIRST
             weights.request_codes(spent, start + (kSlots - 1) * kInputs);
+#endif
+            if (start + kInputs < end) request_round(start + kInputs);
+#ifndef CODES_FIRST
+            weights.request_codes(spent, start + (kSlots - 1) * kInputs);
+#endif
             unroll<2 * Tiles::kTurns>([&](int i) {
                 const int turn = i / 2, half = i % 2;
                 sums.add(half, weights.decode(slot, buffer, warps_output + 32 * half, warps_input + 32 * turn),

@@ -12,7 +12,7 @@
 namespace nybble::nvidia::four_bit {
 
 #ifndef SLOTS
-#define SLOTS 3
+#define SLOTS 2
 #endif
 #ifndef ACROSS
 #define ACROSS (kBatch > 16 ? 2 : 1)
@@ -100,12 +100,12 @@ public:
 
     void deliver_scales(int buffer) {
         Pack<float, kEach> scales;
-        unroll<kEach>([&](int i) {
-            const auto [bits, outer] = stored_[i];
-            scales[i] = !has_scales_               ? 0
-                        : weights_.scales.nested() ? memory_.nested_code[bits] * outer + nested_offset_
-                                                   : bit_cast<float>(bits);
-        });
+        unroll<kEach>([&](int i) { scales[i] = stored_[i].scale; });
+        if (weights_.scales.nested())
+            unroll<kEach>([&](int i) {
+                scales[i] = memory_.nested_code[stored_[i].code] * scales[i] + nested_offset_;
+            });
+        if (!has_scales_) scales = {};
         Whole::store(memory_.scales[buffer][piece_], row_, narrow<T>(scales));
     }
 
