@@ -1,8 +1,8 @@
 // out = x * W + bias, with W decoded from its stored bytes as it is used. Sums are float32.
+#include "sycl/nvidia/four_bit_matmul.h"
 #include "math/codebook.h"
 #include "sycl/four_bit_narrow.h"
 #include "sycl/four_bit_units.h"
-#include "sycl/nvidia/four_bit_matmul.h"
 
 namespace nybble {
 namespace {

@@ -50,9 +50,12 @@ struct BlockedNibbles {
 
     // Those of N rows from `row` on. With one branch for all, their loads overlap.
     template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
-        const auto at = [&](int i) { return int64_t{row} * columns + column + int64_t{i} * columns; };
+        const auto at = [&](int i) {
+            return int64_t{row} * columns + column + int64_t{i} * columns;
+        };
         const bool nested = scales.nested();
-        const auto* floats = nested ? scales.nested_absmax : static_cast<const float*>(scales.absmax);
+        const auto* floats =
+            nested ? scales.nested_absmax : static_cast<const float*>(scales.absmax);
         const int shift = scales.block_shift + (nested ? scales.group_shift : 0);
         unroll<N>([&](int i) { stored[i] = {floats[at(i) >> shift], 0}; });
         if (!nested) return;
@@ -63,7 +66,8 @@ struct BlockedNibbles {
     template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
         if (!scales.nested()) return unroll<N>([&](int i) { factors[i] = {stored[i].scale}; });
         unroll<N>([&](int i) {
-            factors[i] = {scales.nested_code[stored[i].code] * stored[i].scale + *scales.nested_offset};
+            factors[i] = {scales.nested_code[stored[i].code] * stored[i].scale +
+                          *scales.nested_offset};
         });
     }
 };

@@ -14,8 +14,7 @@ namespace nybble::on_units {
 // What a lane has of a step: kWords words of codes from each of eight stored rows. Those rows are
 // its outputs if the weight is transposed, and else its inputs.
 template <class Weights, bool kTranspose> struct LaneCodes {
-    static constexpr int kRun = kTranspose ? Weights::kRun : kPiece,
-                         kWords = kRun / kPiece;
+    static constexpr int kRun = kTranspose ? Weights::kRun : kPiece, kWords = kRun / kPiece;
 
     Pack<uint32_t, kWords> words[kOwn];
     typename Weights::Stored stored[kOwn];

@@ -1,6 +1,6 @@
 // out = a * transposed b in int32, exactly.
-#include "sycl/int8.h"
 #include "sycl/nvidia/int8_matmul.h"
+#include "sycl/int8.h"
 #include "sycl/patch.h"
 
 namespace nybble {

@@ -7,9 +7,6 @@
 
 #include "sycl/nvidia/four_bit_ring.h"
 
-#ifndef ONLY
-#define ONLY
-#endif
 namespace nybble::nvidia::four_bit {
 
 using Product = ProductOf<BlockedNibbles>;
@@ -23,7 +20,8 @@ public:
 
     void add(int half, const Pack<Piece, 4>& weights, const Inputs& x) {
         unroll<2 * 2 * kBatch / kBand>([&](int i) {
-            const int tile = i % 2, band = i / 2 % (kBatch / kBand), at = i / (2 * kBatch / kBand) * 2;
+            const int tile = i % 2, band = i / 2 % (kBatch / kBand),
+                      at = i / (2 * kBatch / kBand) * 2;
             const Piece &upper = weights[2 * tile], &lower = weights[2 * tile + 1];
             add_product<T>(sums_[band][half][tile],
                            {{upper[at], lower[at], upper[at + 1], lower[at + 1]}}, x[band][at],
@@ -45,7 +43,8 @@ private:
 };
 
 template <class Weights>
-void add_shares(const Queue& queue, const float* sums, int shares, const ProductOf<Weights>& product) {
+void add_shares(const Queue& queue, const float* sums, int shares,
+                const ProductOf<Weights>& product) {
     const int64_t outputs = product.sizes.outputs, cells = product.sizes.batch * outputs;
     const int across = int(ceil_div(outputs, kItems));
     nybble::launch<kItems, 32>(queue, product.sizes.batch * across, [=](Worker worker) {
@@ -54,14 +53,16 @@ void add_shares(const Queue& queue, const float* sums, int shares, const Product
         if (output >= outputs) return;
         float sum = 0;
 #pragma unroll 8
-        for (int share = 0; share < shares; ++share) sum += sums[share * cells + row * outputs + output];
+        for (int share = 0; share < shares; ++share)
+            sum += sums[share * cells + row * outputs + output];
         product.store(row, output, sum);
     });
 }
 
-template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x, const Product& product) {
+template <class Tiles, class T>
+void multiply_in(const Queue& queue, const T* x, const Product& product) {
     constexpr int kBatch = Tiles::kBatch, kInputs = Tiles::kInputs, kOutputs = Tiles::kOutputs;
-    constexpr int kJoined = std::min(kBatch, 32 * 8 / kWarps), kStride = kOutputs + 4;
+    constexpr int kJoined = std::min(kBatch, 32), kStride = kOutputs + 4;
     using Weights = Ring<T, Tiles>;
     union Memory {
         typename Weights::Memory weights;
@@ -72,16 +73,19 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
     const int down = int(ceil_div(batch, kBatch)), tiles = down * int(ceil_div(outputs, kOutputs));
 
     // A share has enough rounds to be worth its start.
-    const int places = Tiles::kResidentGroups *
-                       queue_of(queue).get_device().get_info<sycl::info::device::max_compute_units>();
+    const int places =
+        Tiles::kResidentGroups *
+        queue_of(queue).get_device().get_info<sycl::info::device::max_compute_units>();
     const int rounds = int(ceil_div(inputs, kInputs));
-    const int share = kInputs * std::max<int>(ceil_div(rounds, std::max(places / std::max(tiles, 1), 1)), 2);
+    const int share =
+        kInputs * std::max<int>(ceil_div(rounds, std::max(places / std::max(tiles, 1), 1)), 2);
     const int shares = int(ceil_div(inputs, share));
     float* partial =
         shares > 1 ? std::get<0>(temporaries<float>({int64_t{shares} * batch * outputs})) : nullptr;
 
     const auto body = [=](Worker worker, Memory& memory) {
-        const int tile = int(worker.group_index()) % tiles, own_share = int(worker.group_index()) / tiles;
+        const int tile = int(worker.group_index()) % tiles,
+                  own_share = int(worker.group_index()) / tiles;
         const int first_row = tile % down * kBatch, first_output = tile / down * kOutputs;
         const int rows = std::min(batch - first_row, kBatch), lane = worker.lane();
         const int first = own_share * share, end = std::min(first + share, inputs);
@@ -91,9 +95,8 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
 
         Weights weights(worker, memory.weights, product, first_output, end);
         Pack<typename Sums<T, kBatch>::Inputs, Tiles::kTurns> coming;
-        // Loads return in order, so those that are needed sooner come before the ring's.
-        const auto request_round = [&](int start) {
-            weights.request_scales(start);
+        const auto request_round = [&](int slot, int start) {
+            weights.request(slot, start);
             const int input = start + warps_input + lane % 4 * 8;
             const T* own = x + int64_t{first_row + lane / 4} * inputs + input;
             unroll<Tiles::kTurns * kBatch / kBand>([&](int i) {
@@ -103,37 +106,23 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
                 coming[turn][top / kBand] = is_inside ? Whole::load<4>(words, 16 * turn) : Piece{};
             });
         };
-#ifndef CODES_FIRST
-        request_round(first);
-#endif
-        unroll<kSlots - 1>([&](int slot) { weights.request_codes(slot, first + slot * kInputs); });
-#ifdef CODES_FIRST
-        request_round(first);
-#endif
+        request_round(0, first);
         weights.fill_tables();
 
         Sums<T, kBatch> sums;
-        int slot = 0, spent = kSlots - 1, buffer = 0;
 #pragma nounroll
-        for (int start = first; start < end; start += kInputs, buffer ^= 1) {
-            weights.deliver_scales(buffer);
+        for (int start = first, slot = 0; start < end; start += kInputs, slot ^= 1) {
+            weights.await(slot);
             const auto held = coming;
-            await_all_slots_but<kSlots - 2>(), worker.barrier();
-#ifdef CODES_FIRST
-            weights.request_codes(spent, start + (kSlots - 1) * kInputs);
-#endif
-            if (start + kInputs < end) request_round(start + kInputs);
-#ifndef CODES_FIRST
-            weights.request_codes(spent, start + (kSlots - 1) * kInputs);
-#endif
+            // Without this branch, the assembler makes the round wait for the next one's loads.
+            if (start + kInputs < end) request_round(slot ^ 1, start + kInputs);
             unroll<2 * Tiles::kTurns>([&](int i) {
                 const int turn = i / 2, half = i % 2;
-                sums.add(half, weights.decode(slot, buffer, warps_output + 32 * half, warps_input + 32 * turn),
+                sums.add(half,
+                         weights.decode(slot, warps_output + 32 * half, warps_input + 32 * turn),
                          held[turn]);
             });
-            spent = slot, slot = slot + 1 == kSlots ? 0 : slot + 1;
         }
-        await_all_slots_but<0>();
 
         // The ring's last work-items moved back, so some sums are of outputs that others have too.
         const int column = worker.local_index() % kOutputs, within = column % Tiles::kEach;
@@ -168,7 +157,8 @@ template <class Tiles, class T> void multiply_in(const Queue& queue, const T* x,
 template <bool kTranspose, int kBatch = kTranspose ? 8 : 16, class T>
 void multiply(const Queue& queue, const T* x, const Product& product) {
     if constexpr (kBatch < 64) {
-        if (product.sizes.batch > kBatch) return multiply<kTranspose, 2 * kBatch>(queue, x, product);
+        if (product.sizes.batch > kBatch)
+            return multiply<kTranspose, 2 * kBatch>(queue, x, product);
     }
     multiply_in<Tiling<kBatch, kTranspose>>(queue, x, product);
 }
@@ -176,7 +166,7 @@ void multiply(const Queue& queue, const T* x, const Product& product) {
 // Returns false if this is not such a GPU, or not such a product.
 template <class T>
 bool try_multiply(const Queue& queue, const T* x, const Product& product, bool transpose) {
-    if constexpr (std::is_same_v<Shape, NvidiaShape> && sizeof(T) == 2 ONLY) {
+    if constexpr (std::is_same_v<Shape, NvidiaShape> && sizeof(T) == 2) {
         if (has_tensor_cores(queue) && product.suits_matrix_units(x, transpose)) {
             transpose ? multiply<true>(queue, x, product) : multiply<false>(queue, x, product);
             return true;

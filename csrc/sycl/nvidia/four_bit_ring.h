@@ -1,6 +1,7 @@
 // How NF4 and FP4 weights get from memory to NVIDIA's tensor cores.
 //
-// A work-group streams a tile of the stored matrix a round, through a ring in local memory. A Piece
+// A work-group streams a tile of the stored matrix a round, through a ring of two slots in local
+// memory. More loads in flight are slower. A Piece
 // has 32 weights, which share a scale. The level, the scale and their product are rounded to T.
 #pragma once
 
@@ -11,30 +12,15 @@
 
 namespace nybble::nvidia::four_bit {
 
-#ifndef SLOTS
-#define SLOTS 2
-#endif
-#ifndef ACROSS
-#define ACROSS (kBatch > 16 ? 2 : 1)
-#endif
-#ifndef GACROSS
-#define GACROSS 4
-#endif
-#ifndef TURNS
-#define TURNS (kBatch > 32 ? 1 : 2)
-#endif
-#ifndef RESIDENT
-#define RESIDENT (kBatch > 16 ? 1 : 2)
-#endif
-constexpr int kPieceWeights = BlockedNibbles::kRun, kWarpOutputs = 64, kSlots = SLOTS;
+constexpr int kPieceWeights = BlockedNibbles::kRun, kWarpOutputs = 64;
 
 // A work-group's warps stand kAcross side by side, and kDeep along the inputs. In a round, each
 // takes kTurns times 32 inputs.
 template <int kBatchRows, bool kIsTransposed> struct Tiling {
     static constexpr int kBatch = kBatchRows;
     static constexpr bool kTranspose = kIsTransposed;
-    static constexpr int kAcross = kTranspose ? ACROSS : GACROSS, kDeep = kWarps / kAcross;
-    static constexpr int kTurns = TURNS, kResidentGroups = RESIDENT;
+    static constexpr int kAcross = !kTranspose ? 4 : kBatch > 16 ? 2 : 1, kDeep = kWarps / kAcross;
+    static constexpr int kTurns = kBatch > 32 ? 1 : 2, kResidentGroups = kBatch > 16 ? 1 : 2;
     static constexpr int kOutputs = kAcross * kWarpOutputs, kInputs = kDeep * kTurns * 32;
     static constexpr int kRows = kTranspose ? kOutputs : kInputs;
     static constexpr int kPiecesInRow = (kTranspose ? kInputs : kOutputs) / kPieceWeights;
@@ -49,12 +35,13 @@ template <class T, class Tiles> class Ring {
 public:
     struct Memory {
         Quad pairs[256][8];  // the two levels of each byte, with a copy in every bank
-        Piece codes[kSlots][Tiles::kRows * kPiecesInRow];
+        Piece codes[2][Tiles::kRows * kPiecesInRow];
         T scales[2][kPiecesInRow][Tiles::kRows + 8];
         float nested_code[256];
     };
 
-    // It takes the inputs up to `end`. Where a stored row is an output, the last work-items move back.
+    // It takes the inputs up to `end`. Where a stored row is an output, the last work-items move
+    // back.
     Ring(const Worker& worker, Memory& memory, const ProductOf<BlockedNibbles>& product,
          int first_output, int end)
         : worker_(worker), memory_(memory), weights_(product.weights),
@@ -82,39 +69,39 @@ public:
         worker_.barrier();
     }
 
-    void request_codes(int slot, int start) const {
-        const Source from = source(start);
-        const uint8_t* first = weights_.packed + ((int64_t{from.row} * columns_ + from.column) >> 1);
+    // Scales may be nested, so they wait in registers.
+    void request(int slot, int start) {
+        const int input = start + (kTranspose ? piece_ * kPieceWeights : row_);
+        const int row = kTranspose ? output_ : input, column = kTranspose ? input : output_;
+        const uint8_t* first = weights_.packed + ((int64_t{row} * columns_ + column) >> 1);
+        is_inside_ = input < end_;
         unroll<kEach>([&](int i) {
             copy_piece(address(slot, row_ + i, piece_), first + int64_t{i} * (columns_ >> 1),
-                       from.is_inside);
+                       is_inside_);
         });
         end_slot();
+        if (is_inside_) weights_.fetch(row, column, columns_, stored_);
     }
 
-    // Scales may be nested, so they wait in registers instead.
-    void request_scales(int start) {
-        const auto [row, column, is_inside] = source(start);
-        if ((has_scales_ = is_inside)) weights_.fetch(row, column, columns_, stored_);
-    }
-
-    void deliver_scales(int buffer) {
+    // All work-items call this together. After it, the other slot is free.
+    void await(int slot) {
         Pack<float, kEach> scales;
         unroll<kEach>([&](int i) { scales[i] = stored_[i].scale; });
         if (weights_.scales.nested())
             unroll<kEach>([&](int i) {
                 scales[i] = memory_.nested_code[stored_[i].code] * scales[i] + nested_offset_;
             });
-        if (!has_scales_) scales = {};
-        Whole::store(memory_.scales[buffer][piece_], row_, narrow<T>(scales));
+        if (!is_inside_) scales = {};
+        Whole::store(memory_.scales[slot][piece_], row_, narrow<T>(scales));
+        await_all_slots_but<0>(), worker_.barrier();
     }
 
     // Of 32 outputs and 32 inputs of the round, lane l gets the weights of outputs 4 (l / 4) + i
     // for the 8 inputs from 8 (l % 4) on.
-    Pack<Piece, 4> decode(int slot, int buffer, int first_output, int first_input) const {
+    Pack<Piece, 4> decode(int slot, int first_output, int first_input) const {
         const int lane = worker_.lane(), top = kTranspose ? first_output : first_input;
         const int piece = (kTranspose ? first_input : first_output) / kPieceWeights;
-        const T* scales = memory_.scales[buffer][piece] + top;
+        const T* scales = memory_.scales[slot][piece] + top;
         const uint32_t pairs = local_address(memory_.pairs) + 4 * lane;
         const auto scaled = [&](uint32_t word, int byte, uint32_t by) {
             return multiply_pairs<T>(look_up(word, byte, sizeof(Quad[8]), pairs), by);
@@ -135,23 +122,14 @@ public:
                 // A half has four outputs of one input. After this, a byte has two inputs of one.
                 const uint32_t swapped = (words[pair] ^ words[pair] >> 20) & 0x0f0f;
                 const uint32_t word = words[pair] ^ swapped ^ swapped << 20;
-                unroll<4>([&](int i) { values[i][pair] = scaled(word, i % 2 * 2 + i / 2, own[pair]); });
+                unroll<4>(
+                    [&](int i) { values[i][pair] = scaled(word, i % 2 * 2 + i / 2, own[pair]); });
             });
         }
         return values;
     }
 
 private:
-    struct Source {
-        int row, column;
-        bool is_inside;
-    };
-
-    Source source(int start) const {
-        const int input = start + (kTranspose ? piece_ * kPieceWeights : row_);
-        return {kTranspose ? output_ : input, kTranspose ? input : output_, input < end_};
-    }
-
     // Pieces trade places, so that the eight rows of a fragment lie in different banks.
     uint32_t address(int slot, unsigned row, unsigned piece) const {
         const unsigned among_eight = kTranspose ? row / 4 % 8 : row / 8 % 4 * 2 + row % 2;
@@ -164,7 +142,7 @@ private:
     const BlockedNibbles& weights_;
     const int row_, piece_, columns_, output_, end_;
     float nested_entry_ = 0, nested_offset_ = 0;
-    bool has_scales_ = false;
+    bool is_inside_ = false;
     BlockedNibbles::Stored stored_[kEach] = {};
 };
 

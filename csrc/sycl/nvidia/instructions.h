@@ -12,9 +12,6 @@
 #define NYBBLE_PURE_PTX(...)
 #endif
 
-#ifndef HINT
-#define HINT ".L2::128B"
-#endif
 namespace nybble::nvidia {
 
 // 16 bytes: what a lane copies at a time, and its part of a left operand.
@@ -27,7 +24,7 @@ inline uint32_t local_address(const void* data) {
 
 // Starts a copy to local memory. Unless `is_inside`, it reads nothing and writes zeros.
 inline void copy_piece(uint32_t to, const void* from, bool is_inside) {
-    NYBBLE_PTX("cp.async.cg.shared.global" HINT " [%0], [%1], 16, %2;" : : "r"(to), "l"(from),
+    NYBBLE_PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" : : "r"(to), "l"(from),
                "r"(is_inside ? 16 : 0) : "memory");
 }
 
@@ -38,7 +35,8 @@ template <int kNewest> void await_all_slots_but() {
     NYBBLE_PTX("cp.async.wait_group %0;" : : "n"(kNewest) : "memory");
 }
 
-// Lane l names a piece. Word i of the result is word l % 4 of the piece that lane 8 i + l / 4 named.
+// Lane l names a piece. Word i of the result is word l % 4 of the piece that lane 8 i + l / 4
+// named.
 inline Piece load_fragments(uint32_t piece) {
     Piece words{};
     NYBBLE_PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]),
@@ -77,9 +75,9 @@ template <class T, class Sum>
 void add_product(Pack<Sum, 4>& sums, const Piece& a, uint32_t b0, uint32_t b1) {
 #define NYBBLE_MMA(kind, sum)                                                                      \
     NYBBLE_PURE_PTX("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
-               "{%0, %1, %2, %3};" : sum(sums[0]),                                                 \
-               sum(sums[1]), sum(sums[2]), sum(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]),         \
-               "r"(a[3]), "r"(b0), "r"(b1))
+                    "{%0, %1, %2, %3};" : sum(sums[0]),                                            \
+                    sum(sums[1]), sum(sums[2]), sum(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]),    \
+                    "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (std::is_same_v<T, int8_t>) {
         NYBBLE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
     } else if constexpr (std::is_same_v<T, Half>) {

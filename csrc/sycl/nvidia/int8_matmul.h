@@ -10,13 +10,7 @@
 
 namespace nybble::nvidia::int8 {
 
-#ifndef DEPTH
-#define DEPTH 64
-#endif
-#ifndef ISLOTS
-#define ISLOTS 4
-#endif
-constexpr int kTileRows = 256, kTileColumns = 128, kSide = 64, kDepth = DEPTH, kSlots = ISLOTS;
+constexpr int kTileRows = 256, kTileColumns = 128, kSide = 64, kDepth = 64, kSlots = 4;
 constexpr int kPiecesInRow = kDepth / sizeof(Piece), kTurns = kDepth / 32;
 
 // One matrix's way through the ring. A slot has kRows rows of it, kDepth deep.
@@ -147,8 +141,8 @@ template <class Target = Shape>
 bool try_multiply(const Queue& queue, const int8_t* a, const int8_t* b, int64_t matrices,
                   const ProductSizes& sizes, int64_t stride, int32_t* out) {
     if constexpr (std::is_same_v<Target, NvidiaShape>) {
-        if (has_tensor_cores(queue) && (sizes.inputs | stride) % 16 == 0 && sizes.inputs < 1 << 30 &&
-            is_aligned<16>(a) && is_aligned<16>(b))
+        if (has_tensor_cores(queue) && (sizes.inputs | stride) % 16 == 0 &&
+            sizes.inputs < 1 << 30 && is_aligned<16>(a) && is_aligned<16>(b))
             return multiply<Target>(queue, a, b, matrices, sizes, stride, out), true;
     }
     return false;

@@ -6,10 +6,7 @@
 
 namespace nybble::nvidia {
 
-#ifndef WARPS
-#define WARPS 8
-#endif
-constexpr int kWarps = WARPS, kItems = 32 * kWarps;
+constexpr int kWarps = 8, kItems = 32 * kWarps;
 using Worker = WorkerOf<kItems, 32>;
 
 inline bool has_tensor_cores(const Queue& queue) { return !queue.is_cpu && queue.matrix_columns; }
@@ -21,9 +18,7 @@ inline sycl::queue& queue_of(const Queue& queue) {
 // Calls body(worker, memory). Worker::local gives at most 48 KB, and this up to 99.
 template <class Memory, int kResidentGroups, class Body>
 void launch(const Queue& queue, int64_t groups, const Body& body) {
-#ifndef HUGE_OK
     static_assert(sizeof(Memory) <= 99 << 10, "some GPUs have no more");
-#endif
     if (groups == 0) return;
     namespace experimental = sycl::ext::oneapi::experimental;
     experimental::submit(queue_of(queue), [&](sycl::handler& handler) {
