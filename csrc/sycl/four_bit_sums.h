@@ -4,6 +4,9 @@
 #include "sycl/four_bit_product.h"
 #include "sycl/patch.h"
 
+#ifndef RES
+#define RES 256
+#endif
 namespace nybble::on_units {
 
 // The lanes that share outputs, and how many they share. Those lanes are called a line.
@@ -38,13 +41,13 @@ private:
     const Table& table_;
 };
 
-// A sub-group's sums for kRows of the batch. `add` takes the lane's Pieces, as functions of its
-// output and of a row of the batch. `store` writes kBand rows, with output i of line l in column
+// A sub-group's sums for kRows of the batch. `add` takes the lane's Piece of each output, and of
+// rows line, line + lines and so on. `store` writes kBand rows, with output i of line l in column
 // i * lines + l.
 template <class Units> class StagedSums {
 public:
     static constexpr int kWidth = Units::kWidth, kRows = 32, kBand = Units::kM;
-    static constexpr int kSubGroups = Units::kPacked ? 8 : 4, kResident = 256;
+    static constexpr int kSubGroups = Units::kPacked ? 8 : 4, kResident = RES;
     static constexpr int kLines = kWidth / kParts, kAcross = kLines * kOwn / Units::kN;
 
     struct Staging {
@@ -55,17 +58,19 @@ public:
     StagedSums(sycl::sub_group lanes, Staging& staging)
         : lanes_(lanes), staging_(staging), patch_(lanes, 0, 0) {}
 
-    template <class OfWeights, class OfX>
-    void add(const OfWeights& of_weights, const OfX& of_x, int rows) {
+    using Inputs = Pack<Piece, kRows / kLines>;
+
+    void stage(const Inputs& x, int rows) {
+        const int lane = int(lanes_.get_local_linear_id());
+        unroll<kRows / kLines>([&](int i) {
+            if (i * kLines / kBand * kBand < rows)
+                staging_.x.store(i * kLines + lane / kParts, lane % kParts * 4, x[i]);
+        });
+    }
+
+    template <class OfWeights> void add(const OfWeights& of_weights, int rows) {
         const int lane = int(lanes_.get_local_linear_id());
         const int line = lane / kParts, word = lane % kParts * 4, bands = (rows - 1) / kBand + 1;
-#pragma nounroll
-        for (int top = 0; top < rows; top += kBand) {
-            unroll<kBand / kLines>([&](int i) {
-                const int row = top + i * kLines + line;
-                staging_.x.store(row, word, of_x(row));
-            });
-        }
         unroll<kOwn>(
             [&](int i) { staging_.weights.store(i * kLines + line, word, of_weights(i)); });
         sycl::group_barrier(lanes_);

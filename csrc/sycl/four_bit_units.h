@@ -23,17 +23,17 @@ template <class Weights, bool kTranspose> struct LaneCodes {
         const int row = kTranspose ? output : input, column = kTranspose ? input : output;
         const auto* first = reinterpret_cast<const uint32_t*>(weights.packed) +
                             ((int64_t{row} * columns + column) >> 3);
-        unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
         weights.fetch(row, column, columns, stored);
+        unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
     }
 
-    // Returns the values of one output for the lane's inputs from 8 * `piece` on.
+    // Returns the values of one output for the lane's inputs of its first piece.
     template <class Decoder, class Factors>
-    Piece decoded(const Decoder& decode, const Factors& factors, int output, int piece) const {
+    Piece decoded(const Decoder& decode, const Factors& factors, int output) const {
         Piece values;
         unroll<4>([&](int i) {
             if constexpr (kTranspose) {
-                values[i] = decode(words[output][piece], i, factors[output], factors[output]);
+                values[i] = decode(words[output][0], i, factors[output], factors[output]);
             } else {
                 const auto nibbles = [&](int row) {
                     const uint32_t own = words[2 * i + row][0] >> Weights::shift_of(output % 2);
@@ -44,6 +44,11 @@ template <class Weights, bool kTranspose> struct LaneCodes {
             }
         });
         return values;
+    }
+
+    void drop_piece() {
+        if constexpr (kWords > 1)
+            unroll<kOwn * (kWords - 1)>([&](int i) { words[i % kOwn][i / kOwn] = words[i % kOwn][i / kOwn + 1]; });
     }
 };
 
@@ -74,27 +79,53 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         // Lanes at the end move back, and those past the end of the inputs start again.
         const int output = std::min(first_output + line * kOwn, outputs - kOwn);
         const int offset = worker.lane() % kParts * Codes::kRun;
+        const auto codes_at = [&](int input) {
+            return Codes(product.weights, output, input < inputs ? input : 0, columns);
+        };
+        const auto x_at = [&](int input) {
+            typename Sums::Inputs pieces;
+            const T* own = x + int64_t{first_row + line} * inputs + input;
+            unroll<Sums::kRows / kLines>([&](int i) {
+                const auto* words = reinterpret_cast<const uint32_t*>(own + int64_t{i * kLines} * inputs);
+                pieces[i] = input < inputs && i * kLines + line < rows ? Whole::load<4>(words, 0) : Piece{};
+            });
+            return pieces;
+        };
+        Codes coming = codes_at(member * kStep + offset);
+        auto next_x = x_at(member * kStep + offset);
         const Decoder<T, Weights> decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
 #pragma nounroll
         for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
-            const bool is_inside = start + offset < inputs;
-            const Codes codes(product.weights, output, is_inside ? start + offset : 0, columns);
+            const int input = start + offset, next_input = input + kTeam * kStep;
+#ifdef NO_AHEAD
+            Codes codes = codes_at(input);
+#else
+            Codes codes = coming;
+#endif
             typename Weights::Factors factors[kOwn];
             product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
-                if (!is_inside) factors[i] = {};
+                if (input >= inputs) factors[i] = {};
             });
-            const T* own_x = x + int64_t{first_row} * inputs + start + offset;
-            unroll<Codes::kWords>([&](int piece) {
-                const auto of_x = [&](int row) {
-                    const auto* words =
-                        reinterpret_cast<const uint32_t*>(own_x + int64_t{row} * inputs);
-                    return is_inside && row < rows ? Whole::load<4>(words, 4 * piece) : Piece{};
-                };
-                sums.add([&](int i) { return codes.decoded(decode, factors, i, piece); }, of_x,
-                         rows);
-            });
+#if !defined(NO_AHEAD) && !defined(LATE)
+            if (start + kTeam * kStep < inputs) coming = codes_at(next_input);
+#endif
+#ifdef UNROLLED
+#pragma unroll
+#else
+#pragma nounroll
+#endif
+            for (int piece = 1; piece <= Codes::kWords; ++piece) {
+                sums.stage(next_x, rows);
+                if (piece < Codes::kWords || start + kTeam * kStep < inputs)
+                next_x = x_at(piece < Codes::kWords ? input + piece * kPiece : next_input);
+#ifdef LATE
+                if (piece == 1 && start + kTeam * kStep < inputs) coming = codes_at(next_input);
+#endif
+                sums.add([&](int i) { return codes.decoded(decode, factors, i); }, rows);
+                codes.drop_piece();
+            }
         }
 
 #pragma nounroll

@@ -14,23 +14,42 @@ struct GroupFactors {
     const Half* outer;
     NybbleScaleType type;
 
-    float at(int64_t group, int64_t outer_group) const {
-        return outer ? inner(group) * widen(outer[outer_group]) : inner(group);
+    // Those of N rows. With one branch for all, their loads overlap.
+    template <int N>
+    Pack<float, N> at(int64_t group, int groups_in_row, int64_t outer_group, int outer_in_row) const {
+        Pack<float, N> values;
+        const auto read = [&](auto element, const auto& value_of) {
+            const auto* first = static_cast<const decltype(element)*>(stored) + group;
+            unroll<N>([&](int i) { values[i] = value_of(first[int64_t{i} * groups_in_row]); });
+        };
+        if (type == NYBBLE_SCALE_FLOAT32) {
+            read(float{}, [](float value) { return value; });
+        } else if (type == NYBBLE_SCALE_FLOAT16 || type == NYBBLE_SCALE_BFLOAT16) {
+            read(uint16_t{}, [&](uint16_t bits) {
+                const float of_half = widen(Half{bits}), of_bfloat16 = widen(BFloat16{bits});
+                return type == NYBBLE_SCALE_FLOAT16 ? of_half : of_bfloat16;
+            });
+        } else {
+            read(uint8_t{}, [](uint32_t byte) { return bit_cast<float>(byte); });
+            const auto convert = [&](const auto& value_of) {
+                unroll<N>([&](int i) { values[i] = value_of(bit_cast<uint32_t>(values[i])); });
+            };
+            if (type == NYBBLE_SCALE_INT8)
+                convert([](uint32_t byte) { return float(int8_t(byte)); });
+            else if (type == NYBBLE_SCALE_UINT8)
+                convert([](uint32_t byte) { return power_of_two(byte); });
+            else
+                convert([](uint32_t byte) { return widen_e4m3(byte); });
+        }
+        if (outer)
+            unroll<N>([&](int i) { values[i] *= widen(outer[outer_group + int64_t{i} * outer_in_row]); });
+        return values;
     }
 
 private:
-    float inner(int64_t group) const {
-        if (type == NYBBLE_SCALE_FLOAT32) return static_cast<const float*>(stored)[group];
-        if (type == NYBBLE_SCALE_FLOAT16 || type == NYBBLE_SCALE_BFLOAT16) {
-            const uint16_t bits = static_cast<const uint16_t*>(stored)[group];
-            return type == NYBBLE_SCALE_FLOAT16 ? widen(Half{bits}) : widen(BFloat16{bits});
-        }
-        constexpr uint32_t kNaN = 0x7fc00000;
-        const uint32_t byte = static_cast<const uint8_t*>(stored)[group];
-        if (type == NYBBLE_SCALE_INT8) return int8_t(byte);
-        if (type == NYBBLE_SCALE_UINT8)  // a power of two, of which the least is subnormal
-            return bit_cast<float>(byte == 255 ? kNaN : byte ? byte << 23 : 1u << 22);
-        return widen_e4m3(byte);
+    // The least is subnormal, and the greatest byte means NaN.
+    static float power_of_two(uint32_t byte) {
+        return bit_cast<float>(byte == 255 ? 0x7fc00000 : byte ? byte << 23 : 1u << 22);
     }
 };
 
@@ -53,23 +72,25 @@ struct GroupedNibbles {
     };
     using Stored = Factors;
 
-    Stored fetch(int row, int column, int columns) const {
+    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
         const int64_t group = int64_t{row} * groups_in_row + unsigned(column) / group_size;
         const int64_t outer = (int64_t{row} * columns + column) >> 8;
-        const float scale = scales.at(group, outer);
+        const auto each = [&](const auto& set) { unroll<N>([&](int i) { set(stored[i], i); }); };
         // Adding -0 changes nothing, not even the sign of a zero.
-        return {float(zero_points ? zero_points[group] : zero_point),
-                divisors ? scale / divisors[row] : scale,
-                offsets.stored ? offsets.at(group, outer) : -0.0f};
+        each([&](Stored& own, int) { own = {float(zero_point), 0, -0.0f}; });
+        if (zero_points)
+            each([&](Stored& own, int i) { own.zero = zero_points[group + int64_t{i} * groups_in_row]; });
+        const auto found = scales.at<N>(group, groups_in_row, outer, columns >> 8);
+        each([&](Stored& own, int i) { own.scale = found[i]; });
+        if (divisors) each([&](Stored& own, int i) { own.scale /= divisors[row + i]; });
+        if (!offsets.stored) return;
+        const auto added = offsets.at<N>(group, groups_in_row, outer, columns >> 8);
+        each([&](Stored& own, int i) { own.offset = added[i]; });
     }
 
-    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
-        // A loop, since each turn has code for every type. Registers cannot be indexed.
-#pragma nounroll
-        for (int i = 0; i < N; ++i) {
-            unroll<N - 1>([&](int to) { stored[to] = stored[to + 1]; });
-            stored[N - 1] = fetch(row + i, column, columns);
-        }
+    Stored fetch(int row, int column, int columns) const {
+        Stored stored[1];
+        return fetch(row, column, columns, stored), stored[0];
     }
 
     template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
