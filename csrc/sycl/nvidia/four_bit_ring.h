@@ -31,12 +31,14 @@ template <int kBatchRows, bool kIsTransposed> struct Tiling {
 template <class T, class Tiles> class Ring {
     static constexpr int kEach = Tiles::kEach, kPiecesInRow = Tiles::kPiecesInRow;
     static constexpr bool kTranspose = Tiles::kTranspose;
+    // The tensor cores take weights in pairs, which belong to neighbouring inputs.
+    static constexpr int kRowsInPair = kTranspose ? 1 : 2;
 
 public:
     struct Memory {
         Quad pairs[256][8];  // the two levels of each byte, with a copy in every bank
         Piece codes[2][Tiles::kRows * kPiecesInRow];
-        T scales[2][kPiecesInRow][Tiles::kRows + 8];
+        uint32_t scales[2][kPiecesInRow][Tiles::kRows / kRowsInPair + 4];  // of a pair of weights
         float nested_code[256];
     };
 
@@ -92,7 +94,12 @@ public:
                 scales[i] = memory_.nested_code[stored_[i].code] * scales[i] + nested_offset_;
             });
         if (!is_inside_) scales = {};
-        Whole::store(memory_.scales[slot][piece_], row_, narrow<T>(scales));
+        Pack<Pack<T, 2>, kEach / kRowsInPair> pairs;
+        unroll<kEach / kRowsInPair>([&](int i) {
+            pairs[i] = narrow_pair<T>(scales[i * kRowsInPair], scales[(i + 1) * kRowsInPair - 1]);
+        });
+        Whole::store(memory_.scales[slot][piece_], row_ / kRowsInPair,
+                     __builtin_bit_cast(Pack<uint32_t, kEach / kRowsInPair>, pairs));
         await_all_slots_but<0>(), worker_.barrier();
     }
 
@@ -101,7 +108,7 @@ public:
     Pack<Piece, 4> decode(int slot, int first_output, int first_input) const {
         const int lane = worker_.lane(), top = kTranspose ? first_output : first_input;
         const int piece = (kTranspose ? first_input : first_output) / kPieceWeights;
-        const T* scales = memory_.scales[slot][piece] + top;
+        const uint32_t* scales = memory_.scales[slot][piece] + top / kRowsInPair;
         const uint32_t pairs = local_address(memory_.pairs) + 4 * lane;
         const auto scaled = [&](uint32_t word, int byte, uint32_t by) {
             return multiply_pairs<T>(look_up(word, byte, sizeof(Quad[8]), pairs), by);
@@ -109,15 +116,12 @@ public:
         Pack<Piece, 4> values;
         if constexpr (kTranspose) {
             const Piece words = load_fragments(address(slot, top + lane % 8 * 4 + lane / 8, piece));
-            const auto own = Whole::load<4>(scales, lane / 4 * 4);
-            unroll<16>([&](int i) {
-                const auto twice = bit_cast<uint32_t>(Pack<T, 2>{{own[i / 4], own[i / 4]}});
-                values[i / 4][i % 4] = scaled(words[i / 4], i % 4, twice);
-            });
+            const Piece own = Whole::load<4>(scales, lane / 4 * 4);
+            unroll<16>([&](int i) { values[i / 4][i % 4] = scaled(words[i / 4], i % 4, own[i / 4]); });
         } else {
             const int row = top + lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
             const Piece words = load_transposed_fragments(address(slot, row, piece));
-            const auto own = __builtin_bit_cast(Piece, Whole::load<8>(scales, lane % 4 * 8));
+            const Piece own = Whole::load<4>(scales, lane % 4 * 4);
             unroll<4>([&](int pair) {
                 // A half has four outputs of one input. After this, a byte has two inputs of one.
                 const uint32_t swapped = (words[pair] ^ words[pair] >> 20) & 0x0f0f;
