@@ -17,7 +17,7 @@
 #endif
 
 // Raise this with any change below or in nybble_sycl.h, and the loader's copy with it.
-enum { NYBBLE_ABI_VERSION = 8 };
+enum { NYBBLE_ABI_VERSION = 9 };
 
 typedef enum { NYBBLE_FLOAT32, NYBBLE_FLOAT16, NYBBLE_BFLOAT16 } NybbleDtype;
 

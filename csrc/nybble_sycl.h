@@ -11,6 +11,7 @@ typedef struct {
     int64_t is_cpu;
     // Of the tiles that its matrix units multiply, or on a CPU their twin. 0 leaves them unused.
     int64_t matrix_columns;
+    int64_t compute_units;  // vector engines on Intel's GPUs, and multiprocessors on NVIDIA's
 } NybbleQueue;
 
 // Queues for the devices on which PyTorch has none. They last as long as the process.

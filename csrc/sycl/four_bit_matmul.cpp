@@ -68,9 +68,7 @@ void tiled_4bit(const Queue& queue, Floats x, const PackedProduct& product, bool
 template <class T>
 void matmul_4bit(const Queue& queue, const T* x, const PackedProduct& product, bool transpose) {
     const ProductSizes& sizes = product.sizes;
-#ifndef PORTABLE
     if (nvidia::four_bit::try_multiply(queue, x, product, transpose)) return;
-#endif
     // One row is not worth the way through local memory.
     const bool is_one_row = transpose && sizes.batch == 1;
     if (!is_one_row && on_units::try_multiply(queue, x, product, transpose)) return;

@@ -4,9 +4,6 @@
 #include "sycl/four_bit_product.h"
 #include "sycl/patch.h"
 
-#ifndef RES
-#define RES 256
-#endif
 namespace nybble::on_units {
 
 // The lanes that share outputs, and how many they share. Those lanes are called a line.
@@ -47,7 +44,9 @@ private:
 template <class Units> class StagedSums {
 public:
     static constexpr int kWidth = Units::kWidth, kRows = 32, kBand = Units::kM;
-    static constexpr int kSubGroups = Units::kPacked ? 8 : 4, kResident = RES;
+    static constexpr int kSubGroups = Units::kPacked ? 8 : 4, kResident = 256;
+    // With its large register file, a vector engine of Intel's holds four sub-groups.
+    static constexpr int kSubGroupsInUnit = Units::kPacked ? 4 : kResident / kWidth;
     static constexpr int kLines = kWidth / kParts, kAcross = kLines * kOwn / Units::kN;
 
     struct Staging {

@@ -1,12 +1,13 @@
 // The 4-bit product on matrix units, for 16-bit inputs. Weights are rounded to that type, and sums
 // are float32.
 //
-// A work-group owns some outputs for some rows of the batch, and deals steps of the inputs out to
-// its sub-groups. These never wait for each other until their sums are joined, in a fixed order.
+// A work-group deals steps of its inputs out to its sub-groups. These load a step ahead, and never
+// wait for each other until their sums are joined, in a fixed order.
 // Four lanes share eight outputs, and each has its own run of a step. The order of the inputs does
 // not matter as long as x and the weight agree, so a lane reads only neighbours of both.
 #pragma once
 
+#include "sycl/four_bit_grid.h"
 #include "sycl/four_bit_sums.h"
 
 namespace nybble::on_units {
@@ -27,13 +28,13 @@ template <class Weights, bool kTranspose> struct LaneCodes {
         unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
     }
 
-    // Returns the values of one output for the lane's inputs of its first piece.
+    // Returns the values of one output for the lane's inputs from 8 * `piece` on.
     template <class Decoder, class Factors>
-    Piece decoded(const Decoder& decode, const Factors& factors, int output) const {
+    Piece decoded(const Decoder& decode, const Factors& factors, int output, int piece) const {
         Piece values;
         unroll<4>([&](int i) {
             if constexpr (kTranspose) {
-                values[i] = decode(words[output][0], i, factors[output], factors[output]);
+                values[i] = decode(words[output][piece], i, factors[output], factors[output]);
             } else {
                 const auto nibbles = [&](int row) {
                     const uint32_t own = words[2 * i + row][0] >> Weights::shift_of(output % 2);
@@ -44,11 +45,6 @@ template <class Weights, bool kTranspose> struct LaneCodes {
             }
         });
         return values;
-    }
-
-    void drop_piece() {
-        if constexpr (kWords > 1)
-            unroll<kOwn * (kWords - 1)>([&](int i) { words[i % kOwn][i / kOwn] = words[i % kOwn][i / kOwn + 1]; });
     }
 };
 
@@ -66,66 +62,57 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         } input;
         alignas(32) float sums[kTeam][Sums::kBand][kStride];
     };
-    const int batch = int(product.sizes.batch), inputs = int(product.sizes.inputs);
-    const int outputs = int(product.sizes.outputs), down = int(ceil_div(batch, Sums::kRows));
+    const int inputs = int(product.sizes.inputs), outputs = int(product.sizes.outputs);
     const int columns = kTranspose ? inputs : outputs;
+    const Grid grid(product.sizes, Sums::kRows, kOutputs, kTeam * kStep,
+                    queue.compute_units * Sums::kSubGroupsInUnit / kTeam);
 
     const auto body = [=](WorkerOf<kItems, Sums::kWidth> worker) {
         Memory& memory = worker.template local<Memory>();
+        const Grid::Place place = grid.place_of(worker.group_index());
         const int member = worker.local_sub_group(), line = worker.lane() / kParts;
-        const int first_row = int(worker.group_index()) % down * Sums::kRows;
-        const int first_output = int(worker.group_index()) / down * kOutputs;
-        const int rows = std::min(batch - first_row, Sums::kRows);
+        const int rows = place.rows, end = place.end_of_inputs;
         // Lanes at the end move back, and those past the end of the inputs start again.
-        const int output = std::min(first_output + line * kOwn, outputs - kOwn);
+        const int output = std::min(place.first_output + line * kOwn, outputs - kOwn);
         const int offset = worker.lane() % kParts * Codes::kRun;
         const auto codes_at = [&](int input) {
-            return Codes(product.weights, output, input < inputs ? input : 0, columns);
+            return Codes(product.weights, output, input < end ? input : 0, columns);
         };
         const auto x_at = [&](int input) {
             typename Sums::Inputs pieces;
-            const T* own = x + int64_t{first_row + line} * inputs + input;
+            const T* own = x + int64_t{place.first_row + line} * inputs + input;
             unroll<Sums::kRows / kLines>([&](int i) {
-                const auto* words = reinterpret_cast<const uint32_t*>(own + int64_t{i * kLines} * inputs);
-                pieces[i] = input < inputs && i * kLines + line < rows ? Whole::load<4>(words, 0) : Piece{};
+                const auto* words =
+                    reinterpret_cast<const uint32_t*>(own + int64_t{i * kLines} * inputs);
+                const bool is_inside = input < end && i * kLines + line < rows;
+                pieces[i] = is_inside ? Whole::load<4>(words, 0) : Piece{};
             });
             return pieces;
         };
-        Codes coming = codes_at(member * kStep + offset);
-        auto next_x = x_at(member * kStep + offset);
+        const int first = place.first_input + member * kStep;
+        Codes next_codes = codes_at(first + offset);
+        auto next_x = x_at(first + offset);
         const Decoder<T, Weights> decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
 #pragma nounroll
-        for (int start = member * kStep; start < inputs; start += kTeam * kStep) {
+        for (int start = first; start < end; start += kTeam * kStep) {
             const int input = start + offset, next_input = input + kTeam * kStep;
-#ifdef NO_AHEAD
-            Codes codes = codes_at(input);
-#else
-            Codes codes = coming;
-#endif
+            const bool goes_on = start + kTeam * kStep < end;
+            const Codes codes = next_codes;
             typename Weights::Factors factors[kOwn];
             product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
-                if (input >= inputs) factors[i] = {};
+                if (input >= end) factors[i] = {};
             });
-#if !defined(NO_AHEAD) && !defined(LATE)
-            if (start + kTeam * kStep < inputs) coming = codes_at(next_input);
-#endif
-#ifdef UNROLLED
-#pragma unroll
-#else
-#pragma nounroll
-#endif
-            for (int piece = 1; piece <= Codes::kWords; ++piece) {
+            if (goes_on) next_codes = codes_at(next_input);
+            unroll<Codes::kWords>([&](int piece) {
                 sums.stage(next_x, rows);
-                if (piece < Codes::kWords || start + kTeam * kStep < inputs)
-                next_x = x_at(piece < Codes::kWords ? input + piece * kPiece : next_input);
-#ifdef LATE
-                if (piece == 1 && start + kTeam * kStep < inputs) coming = codes_at(next_input);
-#endif
-                sums.add([&](int i) { return codes.decoded(decode, factors, i); }, rows);
-                codes.drop_piece();
-            }
+                if (piece + 1 < Codes::kWords)
+                    next_x = x_at(input + (piece + 1) * kPiece);
+                else if (goes_on)
+                    next_x = x_at(next_input);
+                sums.add([&](int i) { return codes.decoded(decode, factors, i, piece); }, rows);
+            });
         }
 
 #pragma nounroll
@@ -136,16 +123,22 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
 #pragma nounroll
             for (int cell = worker.local_index(); cell < Sums::kBand * kOutputs; cell += kItems) {
                 const int m = cell / kOutputs, n = cell % kOutputs, i = n % kOwn;
-                const int wanted = first_output + n - i, found = std::min(wanted, outputs - kOwn);
+                const int wanted = place.first_output + n - i,
+                          found = std::min(wanted, outputs - kOwn);
                 float sum = 0;
                 unroll<kTeam>(
                     [&](int each) { sum += memory.sums[each][m][i * kLines + n / kOwn]; });
-                if (top + m < rows && found + i >= wanted)
-                    product.store(first_row + top + m, found + i, sum);
+                if (top + m >= rows || found + i < wanted) continue;
+                const int64_t row = place.first_row + top + m;
+                if (place.share_sums)
+                    place.share_sums[row * outputs + found + i] = sum;
+                else
+                    product.store(row, found + i, sum);
             }
         }
     };
-    launch<kItems, Sums::kWidth, Sums::kResident>(queue, down * ceil_div(outputs, kOutputs), body);
+    launch<kItems, Sums::kWidth, Sums::kResident>(queue, grid.groups(), body);
+    grid.add_shares(queue, product);
 }
 
 // Returns false if this product cannot run on matrix units.

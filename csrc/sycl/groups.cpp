@@ -14,13 +14,13 @@ struct GroupFactors {
     const Half* outer;
     NybbleScaleType type;
 
-    // Those of N rows. With one branch for all, their loads overlap.
+    // With one branch for all N, their loads overlap.
     template <int N>
-    Pack<float, N> at(int64_t group, int groups_in_row, int64_t outer_group, int outer_in_row) const {
+    Pack<float, N> at(const Pack<int64_t, N>& groups, const Pack<int64_t, N>& outer_groups) const {
         Pack<float, N> values;
         const auto read = [&](auto element, const auto& value_of) {
-            const auto* first = static_cast<const decltype(element)*>(stored) + group;
-            unroll<N>([&](int i) { values[i] = value_of(first[int64_t{i} * groups_in_row]); });
+            const auto* all = static_cast<const decltype(element)*>(stored);
+            unroll<N>([&](int i) { values[i] = value_of(all[groups[i]]); });
         };
         if (type == NYBBLE_SCALE_FLOAT32) {
             read(float{}, [](float value) { return value; });
@@ -41,8 +41,7 @@ struct GroupFactors {
             else
                 convert([](uint32_t byte) { return widen_e4m3(byte); });
         }
-        if (outer)
-            unroll<N>([&](int i) { values[i] *= widen(outer[outer_group + int64_t{i} * outer_in_row]); });
+        if (outer) unroll<N>([&](int i) { values[i] *= widen(outer[outer_groups[i]]); });
         return values;
     }
 
@@ -72,25 +71,27 @@ struct GroupedNibbles {
     };
     using Stored = Factors;
 
-    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
-        const int64_t group = int64_t{row} * groups_in_row + unsigned(column) / group_size;
-        const int64_t outer = (int64_t{row} * columns + column) >> 8;
-        const auto each = [&](const auto& set) { unroll<N>([&](int i) { set(stored[i], i); }); };
+    template <int N>
+    void fetch(const int (&rows)[N], int column, int columns, Stored (&stored)[N]) const {
+        Pack<int64_t, N> groups, outer_groups;
+        unroll<N>([&](int i) {
+            groups[i] = int64_t{rows[i]} * groups_in_row + unsigned(column) / group_size;
+            outer_groups[i] = (int64_t{rows[i]} * columns + column) >> 8;
+        });
+        const auto found = scales.at(groups, outer_groups);
         // Adding -0 changes nothing, not even the sign of a zero.
-        each([&](Stored& own, int) { own = {float(zero_point), 0, -0.0f}; });
-        if (zero_points)
-            each([&](Stored& own, int i) { own.zero = zero_points[group + int64_t{i} * groups_in_row]; });
-        const auto found = scales.at<N>(group, groups_in_row, outer, columns >> 8);
-        each([&](Stored& own, int i) { own.scale = found[i]; });
-        if (divisors) each([&](Stored& own, int i) { own.scale /= divisors[row + i]; });
+        unroll<N>([&](int i) { stored[i] = {float(zero_point), found[i], -0.0f}; });
+        if (zero_points) unroll<N>([&](int i) { stored[i].zero = zero_points[groups[i]]; });
+        if (divisors) unroll<N>([&](int i) { stored[i].scale /= divisors[rows[i]]; });
         if (!offsets.stored) return;
-        const auto added = offsets.at<N>(group, groups_in_row, outer, columns >> 8);
-        each([&](Stored& own, int i) { own.offset = added[i]; });
+        const auto added = offsets.at(groups, outer_groups);
+        unroll<N>([&](int i) { stored[i].offset = added[i]; });
     }
 
-    Stored fetch(int row, int column, int columns) const {
-        Stored stored[1];
-        return fetch(row, column, columns, stored), stored[0];
+    template <int N> void fetch(int row, int column, int columns, Stored (&stored)[N]) const {
+        int rows[N];
+        unroll<N>([&](int i) { rows[i] = row + i; });
+        fetch(rows, column, columns, stored);
     }
 
     template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
@@ -149,7 +150,9 @@ void dequantize_groups(const Queue& queue, const GroupedNibbles& weights, int64_
             const int column = std::min(mine, end - kWordCodes);
             const int64_t at = row * columns + column;
             const uint32_t word = reinterpret_cast<const uint32_t*>(weights.packed)[at >> 3];
-            const auto values = decode_word(table, word, weights.fetch(int(row), column, columns));
+            GroupedNibbles::Factors factors[1];
+            weights.fetch(int(row), column, columns, factors);
+            const auto values = decode_word(table, word, factors[0]);
             if (mine >= end) continue;
             with_dtype(out.dtype, [&](auto type) {
                 using T = decltype(type);
@@ -176,8 +179,7 @@ void narrow_groups(const Queue& queue, Floats x, const ProductOf<GroupedNibbles>
                     Whole::load<kWords>(reinterpret_cast<const uint32_t*>(product.weights.packed),
                                         (tile.weight_rows[r] + first) >> 3);
             });
-            unroll<kNarrowRows>(
-                [&](int r) { factors[r] = product.weights.fetch(tile.rows[r], first, inputs); });
+            product.weights.fetch(tile.rows, first, inputs, factors);
 #pragma nounroll
             for (int word = 0; word < kWords; ++word) {
                 WordValues values[kBatch];

@@ -71,6 +71,7 @@ int nybble_sycl_describe(NybbleQueue* queue, char* name, int64_t size) {
         const nybble::launcher::Device device = nybble::launcher::device_of(queue->address);
         std::snprintf(name, size, "%s", device.name.c_str());
         queue->is_cpu = device.is_cpu;
+        queue->compute_units = device.compute_units;
         // A build for GPUs is on a CPU to be tested, so it takes the same kernels as on a GPU.
         const bool has_twin = device.is_cpu && !std::is_same_v<nybble::Shape, nybble::CpuShape>;
         queue->matrix_columns = has_twin ? 16 : device.matrix_columns;

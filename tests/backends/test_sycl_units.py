@@ -68,6 +68,28 @@ def test_the_4bit_product_is_that_of_the_rounded_weight(
             assert (guard.buffer.cpu() != exact.to(dtype)).float().mean() < 0.02, width
 
 
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize("batch", [5, 16, 30, 70])
+@pytest.mark.parametrize("compute_units", [1, 1000])
+def test_inputs_are_split_only_to_fill_the_device(
+    device, each_width, monkeypatch, compute_units, batch, transpose
+):
+    monkeypatch.setattr(builds.library_on(device).queue(), "compute_units", compute_units)
+    values = torch.randn((131, 2592) if transpose else (2600, 288))
+    packed, state = on_reference(F.quantize_nf4, values.to(device), compress_statistics=batch > 5)
+    weight = decode_4bit(packed, state) if transpose else decode_4bit(packed, state).T
+    x, bias = torch.randn(batch, weight.shape[1]).to(device, torch.bfloat16), weight[:, 0].float()
+    for _ in filter(None, each_width()):
+        guard = Guarded((batch, len(weight)), x.dtype, device)
+        arguments = x, *packed_operand(packed, state), bias.to(device), transpose
+        with mock.patch.object(torch, "empty", wraps=torch.empty) as allocations:
+            ops.matmul_4bit(*arguments, out=[guard.buffer])
+        dtypes = [call.kwargs.get("dtype") for call in allocations.call_args_list]
+        assert (torch.uint8 in dtypes) == (compute_units > 1)  # the memory for the shares' sums
+        guard.assert_intact()
+        assert_product(guard.buffer, x, weight, bias)
+
+
 @pytest.mark.parametrize(
     "variant",
     [name for name, (bits, *_, kind) in VARIANTS.items() if bits == 4 and kind != "trellis"],
@@ -96,13 +118,16 @@ def test_what_is_not_finite_stays_in_its_row_or_column(device, each_width, trans
         assert_product(result, x, weight)
 
 
-@pytest.mark.parametrize("inputs", [0, 16, 64, 208, 203])
-def test_int8_tiles(device, each_width, inputs):
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(0, 150), (16, 150), (64, 148), (208, 150), (203, 150), (592, 132)]
+)
+def test_int8_tiles(device, each_width, inputs, outputs):
     a, b = (
-        torch.randint(-128, 128, (2, rows, inputs)).to(device, torch.int8) for rows in (150, 270)
+        torch.randint(-128, 128, (2, rows, inputs)).to(device, torch.int8)
+        for rows in (270, outputs)
     )
     for _ in each_width(0):
-        guard = Guarded((2, 150, 270), torch.int32, device)
+        guard = Guarded((2, 270, outputs), torch.int32, device)
         ops.int8_matmul(a, b, out=[guard.buffer])
         assert_same_bits(guard.buffer, on_reference(ops.int8_matmul, a, b))
         guard.assert_intact()

@@ -96,7 +96,8 @@ Device device_of(int64_t queue) {
     const std::string name = device.get_info<sycl::info::device::name>() +
                              (is_opencl ? " (OpenCL driver " : " (driver ") +
                              device.get_info<sycl::info::device::driver_version>() + ")";
-    return {name, device.is_cpu(), matrix_columns_of(device)};
+    const int units = int(device.get_info<sycl::info::device::max_compute_units>());
+    return {name, device.is_cpu(), matrix_columns_of(device), units};
 }
 
 void wait(int64_t queue) { queue_at(queue).wait_and_throw(); }

@@ -19,6 +19,7 @@ struct Device {
     std::string name;  // with its driver
     bool is_cpu;
     int matrix_columns;  // of the tiles that its matrix units multiply; 0 if it has none
+    int compute_units;
 };
 
 Device device_of(int64_t queue);

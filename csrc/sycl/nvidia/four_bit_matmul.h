@@ -1,10 +1,10 @@
 // The product with NF4 and FP4 weights on NVIDIA's tensor cores, for 16-bit inputs.
 //
 // The weights are the left operand, so that a small batch fills only eight columns. x goes straight
-// to registers, a round ahead. Sums are float32, and are joined in a fixed order: first those of a
-// work-group's warps, and then, if the inputs are split to fill the GPU, those of the shares.
+// to registers, a round ahead. Sums are float32, and those of the warps are added in a fixed order.
 #pragma once
 
+#include "sycl/four_bit_grid.h"
 #include "sycl/nvidia/four_bit_ring.h"
 
 namespace nybble::nvidia::four_bit {
@@ -42,23 +42,6 @@ private:
     Pack<float, 4> sums_[kBatch / kBand][2][2] = {};
 };
 
-template <class Weights>
-void add_shares(const Queue& queue, const float* sums, int shares,
-                const ProductOf<Weights>& product) {
-    const int64_t outputs = product.sizes.outputs, cells = product.sizes.batch * outputs;
-    const int across = int(ceil_div(outputs, kItems));
-    nybble::launch<kItems, 32>(queue, product.sizes.batch * across, [=](Worker worker) {
-        const int row = int(worker.group_index()) / across;
-        const int output = int(worker.group_index()) % across * kItems + worker.local_index();
-        if (output >= outputs) return;
-        float sum = 0;
-#pragma unroll 8
-        for (int share = 0; share < shares; ++share)
-            sum += sums[share * cells + row * outputs + output];
-        product.store(row, output, sum);
-    });
-}
-
 template <class Tiles, class T>
 void multiply_in(const Queue& queue, const T* x, const Product& product) {
     constexpr int kBatch = Tiles::kBatch, kInputs = Tiles::kInputs, kOutputs = Tiles::kOutputs;
@@ -68,37 +51,23 @@ void multiply_in(const Queue& queue, const T* x, const Product& product) {
         typename Weights::Memory weights;
         float sums[Tiles::kDeep][kJoined][kStride];
     };
-    const int batch = int(product.sizes.batch), inputs = int(product.sizes.inputs);
-    const int outputs = int(product.sizes.outputs);
-    const int down = int(ceil_div(batch, kBatch)), tiles = down * int(ceil_div(outputs, kOutputs));
-
-    // A share has enough rounds to be worth its start.
-    const int places =
-        Tiles::kResidentGroups *
-        queue_of(queue).get_device().get_info<sycl::info::device::max_compute_units>();
-    const int rounds = int(ceil_div(inputs, kInputs));
-    const int share =
-        kInputs * std::max<int>(ceil_div(rounds, std::max(places / std::max(tiles, 1), 1)), 2);
-    const int shares = int(ceil_div(inputs, share));
-    float* partial =
-        shares > 1 ? std::get<0>(temporaries<float>({int64_t{shares} * batch * outputs})) : nullptr;
+    const int inputs = int(product.sizes.inputs), outputs = int(product.sizes.outputs);
+    const Grid grid(product.sizes, kBatch, kOutputs, kInputs,
+                    queue.compute_units * Tiles::kResidentGroups);
 
     const auto body = [=](Worker worker, Memory& memory) {
-        const int tile = int(worker.group_index()) % tiles,
-                  own_share = int(worker.group_index()) / tiles;
-        const int first_row = tile % down * kBatch, first_output = tile / down * kOutputs;
-        const int rows = std::min(batch - first_row, kBatch), lane = worker.lane();
-        const int first = own_share * share, end = std::min(first + share, inputs);
+        const Grid::Place place = grid.place_of(worker.group_index());
+        const int rows = place.rows, end = place.end_of_inputs, lane = worker.lane();
         const int depth = worker.local_sub_group() / Tiles::kAcross;
         const int warps_output = worker.local_sub_group() % Tiles::kAcross * kWarpOutputs;
         const int warps_input = depth * Tiles::kTurns * 32;
 
-        Weights weights(worker, memory.weights, product, first_output, end);
+        Weights weights(worker, memory.weights, product, place.first_output, end);
         Pack<typename Sums<T, kBatch>::Inputs, Tiles::kTurns> coming;
         const auto request_round = [&](int slot, int start) {
             weights.request(slot, start);
             const int input = start + warps_input + lane % 4 * 8;
-            const T* own = x + int64_t{first_row + lane / 4} * inputs + input;
+            const T* own = x + int64_t{place.first_row + lane / 4} * inputs + input;
             unroll<Tiles::kTurns * kBatch / kBand>([&](int i) {
                 const int turn = i % Tiles::kTurns, top = i / Tiles::kTurns * kBand;
                 const auto* words = reinterpret_cast<const uint32_t*>(own + int64_t{top} * inputs);
@@ -106,12 +75,12 @@ void multiply_in(const Queue& queue, const T* x, const Product& product) {
                 coming[turn][top / kBand] = is_inside ? Whole::load<4>(words, 16 * turn) : Piece{};
             });
         };
-        request_round(0, first);
+        request_round(0, place.first_input);
         weights.fill_tables();
 
         Sums<T, kBatch> sums;
 #pragma nounroll
-        for (int start = first, slot = 0; start < end; start += kInputs, slot ^= 1) {
+        for (int start = place.first_input, slot = 0; start < end; start += kInputs, slot ^= 1) {
             weights.await(slot);
             const auto held = coming;
             // Without this branch, the assembler makes the round wait for the next one's loads.
@@ -126,7 +95,7 @@ void multiply_in(const Queue& queue, const T* x, const Product& product) {
 
         // The ring's last work-items moved back, so some sums are of outputs that others have too.
         const int column = worker.local_index() % kOutputs, within = column % Tiles::kEach;
-        const int wanted = first_output + column - within;
+        const int wanted = place.first_output + column - within;
         const int output = std::min(wanted, outputs - Tiles::kEach) + within;
         const float bias = product.bias ? product.bias[output] : -0.0f;
         unroll<kBatch / kJoined>([&](int part) {
@@ -141,16 +110,17 @@ void multiply_in(const Queue& queue, const T* x, const Product& product) {
             for (int row = worker.local_index() / kOutputs; row < count; row += kItems / kOutputs) {
                 float sum = 0;
                 unroll<Tiles::kDeep>([&](int each) { sum += memory.sums[each][row][column]; });
-                const int64_t at = int64_t{first_row + part * kJoined + row} * outputs + output;
-                if (partial)
-                    partial[int64_t{own_share} * batch * outputs + at] = sum;
+                const int64_t at =
+                    int64_t{place.first_row + part * kJoined + row} * outputs + output;
+                if (place.share_sums)
+                    place.share_sums[at] = sum;
                 else
                     static_cast<T*>(product.out.data)[at] = narrow<T>(sum + bias);
             }
         });
     };
-    launch<Memory, Tiles::kResidentGroups>(queue, int64_t{tiles} * shares, body);
-    if (partial) add_shares(queue, partial, shares, product);
+    launch<Memory, Tiles::kResidentGroups>(queue, grid.groups(), body);
+    grid.add_shares(queue, product);
 }
 
 // Takes the fewest rows of sums that hold the batch, from kBatch on.

@@ -117,7 +117,8 @@ public:
         if constexpr (kTranspose) {
             const Piece words = load_fragments(address(slot, top + lane % 8 * 4 + lane / 8, piece));
             const Piece own = Whole::load<4>(scales, lane / 4 * 4);
-            unroll<16>([&](int i) { values[i / 4][i % 4] = scaled(words[i / 4], i % 4, own[i / 4]); });
+            unroll<16>(
+                [&](int i) { values[i / 4][i % 4] = scaled(words[i / 4], i % 4, own[i / 4]); });
         } else {
             const int row = top + lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
             const Piece words = load_transposed_fragments(address(slot, row, piece));

@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble.backends.native.declarations import find_built, functions
 from nybble.errors import BackendError
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 
 
 def file_name(name: str) -> str:

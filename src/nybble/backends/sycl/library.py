@@ -48,7 +48,9 @@ def _allocate(size: int, contents: int | None, memory: Any) -> None:
 class Queue(ctypes.Structure):
     """The NybbleQueue of `csrc/nybble_sycl.h`."""
 
-    _fields_ = [(name, c_int64) for name in ("address", "is_cpu", "matrix_columns")]
+    _fields_ = [
+        (name, c_int64) for name in ("address", "is_cpu", "matrix_columns", "compute_units")
+    ]
 
 
 class SyclLibrary(Library):
