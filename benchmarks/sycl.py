@@ -14,7 +14,7 @@ from optimizer import step_of
 from torch import Tensor
 
 import nybble
-from nybble.formats.weights import NF4
+from nybble.formats.weights import NF4, Int4
 from nybble.ops.selection import BACKEND_NAMES
 
 import harness
@@ -23,6 +23,7 @@ import harness
 GPU_WORK = (14336, 4096), torch.bfloat16, 16, 4096
 CPU_WORK = (4096, 4096), torch.float32, 1, 1024
 GPU_BATCHES = 1, 2, 4, 16, 32, 64, 128, 129  # the last is dequantized
+GPU_GRADIENTS = ("NF4", NF4(), 16), ("NF4", NF4(), 64), ("int4", Int4(), 16)
 
 Calls = list[harness.Call]
 
@@ -61,12 +62,13 @@ def dequantize_calls(weight: Tensor, kind: str, library: Any) -> Calls:
     ]
 
 
-def gradient_calls(weight: Tensor, batch: int, library: Any) -> Calls:
-    upstream = torch.randn_like(weight.T[:batch]).contiguous()
-    if library is not nybble:  # bitsandbytes has no call for this alone
+def linear_calls(weight: Tensor, format: Any, batch: int, transpose: bool, library: Any) -> Calls:
+    if library is not nybble:  # bitsandbytes has no int4, and no call for the gradient alone
         return []
-    copies = [NF4().quantize(weight) for _ in range(harness.copies_for(weight.numel() // 2))]
-    return [functools.partial(nybble.ops.linear, upstream, copy, None, False) for copy in copies]
+    x = weight.new_empty(batch, weight.shape[transpose]).normal_()
+    packed = format.quantize(weight)
+    copies = [packed.map(torch.clone) for _ in range(harness.copies_for(weight.numel() // 2))]
+    return [functools.partial(nybble.ops.linear, x, copy, None, transpose) for copy in copies]
 
 
 def dense_calls(weight: Tensor, batch: int) -> Calls:
@@ -104,9 +106,14 @@ def works(weight: Tensor, tensors: int) -> Iterator[Work]:
     if weight.is_cpu:
         dense = partial(dense_calls, weight, 1)
         yield Work("NF4 matmul_4bit, batch 1", partial(product_calls, weight), dense)
-    for batch in () if weight.is_cpu else (16, 64):
-        ours, dense = (partial(f, weight, batch) for f in (gradient_calls, dense_gradient_calls))
-        yield Work(f"NF4 input gradient, batch {batch}", ours, dense)
+    # On NVIDIA's GPUs, int4 takes the same kernels as on Intel's, and NF4 does not.
+    for batch in () if weight.is_cpu else (1, 16, 64):
+        ours = partial(linear_calls, weight, Int4(), batch, True)
+        yield Work(f"int4 product, batch {batch}", ours, partial(dense_calls, weight, batch))
+    for name, format, batch in () if weight.is_cpu else GPU_GRADIENTS:
+        ours = partial(linear_calls, weight, format, batch, False)
+        dense = partial(dense_gradient_calls, weight, batch)
+        yield Work(f"{name} input gradient, batch {batch}", ours, dense)
     for name, kind, bytes_a_code in (("NF4", "nf4", 0.5 + 4 / 64), ("8-bit", "blockwise", 1)):
         copy = partial(copy_calls, weight, bytes_a_code)
         yield Work(f"quantize {name}", partial(quantize_calls, weight, kind), copy, ["bnb"])

@@ -1,7 +1,7 @@
 // The 4-bit product on matrix units, for 16-bit inputs. Weights are rounded to that type, and sums
 // are float32.
 //
-// A work-group deals steps of its inputs out to its sub-groups. These load a step ahead, and never
+// A work-group deals steps of its inputs out to its sub-groups. These load ahead, and never
 // wait for each other until their sums are joined, in a fixed order.
 // Four lanes share eight outputs, and each has its own run of a step. The order of the inputs does
 // not matter as long as x and the weight agree, so a lane reads only neighbours of both.
@@ -20,6 +20,7 @@ template <class Weights, bool kTranspose> struct LaneCodes {
     Pack<uint32_t, kWords> words[kOwn];
     typename Weights::Stored stored[kOwn];
 
+    LaneCodes() = default;
     LaneCodes(const Weights& weights, int output, int input, int columns) {
         const int row = kTranspose ? output : input, column = kTranspose ? input : output;
         const auto* first = reinterpret_cast<const uint32_t*>(weights.packed) +
@@ -90,7 +91,8 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
             return pieces;
         };
         const int first = place.first_input + member * kStep;
-        Codes next_codes = codes_at(first + offset);
+        // Intel's GPUs have no registers for a second step of a transposed weight, which is longer.
+        Codes next_codes = kTranspose ? Codes() : codes_at(first + offset);
         auto next_x = x_at(first + offset);
         const Decoder<T, Weights> decode(worker, memory.input.table, product.weights.table);
         Sums sums(worker.sub_group(), memory.input.staging[member]);
@@ -98,13 +100,13 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         for (int start = first; start < end; start += kTeam * kStep) {
             const int input = start + offset, next_input = input + kTeam * kStep;
             const bool goes_on = start + kTeam * kStep < end;
-            const Codes codes = next_codes;
+            const Codes codes = kTranspose ? codes_at(input) : next_codes;
             typename Weights::Factors factors[kOwn];
             product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
                 if (input >= end) factors[i] = {};
             });
-            if (goes_on) next_codes = codes_at(next_input);
+            if (!kTranspose && goes_on) next_codes = codes_at(next_input);
             unroll<Codes::kWords>([&](int piece) {
                 sums.stage(next_x, rows);
                 if (piece + 1 < Codes::kWords)
