@@ -29,13 +29,13 @@ template <class Weights, bool kTranspose> struct LaneCodes {
         unroll<kOwn>([&](int i) { words[i] = Whole::load<kWords>(first, i * (columns >> 3)); });
     }
 
-    // Returns the values of one output for the lane's inputs from 8 * `piece` on.
+    // Returns the values of one output for the lane's next 8 inputs.
     template <class Decoder, class Factors>
-    Piece decoded(const Decoder& decode, const Factors& factors, int output, int piece) const {
+    Piece decoded(const Decoder& decode, const Factors& factors, int output) const {
         Piece values;
         unroll<4>([&](int i) {
             if constexpr (kTranspose) {
-                values[i] = decode(words[output][piece], i, factors[output], factors[output]);
+                values[i] = decode(words[output][0], i, factors[output], factors[output]);
             } else {
                 const auto nibbles = [&](int row) {
                     const uint32_t own = words[2 * i + row][0] >> Weights::shift_of(output % 2);
@@ -46,6 +46,12 @@ template <class Weights, bool kTranspose> struct LaneCodes {
             }
         });
         return values;
+    }
+
+    void drop_piece() {
+        if constexpr (kWords > 1)
+            unroll<kOwn*(kWords - 1)>(
+                [&](int i) { words[i % kOwn][i / kOwn] = words[i % kOwn][i / kOwn + 1]; });
     }
 };
 
@@ -100,21 +106,23 @@ void multiply(const Queue& queue, const T* x, const ProductOf<Weights>& product)
         for (int start = first; start < end; start += kTeam * kStep) {
             const int input = start + offset, next_input = input + kTeam * kStep;
             const bool goes_on = start + kTeam * kStep < end;
-            const Codes codes = kTranspose ? codes_at(input) : next_codes;
+            Codes codes = kTranspose ? codes_at(input) : next_codes;
             typename Weights::Factors factors[kOwn];
             product.weights.factors_of(codes.stored, factors);
             unroll<kOwn>([&](int i) {
                 if (input >= end) factors[i] = {};
             });
             if (!kTranspose && goes_on) next_codes = codes_at(next_input);
-            unroll<Codes::kWords>([&](int piece) {
+            // Unrolled, this is a tenth faster, but drivers take much longer to compile it.
+#pragma nounroll
+            for (int piece = 1; piece <= Codes::kWords; ++piece) {
+                const bool is_last = piece == Codes::kWords;
                 sums.stage(next_x, rows);
-                if (piece + 1 < Codes::kWords)
-                    next_x = x_at(input + (piece + 1) * kPiece);
-                else if (goes_on)
-                    next_x = x_at(next_input);
-                sums.add([&](int i) { return codes.decoded(decode, factors, i, piece); }, rows);
-            });
+                if (!is_last || goes_on)
+                    next_x = x_at(is_last ? next_input : input + piece * kPiece);
+                sums.add([&](int i) { return codes.decoded(decode, factors, i); }, rows);
+                codes.drop_piece();
+            }
         }
 
 #pragma nounroll

@@ -64,12 +64,18 @@ struct GroupedNibbles {
 
     static constexpr int shift_of(int element) { return 4 * element; }
 
-    struct Factors {
+    struct Stored {
         float zero, scale, offset;
 
         float operator()(float level) const { return (level - zero) * scale + offset; }
     };
-    using Stored = Factors;
+
+    // A product needs no exact bits, so it spends one operation on a weight.
+    struct Factors {
+        float scale, base;
+
+        float operator()(float level) const { return sycl::fma(level, scale, base); }
+    };
 
     template <int N>
     void fetch(const int (&rows)[N], int column, int columns, Stored (&stored)[N]) const {
@@ -95,7 +101,10 @@ struct GroupedNibbles {
     }
 
     template <int N> void factors_of(const Stored (&stored)[N], Factors (&factors)[N]) const {
-        unroll<N>([&](int i) { factors[i] = stored[i]; });
+        unroll<N>([&](int i) {
+            const Stored& own = stored[i];
+            factors[i] = {own.scale, sycl::fma(-own.zero, own.scale, own.offset)};
+        });
     }
 };
 
@@ -127,8 +136,8 @@ trellis::Codes describe_trellis(const NybbleGroups& layout, const uint8_t* codes
 constexpr int kWordCodes = 8;
 using WordValues = Pack<float, kWordCodes>;
 
-WordValues decode_word(const LaneTable<float>& table, uint32_t word,
-                       const GroupedNibbles::Factors& factors) {
+template <class Factors>
+WordValues decode_word(const LaneTable<float>& table, uint32_t word, const Factors& factors) {
     WordValues values;
     unroll<kWordCodes>([&](int i) { values[i] = factors(table[word >> 4 * i]); });
     return values;
@@ -150,9 +159,9 @@ void dequantize_groups(const Queue& queue, const GroupedNibbles& weights, int64_
             const int column = std::min(mine, end - kWordCodes);
             const int64_t at = row * columns + column;
             const uint32_t word = reinterpret_cast<const uint32_t*>(weights.packed)[at >> 3];
-            GroupedNibbles::Factors factors[1];
-            weights.fetch(int(row), column, columns, factors);
-            const auto values = decode_word(table, word, factors[0]);
+            GroupedNibbles::Stored stored[1];
+            weights.fetch(int(row), column, columns, stored);
+            const auto values = decode_word(table, word, stored[0]);
             if (mine >= end) continue;
             with_dtype(out.dtype, [&](auto type) {
                 using T = decltype(type);
@@ -173,13 +182,15 @@ void narrow_groups(const Queue& queue, Floats x, const ProductOf<GroupedNibbles>
             const bool active = start + lane * kLaneCodes < inputs;
             const int first = start + (active ? lane * kLaneCodes : 0);
             Pack<uint32_t, kWords> words[kNarrowRows];
+            GroupedNibbles::Stored stored[kNarrowRows];
             GroupedNibbles::Factors factors[kNarrowRows];
             unroll<kNarrowRows>([&](int r) {
                 words[r] =
                     Whole::load<kWords>(reinterpret_cast<const uint32_t*>(product.weights.packed),
                                         (tile.weight_rows[r] + first) >> 3);
             });
-            product.weights.fetch(tile.rows, first, inputs, factors);
+            product.weights.fetch(tile.rows, first, inputs, stored);
+            product.weights.factors_of(stored, factors);
 #pragma nounroll
             for (int word = 0; word < kWords; ++word) {
                 WordValues values[kBatch];

@@ -165,7 +165,7 @@ void tiled_int8(const Queue& queue, const int8_t* a, const int8_t* b, int64_t ma
             sycl::group_barrier(worker.sub_group());
         });
     };
-    launch<kTileItems, Units::kWidth, 1024 / kAcross>(queue, matrices * down * across, body);
+    launch<kTileItems, Units::kWidth, kTileItems>(queue, matrices * down * across, body);
 }
 
 }  // namespace
