@@ -14,13 +14,13 @@ struct GroupFactors {
     const Half* outer;
     NybbleScaleType type;
 
-    // With one branch for all N, their loads overlap.
-    template <int N>
-    Pack<float, N> at(const Pack<int64_t, N>& groups, const Pack<int64_t, N>& outer_groups) const {
+    // Those of group(0) to group(N - 1). With one branch for all, their loads overlap.
+    template <int N, class Group, class OuterGroup>
+    Pack<float, N> at(const Group& group, const OuterGroup& outer_group) const {
         Pack<float, N> values;
         const auto read = [&](auto element, const auto& value_of) {
             const auto* all = static_cast<const decltype(element)*>(stored);
-            unroll<N>([&](int i) { values[i] = value_of(all[groups[i]]); });
+            unroll<N>([&](int i) { values[i] = value_of(all[group(i)]); });
         };
         if (type == NYBBLE_SCALE_FLOAT32) {
             read(float{}, [](float value) { return value; });
@@ -41,7 +41,7 @@ struct GroupFactors {
             else
                 convert([](uint32_t byte) { return widen_e4m3(byte); });
         }
-        if (outer) unroll<N>([&](int i) { values[i] *= widen(outer[outer_groups[i]]); });
+        if (outer) unroll<N>([&](int i) { values[i] *= widen(outer[outer_group(i)]); });
         return values;
     }
 
@@ -79,18 +79,16 @@ struct GroupedNibbles {
 
     template <int N>
     void fetch(const int (&rows)[N], int column, int columns, Stored (&stored)[N]) const {
-        Pack<int64_t, N> groups, outer_groups;
-        unroll<N>([&](int i) {
-            groups[i] = int64_t{rows[i]} * groups_in_row + unsigned(column) / group_size;
-            outer_groups[i] = (int64_t{rows[i]} * columns + column) >> 8;
-        });
-        const auto found = scales.at(groups, outer_groups);
+        const int in_row = unsigned(column) / group_size;
+        const auto group = [&](int i) { return int64_t{rows[i]} * groups_in_row + in_row; };
+        const auto outer_group = [&](int i) { return (int64_t{rows[i]} * columns + column) >> 8; };
+        const auto found = scales.at<N>(group, outer_group);
         // Adding -0 changes nothing, not even the sign of a zero.
         unroll<N>([&](int i) { stored[i] = {float(zero_point), found[i], -0.0f}; });
-        if (zero_points) unroll<N>([&](int i) { stored[i].zero = zero_points[groups[i]]; });
+        if (zero_points) unroll<N>([&](int i) { stored[i].zero = zero_points[group(i)]; });
         if (divisors) unroll<N>([&](int i) { stored[i].scale /= divisors[rows[i]]; });
         if (!offsets.stored) return;
-        const auto added = offsets.at(groups, outer_groups);
+        const auto added = offsets.at<N>(group, outer_group);
         unroll<N>([&](int i) { stored[i].offset = added[i]; });
     }
 
@@ -187,7 +185,7 @@ void narrow_groups(const Queue& queue, Floats x, const ProductOf<GroupedNibbles>
             unroll<kNarrowRows>([&](int r) {
                 words[r] =
                     Whole::load<kWords>(reinterpret_cast<const uint32_t*>(product.weights.packed),
-                                        (tile.weight_rows[r] + first) >> 3);
+                                        (int64_t{tile.rows[r]} * inputs + first) >> 3);
             });
             product.weights.fetch(tile.rows, first, inputs, stored);
             product.weights.factors_of(stored, factors);

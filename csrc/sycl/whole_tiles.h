@@ -27,8 +27,8 @@ template <int kSize> struct Ranks {
 // entry has the lower bits of the last float before a threshold, the code after it, and the code
 // before. A cell with several thresholds is crowded, and its values are searched for.
 template <int kBinades> struct alignas(16) Cells {
-    // The cells of the two signs alternate.
-    static constexpr int kFirst = (127 - kBinades) << 7, kCount = 2 * ((kBinades << 7) + 2);
+    static constexpr int kFirst = (127 - kBinades) << 7, kEachSign = (kBinades << 7) + 2,
+                         kCount = 2 * kEachSign;
     static constexpr uint32_t kCrowded = ~0u;
 
     uint32_t entries[kCount];
@@ -36,9 +36,9 @@ template <int kBinades> struct alignas(16) Cells {
     // `value` must not be larger than 1, but for rounding. A NaN gets some entry.
     uint32_t entry_of(float value) const {
         const float size = sycl::fmax(sycl::fabs(value), bit_cast<float>(kFirst << 16));
-        const uint32_t place =
-            bit_cast<uint32_t>(size) >> 16 << 1 | bit_cast<uint32_t>(value) >> 31;
-        return (entries + place)[-2 * kFirst];
+        const int place =
+            int(bit_cast<uint32_t>(size) >> 16) + int(bit_cast<uint32_t>(value) >> 31) * kEachSign;
+        return (entries + place)[-kFirst];
     }
 
     // The code is in the low byte.
@@ -47,7 +47,7 @@ template <int kBinades> struct alignas(16) Cells {
     }
 
     template <int kSize> static uint32_t entry_at(uint32_t index, const Ranks<kSize>& ranks) {
-        const uint32_t is_negative = index % 2, cell = index / 2;
+        const uint32_t is_negative = index / kEachSign, cell = index % kEachSign;
         const uint32_t sign = is_negative << 31, start = (kFirst + cell) << 16;
         const int first = ranks.rank_of(bit_cast<float>(sign | (cell ? start : 0)));
         const int last = ranks.rank_of(bit_cast<float>(sign | start | 0xffff));
