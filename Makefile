@@ -25,6 +25,8 @@ COMMA := ,
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 # backends/ has a whole job of each kind. More models add nothing on the SYCL CPU device.
 SYCL_TESTS := $(addprefix tests/,backends formats functional nn ops optim)
+# On that device, all tests of the NVIDIA build would take over a minute more.
+SYCL_FILTER ?= not sycl-nvidia or test_sycl_units
 
 # The CPU kernels can be built apart from .venv, and then take the tests that call them directly.
 # Ninja cannot use the job slots of make before 4.4, and would complain.
@@ -38,7 +40,8 @@ TEST_APART = PYTHONPATH=tests $(PYTEST) -p support.other_builds --cpu-libraries=
 	$(KERNEL_TESTS:%=tests/%.py)
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_EMULATOR ?= qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
+# Compiling takes longer than testing, and at -O1 nearly twice as long.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -Og -g1
 EMULATE_AMX := -iquote $(CURDIR)/tests/support/emulation
 # The builds that this CPU can run. With BF16 that is all of them, since AMX is emulated, and the
 # code of `avx512` is then in the others.
@@ -99,11 +102,11 @@ sycl-wheel: | $(BIN)/python $(SYCL_COMPILER) $(SYCL_RUNTIMES)
 test-sycl: sycl
 	$(MAKE) --no-print-directory --jobs=2 --output-sync sycl-suite test-sycl-install
 
-# With the cache, the workers share the NVIDIA build's kernels. The Intel build's are not cached, so
-# one worker takes all its tests.
+# Most of the time goes to compiling kernels. With the cache, the workers share the NVIDIA build's.
+# The Intel build's are not cached, so one worker takes all its tests.
 sycl-suite:
 	NYBBLE_BACKEND=sycl SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
-		$(PYTEST) --dist loadgroup $(SYCL_TESTS)
+		$(PYTEST) --dist loadgroup $(SYCL_TESTS) -k "$(SYCL_FILTER)"
 
 test-sycl-install: $(VENV)/.tools sycl-wheel
 	PYTHON=$(BIN)/python tests/install_sycl.sh dist/sycl/*.whl $(SYCL_RUNTIMES)
