@@ -34,7 +34,7 @@ template <int N, class Place> Pack<float, N> scales_at(const Scales& scales, con
 }
 
 template <int N> int32_t largest_magnitude(const Pack<float, N>& values, int32_t largest = 0) {
-    // Doubling drops the sign, and a multiplier can do it. GPUs are short of logic units here.
+    // Doubling drops the sign. Unlike a mask, it leaves a GPU's logic units free.
     uint32_t doubled = 2 * uint32_t(largest);
     unroll<N>([&](int i) { doubled = sycl::max(doubled, 2 * bit_cast<uint32_t>(values[i])); });
     return int32_t(doubled / 2);

@@ -12,7 +12,7 @@ constexpr int kParts = 4, kOwn = 8;
 constexpr int kPiece = 8;
 using Piece = Pack<uint32_t, 4>;
 
-// It gives the two weights of one byte of a word. All work-items construct it together.
+// Gives the two weights of one byte of a word. All work-items construct it together.
 template <class T, class Weights> class Decoder {
 public:
     using Table = Pack<float, 16>;
@@ -38,9 +38,9 @@ private:
     const Table& table_;
 };
 
-// A sub-group's sums for kRows of the batch. `add` takes the lane's Piece of each output, and of
-// rows line, line + lines and so on. `store` writes kBand rows, with output i of line l in column
-// i * lines + l.
+// A sub-group's sums for kRows of the batch. `stage` takes the lane's Piece of rows l, l + lines
+// and so on, where l is its line, and `add` its Piece of each output. `store` writes kBand rows,
+// with output i of line l in column i * lines + l.
 template <class Units> class StagedSums {
 public:
     static constexpr int kWidth = Units::kWidth, kRows = 32, kBand = Units::kM;

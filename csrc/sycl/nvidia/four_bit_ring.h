@@ -1,8 +1,8 @@
 // How NF4 and FP4 weights get from memory to NVIDIA's tensor cores.
 //
 // A work-group streams a tile of the stored matrix a round, through a ring of two slots in local
-// memory. More loads in flight are slower. A Piece
-// has 32 weights, which share a scale. The level, the scale and their product are rounded to T.
+// memory. More slots are slower. A Piece has 32 weights, which share a scale. The level, the scale
+// and their product are rounded to T.
 #pragma once
 
 #include "sycl/four_bit_product.h"
@@ -42,8 +42,7 @@ public:
         float nested_code[256];
     };
 
-    // It takes the inputs up to `end`. Where a stored row is an output, the last work-items move
-    // back.
+    // Inputs from `end` on count as zero. Work-items move back from rows past the last output.
     Ring(const Worker& worker, Memory& memory, const ProductOf<BlockedNibbles>& product,
          int first_output, int end)
         : worker_(worker), memory_(memory), weights_(product.weights),
